@@ -1,0 +1,23 @@
+"""Names the line behind a PyTorch autograd error. Start with `%load_ext ipy_autograd`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .checking import check, last_report
+from .report import Finding, Fix, Report, Site
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from .notebook import extension
+
+    extension.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from .notebook import extension
+
+    extension.unload(shell)

@@ -1,0 +1,89 @@
+"""A checkpointed function did something else when backward ran it again."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+from typing import Any
+
+from .. import syntax
+from ..evidence.savedhooks import Region
+from ..evidence.scene import Scene
+from ..report import Finding, Site
+from .story import Story
+
+KIND = "checkpoint-mismatch"
+
+
+def explain(scene: Scene) -> list[Finding]:
+    region = scene.recorder.hooks.failed if scene.recorder else None
+    origin = scene.site(region and region.moment)
+    culprit, text = _divergence(scene, region) if region else (None, "")
+    for node in (*scene.failed_nodes[:1], *scene.running_order[:1], *scene.running_order[-1:]):
+        scene.follow_node(node)
+    story = Story(scene)
+    first = story.event("made", "checkpoint", "first run here, saving nothing", origin)
+    again = story.event("needed", "run again", "backward runs it again", scene.failure)
+    differs = story.event("differs", "differs", text, culprit, primary=True)
+    story.link(first, again)
+    story.link(again, differs, broken=True)
+    return [
+        story.finish(
+            KIND,
+            "a checkpointed function behaved differently when backward ran it again",
+            culprit=culprit,
+            origin=origin,
+            why="Checkpointing restores torch's random state for the second run, but not Python's, "
+            "numpy's, or anything that the first run changed.",
+            advice="Draw random choices with torch, or make them outside and pass them in.",
+            unknown="" if culprit else "The line that differs is not known.",
+        )
+    ]
+
+
+def _divergence(scene: Scene, region: Region) -> tuple[Site | None, str]:
+    """The first difference between the two runs."""
+    depth = len(region.moment.stack)
+    for before, after in itertools.zip_longest(region.forward, region.recomputed):
+        if before and after:
+            inner = max(len(before[0].stack) - depth, 1)
+            same = before[0].op == after[0].op and (
+                len(before[0].stack) == depth or before[0].key[:inner] == after[0].key[:inner]
+            )
+            if same and before[1] == after[1]:
+                continue
+            if same:
+                return scene.site(before[0]), f"gave {before[1]} at first, then {after[1]}"
+        sites = [scene.site(step[0]) for step in (before, after) if step]
+        return _branch(scene, [site for site in sites if site]), "the two runs part ways here"
+    return None, ""
+
+
+def _branch(scene: Scene, sites: list[Site]) -> Site | None:
+    """The innermost `if` or loop with one of the two ops in a part that the other is not in."""
+    arms = [_arms(scene, site) for site in sites]
+    for site, mine, theirs in zip(sites, arms, [*arms[1:], *arms[:1]] if len(arms) > 1 else [{}], strict=False):
+        for arm, (depth, statement) in mine.items():
+            if arm not in theirs:
+                frame = site.frames[depth]
+                test = getattr(statement, "test", None) or statement.iter
+                at = scene.sources.frame_at(scene.sources.unit_of(frame), test, frame.function)
+                return dataclasses.replace(site, frames=(*site.frames[:depth], at))
+    return None
+
+
+def _arms(scene: Scene, site: Site) -> dict[Any, tuple[int, Any]]:
+    """The branches that a site is in, inside the checkpointed function, outermost first."""
+    assert scene.recorder is not None and scene.recorder.hooks.failed is not None
+    outer = scene.site(scene.recorder.hooks.failed.moment)
+    shared = [s for s in (outer, scene.failure) if s and site.frames[len(s.frames) - 1 :][:1] and site.frames[len(s.frames) - 1].place == s.frames[-1].place]
+    found = {}
+    for depth in range(len(shared[0].frames) if shared else len(site.frames), len(site.frames)):
+        frame = site.frames[depth]
+        tree = scene.sources.unit_of(frame).tree
+        for statement in syntax.path_in_scope(tree, frame.line)[1] if tree else ():
+            if isinstance(statement, (ast.If, *syntax.LOOPS)) and frame.line >= statement.body[0].lineno:
+                in_body = frame.line <= (statement.body[-1].end_lineno or 0)
+                found[frame.place[:2], statement.lineno, in_body] = depth, statement
+    return found

@@ -1,0 +1,114 @@
+"""From the cuts behind a tensor to the one line to blame, shared by the kinds that lack a path."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .. import syntax
+from ..evidence.cuts import Cut
+from ..evidence.scene import Scene
+from ..report import Site
+from ..source import Role, role_of
+from . import flow
+from .story import op_words, where, with_frame
+
+_EXPLANATIONS = {
+    "detach": ("`{op}` returns the values without their history.", "Remove it on this path."),
+    "escape": (
+        "`{op}` turns the tensor into plain numbers, which have no history.",
+        "Keep the value a tensor, and compute with torch ops all the way to the loss.",
+    ),
+    "rebuilt": (
+        "`torch.{op}` copies the numbers into a new tensor that has no history.",
+        "Use `torch.stack` or `torch.cat` to join tensors, and `.clone()` to copy one.",
+    ),
+    "discrete": (
+        "`{op}` gives integers or booleans, which have no gradient.",
+        "Give the loss the scores themselves, or use a soft version such as a softmax average.",
+    ),
+    "gradient": (
+        "`autograd.grad` returns a gradient without history unless it is asked for one.",
+        "Pass `create_graph=True`.",
+    ),
+    "mode": (
+        "Grad mode was off during the forward pass, so no graph was built.",
+        "Run the forward pass outside it, or under `with torch.enable_grad():`.",
+    ),
+    "frozen": (
+        "Every parameter on the way to the loss is frozen.",
+        "Turn `requires_grad` back on for the parameters that should learn.",
+    ),
+}
+
+
+@dataclass
+class Verdict:
+    site: Site | None
+    situation: str = ""
+    op: str = ""
+    why: str = ""
+    advice: str = ""
+    unknown: str = "The line that cut the path is not known."
+
+
+def judge(scene: Scene, cuts: Iterable[Cut], behind: int | None = None) -> Verdict:
+    """The cut to blame, if just one line can be. With `behind`, only cuts that this mark fed."""
+    cuts = [cut for cut in _through_python(scene, cuts) if behind is None or behind in cut.upstream]
+    for keep in (lambda cut: cut.kind != "frozen", lambda cut: not cut.discrete):
+        cuts = [cut for cut in cuts if keep(cut)] or cuts
+    for cut in cuts:
+        scene.leads.grad_mode |= cut.kind == "mode" and cut.moment is None
+        scene.follow(cut.subject)
+    sites = [_site(scene, cut) for cut in cuts]
+    places = {site and site.user_frame.place for site in sites}
+    if len(places) > 1:
+        known = "; ".join(dict.fromkeys(where(site) for site in sites if site))
+        return Verdict(None, unknown=f"Several lines cut it, and any may be meant to: {known}.")
+    if not cuts:
+        return Verdict(None)
+    op = op_words(cuts[0].moment.op) if cuts[0].moment else ""
+    situation = _situation(cuts[0], op)
+    why, advice = (text.format(op=op) for text in _EXPLANATIONS[situation])
+    return Verdict(sites[0], situation, op, why, advice, "" if sites[0] else Verdict.unknown)
+
+
+def _situation(cut: Cut, op: str) -> str:
+    if cut.kind != "op":
+        return cut.kind
+    if op == "autograd.grad":
+        return "gradient"
+    if op in ("detach", ".data"):
+        return "detach"
+    return "discrete" if cut.discrete else "rebuilt"
+
+
+def _through_python(scene: Scene, cuts: Iterable[Cut], depth: int = 0) -> list[Cut]:
+    """Replace each return from Python by the escapes that the source shows to feed it."""
+    found: list[Cut] = []
+    for cut in cuts:
+        if cut.kind != "entry":
+            found.append(cut)
+        elif scene.recorder and depth < 3 and (entry := scene.site(cut.moment)):
+            for escape in scene.recorder.cuts.escapes.values():
+                site = scene.site(escape.moment)
+                if site and flow.reaches(scene.sources, site, entry):
+                    found += _through_python(scene, escape.inherited, depth + 1) or [escape]
+    return list(dict.fromkeys(found))
+
+
+def _site(scene: Scene, cut: Cut) -> Site | None:
+    site = scene.site(cut.moment)
+    code = cut.moment and cut.moment.decorated
+    if code is None or role_of(code.co_filename) is not Role.USER:
+        return site
+    unit, shift = scene.sources.locate(code)
+    for node in ast.walk(unit.tree) if unit.tree else ():
+        decorators = getattr(node, "decorator_list", None)
+        if decorators and decorators[0].lineno == code.co_firstlineno + shift:
+            for decorator in decorators:
+                name = syntax.callee(decorator) or getattr(decorator, "attr", "")
+                if name in ("no_grad", "inference_mode", "set_grad_enabled"):
+                    return with_frame(site, scene.sources.frame_at(unit, decorator, code.co_name))
+    return site

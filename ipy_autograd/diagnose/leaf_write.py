@@ -1,0 +1,68 @@
+"""An in-place write, with grad mode on, to a leaf that requires grad or to a view of one."""
+
+from __future__ import annotations
+
+import torch
+
+from ..evidence import internals
+from ..evidence.scene import Scene
+from ..report import Finding
+from .story import Story, details_of, facts_of, quoted
+
+KIND = "leaf-write"
+_WHY = "Gradients are taken with respect to a leaf, so a tracked op may not overwrite it."
+_ADVICE = {
+    "update": "To set or update its values, write under `with torch.no_grad():`.",
+    "computation": "Compute a new tensor, or write to a clone. A running total needs no "
+    "`requires_grad=True`: it gets that from its terms.",
+    "moved": "Write to a clone of the leaf, or create the buffer without `requires_grad=True`.",
+}
+
+
+def explain(scene: Scene) -> list[Finding]:
+    assert scene.message is not None
+    moved = scene.message.situation == "moved"  # raised by backward, long after the write
+    candidates = [] if moved else scene.operands
+    target = next((t for t in candidates if _leaf_behind(t) is not None), None)
+    leaf = None if target is None else _leaf_behind(target)
+    scene.accuse(leaf)
+    birth = None if leaf is None else scene.birth(leaf)
+    flagged = scene.site(birth and birth.flagged)
+    through = scene.birth(target) if target is not None and target is not leaf else None
+    views = [b for b in through.lineage()[1:] if b.moment] if through else []
+    if birth in views:
+        views = views[views.index(birth) + 1 :]
+    origin = flagged or scene.site(views[0].moment if views else None)
+    culprit = None if moved else scene.failure
+    name = (scene.name(leaf) if leaf is not None else None) or scene.target_text(culprit)
+
+    others = [t for t in scene.operands if t is not target and internals.grad_fn(t) is not None]
+    is_update = isinstance(leaf, torch.nn.Parameter) or (leaf is not None and leaf.grad is not None)
+    situation = "moved" if moved else "update" if is_update and not others else "computation"
+    story = Story(scene)
+    text = "this makes it a leaf that requires grad"
+    made = story.event("made", name or "leaf", text, flagged, details=details_of(leaf))
+    last = story.views(made, views, {views[0]: "this is a view of the leaf"} if views else None)
+    written = story.event("written", "write refused", "written in place here", culprit, True)
+    story.link(last, written, broken=True)
+    unknown = "" if origin else "The line that made it require grad is not known."
+    return [
+        story.finish(
+            KIND,
+            f"{quoted(name, 'the target')} is a leaf that requires grad, and is written in place",
+            culprit=culprit,
+            origin=origin,
+            situation=situation,
+            why=_WHY,
+            advice=_ADVICE[situation],
+            unknown="The writing line is not known." if moved else unknown,
+            tensors=() if leaf is None else (facts_of(name, leaf),),
+        )
+    ]
+
+
+def _leaf_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    for candidate in (internals.base_of(tensor), tensor):
+        if candidate is not None and candidate.requires_grad:
+            return candidate if internals.grad_fn(candidate) is None else None
+    return None

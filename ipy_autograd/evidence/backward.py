@@ -1,0 +1,148 @@
+"""What the recorder does around each backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+import types
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..source import Role, role_of
+from . import graphs, internals
+from .layout import Layout
+from .ledger import Birth, Write
+from .moments import Moment
+from .nonfinite import PassWatch
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+FREED_BY = "ipy_autograd.freed_by"
+"""The key in a node's metadata for the moment of the pass that freed it."""
+_ANOMALY_WARNING = ("ignore", re.compile(r"Error detected in|\s*Previous calc"), UserWarning, None, 0)
+
+
+@dataclass
+class _Pass:
+    moment: Moment
+    graph: dict[Any, Any]
+    nodes: dict[Any, Moment | None]
+    """Those that will run."""
+    receivers: list[Any]
+    keep_graph: bool = False
+    watch: PassWatch | None = None
+    gradients: list[tuple[Any, int | None]] = field(default_factory=list)
+    """Each `.grad` that the pass adds to, with its version."""
+    returns: set[types.CodeType] = field(default_factory=set)
+
+
+class BackwardWatch:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.last_return: tuple[types.CodeType, int] | None = None
+        """Where the latest custom `backward` returned."""
+
+    def run(self, engine: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        if len(args) < 4 or internals.in_transform() or internals.fx_is_tracing_stacks():
+            return engine(roots, *args, **kwargs)
+        outer = recorder.timeline.backward if internals.in_backward() else None
+        state = recorder.contained(self._prepare, roots, args[1], args[3])
+        if state is None:
+            return engine(roots, *args, **kwargs)
+        with contextlib.ExitStack() as undo:
+            undo.callback(recorder.contained, self._clean_up, state, outer)
+            if state.keep_graph:
+                args = (args[0], True, *args[2:])
+            if recorder not in internals.modes():  # a mode is off while its handler runs
+                internals.push_mode(recorder)
+                undo.callback(internals.remove_mode, recorder)
+            # Not `catch_warnings`, which would make each of the user's warnings show again.
+            filters: Any = warnings.filters
+            filters.insert(0, _ANOMALY_WARNING)
+            undo.callback(lambda: _ANOMALY_WARNING in filters and filters.remove(_ANOMALY_WARNING))
+            if state.returns and sys.getprofile() is None:
+                sys.setprofile(self._profiler(state.returns))
+                undo.callback(sys.setprofile, None)
+            result = engine(roots, *args, **kwargs)
+            returned = () if kwargs.get("accumulate_grad") else result
+            recorder.contained(self._finish, state, args[1], args[3], returned)
+            return result
+
+    def _prepare(self, roots: Any, retain: bool, inputs: Any) -> _Pass:
+        recorder = self.recorder
+        timeline = recorder.timeline
+        if not internals.in_backward():
+            timeline.passes += 1
+        moment = timeline.backward = timeline.now(sys._getframe(), "backward")
+        moment.owner = timeline.token
+        timeline.failed = recorder.hooks.failed = None
+        graph = graphs.walk(map(graphs.node_of, roots))
+        if inputs:
+            receivers = graphs.nodes_for(graph, inputs)
+            running: Any = graphs.leading_to(graph, receivers)
+            wanted = running | set(receivers)
+        else:
+            receivers = [node for node in graph if internals.leaf_of(node) is not None]
+            running = wanted = graph
+        moment_of = timeline.moment_of
+        state = _Pass(moment, graph, {node: moment_of(node) for node in running}, receivers)
+        if recorder.overseer is not None:
+            state.keep_graph = recorder.overseer.before_backward(graph)
+        recorder.shared.before_backward()
+        if recorder.silent.latest >= 0:
+            recorder.silent.check_graph(state.nodes, wanted, moment)
+        for node, made in state.nodes.items():
+            if made is not None and not made.op:
+                self._note_custom(node, state)
+            if not retain and (made is not None or not state.keep_graph):
+                node.metadata.setdefault(FREED_BY, moment)
+        for leaf in map(internals.leaf_of, receivers):
+            if leaf is not None and leaf.grad is not None:
+                state.gradients.append((leaf.grad, internals.version(leaf.grad)))
+        state.watch = recorder.nonfinite.watch_pass(state.nodes, roots)
+        return state
+
+    def _note_custom(self, node: Any, state: _Pass) -> None:
+        backward = getattr(internals.custom_function(node), "backward", None)
+        code = getattr(getattr(backward, "__wrapped__", backward), "__code__", None)
+        if code is not None and role_of(code.co_filename) is Role.USER:
+            state.returns.add(code)
+
+    def _profiler(self, codes: set[types.CodeType]) -> Any:
+        def on_event(frame: types.FrameType, event: str, arg: Any) -> None:
+            if event == "return" and frame.f_code.co_name == "backward" and frame.f_code in codes:
+                self.last_return = frame.f_code, frame.f_lasti
+
+        return on_event
+
+    def _finish(self, state: _Pass, retain: bool, inputs: Any, returned: Any) -> None:
+        recorder = self.recorder
+        if state.watch is not None:
+            if returned:
+                nodes = [graphs.nodes_for(state.receivers, [value]) for value in inputs]
+                results = [(n[0], g) for n, g in zip(nodes, returned, strict=False) if n]
+            else:
+                leaves = ((node, internals.leaf_of(node)) for node in state.receivers)
+                results = [(node, leaf.grad) for node, leaf in leaves if leaf is not None]
+            recorder.nonfinite.judge(state.watch, results, state.moment)
+        for gradient, before in state.gradients:
+            after, memory = internals.version(gradient), recorder.ledger.memory(gradient)
+            if memory is not None and after != before:
+                target = Birth(None, Layout.of(gradient))
+                recorder.ledger.add_write(memory, Write(state.moment, before, after, target))
+        if not retain:
+            for made in state.nodes.values():
+                if made is not None and made.watches:
+                    made.watches = ()
+
+    def _clean_up(self, state: _Pass, outer: Moment | None) -> None:
+        if outer is not None:
+            self.recorder.timeline.backward = outer
+        if state.watch is not None:
+            state.watch.close()
+        if self.recorder.overseer is not None:
+            self.recorder.overseer.after_backward(state.graph)

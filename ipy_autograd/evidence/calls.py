@@ -1,0 +1,128 @@
+"""What we know about a torch function before it runs: its name, and what it will write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..syntax import is_inplace_name
+from . import internals
+
+Args = tuple[Any, ...]
+Targets = Callable[[Args, dict[str, Any]], list[Any]]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_QUERIES = _names("""
+    dim size numel nelement ndimension stride storage_offset is_contiguous is_floating_point
+    is_complex element_size data_ptr untyped_storage __len__ __hash__ __repr__ __format__ __bool__
+    _is_view is_inference get_device is_conj is_neg has_names __dir__ _has_compatible_shallow_copy_type
+    _record_function_enter_new _record_function_exit device __index__ is_tensor equal allclose
+    """)
+_VIEW_PROPERTIES = _names("T mT H mH real imag data")
+_INPLACE_OPERATORS = _names("""
+    __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__
+    __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setstate__
+    """)
+_STATISTICS = _names("""
+    batch_norm instance_norm native_batch_norm cudnn_batch_norm batch_norm_update_stats
+    _native_batch_norm_legit fused_moving_avg_obs_fake_quant
+    """)
+FLAG_SETTERS = _names("requires_grad_ requires_grad=")
+METADATA_WRITES = _names("""
+    detach_ share_memory_ requires_grad_ requires_grad= data= grad= set_ resize_ resize_as_ t_
+    transpose_ squeeze_ unsqueeze_ as_strided_ swapaxes_ swapdims_ rename_
+    """)
+ESCAPES = _names("item tolist numpy __array__ __float__ __int__ __complex__")
+BACKWARDS = _names("backward grad")
+FROM_PYTHON = _names("tensor as_tensor asarray new_tensor full scalar_tensor")
+# These pass non-finite values on, but short of an overflow they never make one.
+_TAME = _names("""
+    add sub rsub __rsub__ mul neg mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot
+    relu leaky_relu tanh sigmoid gelu silu dropout sum cat stack clone contiguous to float long t
+    T mT transpose permute view reshape flatten squeeze unsqueeze expand __getitem__
+    chunk split unbind narrow select detach data embedding max_pool2d avg_pool2d abs square copy
+    zero fill zeros ones zeros_like ones_like randn rand randint arange eq ne lt le gt ge argmax
+    mse_loss addcmul lerp clamp unflatten pad roll sin cos
+    """)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    passive: bool
+    """It neither makes a tensor nor changes one."""
+    targets: Targets | None
+    cause: str
+    """Why its writes raise no version, if they do not."""
+    tame: bool
+    special: bool
+    """It is not a plain computation: the recorder has a rule for its name."""
+
+
+def describe(func: Any) -> Call:
+    name = getattr(func, "__name__", "") or type(func).__name__
+    passive = name in _QUERIES
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+        passive = name == "__get__" and attribute not in _VIEW_PROPERTIES
+        name = attribute if name == "__get__" else attribute + "="
+    cause = "fused" if name.startswith("_fused_") else "statistics" * (name in _STATISTICS)
+    tame = (name[:-1] if is_inplace_name(name) else name) in _TAME
+    special = name in FLAG_SETTERS | ESCAPES | BACKWARDS | {"_set_grad_enabled", "data=", "grad="}
+    return Call(name, passive, _targets(func, name), cause, tame, special)
+
+
+def _targets(func: Any, name: str) -> Targets | None:
+    if (written := internals.writes_of_operator(func)) is not None:
+        if not written:
+            return None
+        return lambda args, kwargs: [
+            args[index] if 0 <= index < len(args) else kwargs.get(key) for index, key in written
+        ]
+    if name.startswith(("_fused_", "_amp_")) and is_inplace_name(name):
+        return lambda args, kwargs: list(args)
+    if name in _STATISTICS:
+        return _statistics
+    if name in ("embedding", "embedding_bag"):
+        return lambda args, kwargs: [args[1]] if kwargs.get("max_norm") is not None else []
+    if is_inplace_name(name) or name in _INPLACE_OPERATORS or name.endswith("="):
+        return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
+    return None
+
+
+def _statistics(args: Args, kwargs: dict[str, Any]) -> list[Any]:
+    flags = [value for value in args if isinstance(value, bool)]
+    updating = kwargs.get("training", kwargs.get("use_input_stats", flags[0] if flags else True))
+    if not updating:
+        return []
+    if "running_mean" in kwargs:
+        return [kwargs["running_mean"], kwargs.get("running_var")]
+    if "training" in kwargs:  # `F.batch_norm(input, running_mean, running_var, ...)`
+        return list(args[1:3])
+    return [t for t in args[1:] if isinstance(t, torch.Tensor) and not t.requires_grad]
+
+
+def targets_of(call: Call, args: Args, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call is about to write."""
+    found = call.targets(args, kwargs) if call.targets else []
+    if kwargs:
+        if kwargs.get("inplace") and args:
+            found = [args[0]]
+        found = [*found, kwargs.get("out")]
+    return list(tensors_in(found))
+
+
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    """The tensors among some arguments or results, through lists and tuples."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
+            yield from tensors_in(value)

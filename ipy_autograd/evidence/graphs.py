@@ -1,0 +1,98 @@
+"""Walks over backward graphs, without recursion."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from . import internals
+from .internals import Node
+
+# For these nodes, a saved tensor is read only for the gradients of the listed inputs.
+_READ_FOR = {
+    "MmBackward0": {"self": (1,), "mat2": (0,)},
+    "BmmBackward0": {"self": (1,), "mat2": (0,)},
+    "MulBackward0": {"self": (1,), "other": (0,)},
+    "MvBackward0": {"self": (1,), "vec": (0,)},
+    "DotBackward0": {"self": (1,), "tensor": (0,)},
+    "DivBackward0": {"self": (1,)},
+    "AddmmBackward0": {"mat1": (2,), "mat2": (1,)},
+    "ConvolutionBackward0": {"input": (1,), "weight": (0,)},
+    "NativeLayerNormBackward0": {"weight": (0,), "bias": ()},
+    "NativeGroupNormBackward0": {"weight": (0,)},
+    "NativeBatchNormBackward0": {"weight": (0,)},
+    "CudnnBatchNormBackward0": {"weight": (0,)},
+}
+
+
+def node_of(value: Any) -> Node | None:
+    """The node of a tensor or of a gradient edge."""
+    return internals.grad_fn(value) if internals.is_tensor(value) else getattr(value, "node", None)
+
+
+def walk(roots: Iterable[Node | None], limit: int | None = None) -> dict[Node, Node | None]:
+    """Every node behind the roots, breadth first, each with the node that led to it."""
+    reached: dict[Node, Node | None] = {root: None for root in roots if root is not None}
+    queue = list(reached)
+    for node in queue:
+        if limit is not None and len(reached) >= limit:
+            break
+        for child, _ in node.next_functions:
+            if child is not None and child not in reached:
+                reached[child] = node
+                queue.append(child)
+    return reached
+
+
+def path_to_root(graph: dict[Node, Node | None], node: Node | None) -> list[Node]:
+    path = []
+    while node is not None:
+        path.append(node)
+        node = graph.get(node)
+    return path
+
+
+def nodes_for(graph: Iterable[Node], inputs: Iterable[Any]) -> list[Node]:
+    """The nodes of a graph that receive the gradients of `inputs`."""
+    inputs = list(inputs)
+    nodes = {node_of(value) for value in inputs}
+    leaves = {internals.identity(value) for value in inputs if internals.is_tensor(value)}
+    return [
+        node
+        for node in graph
+        if node in nodes
+        or ((leaf := internals.leaf_of(node)) is not None and internals.identity(leaf) in leaves)
+    ]
+
+
+def leading_to(graph: Iterable[Node], goals: Iterable[Node]) -> set[Node]:
+    """The nodes from which a gradient flows into one of the goals."""
+    parents: dict[Node, list[Node]] = {}
+    for node in graph:
+        for child, _ in node.next_functions:
+            parents.setdefault(child, []).append(node)
+    found: set[Node] = set()
+    queue = list(goals)
+    for node in queue:
+        for parent in parents.get(node, ()):
+            if parent not in found:
+                found.add(parent)
+                queue.append(parent)
+    return found
+
+
+def is_read(node: Node, slot: str, wanted: Any) -> bool:
+    """Whether a saved tensor enters a gradient that flows on to a node in `wanted`."""
+    if slot.startswith("running_"):
+        return not getattr(node, "_saved_training", False)
+    edges = _READ_FOR.get(node.name(), {}).get(slot)
+    return edges is None or any(node.next_functions[index][0] in wanted for index in edges)
+
+
+def op_name(node: Node) -> str:
+    """`native_batch_norm` for `NativeBatchNormBackward0`; a custom Function keeps its own name."""
+    if function := internals.custom_function(node):
+        return function.__name__
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,394 @@
+"""Every private torch API that we use, each behind a check that it exists."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..messages import Message, classify
+from ..patches import Patches, loaded
+
+_C: Any = torch._C
+_autograd: Any = _C._autograd
+Node = Any
+"""A node of the backward graph."""
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+unobserved = _C.DisableTorchFunction
+"""A context in which no function mode and no subclass sees what we do."""
+push_mode = _C._push_on_torch_function_stack
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False
+)
+in_transform: Callable[[], bool] = getattr(_C, "_are_functorch_transforms_active", lambda: False)
+next_sequence_nr: Callable[[], int] = getattr(_autograd, "_get_sequence_nr", lambda: 0)
+"""The number that this thread's next node will get, which dates any node for free."""
+SEES_SAVED = hasattr(getattr(_autograd, "SavedTensor", None), "data")
+
+
+def missing() -> list[str]:
+    """What reports lack on this release of torch."""
+    needs = [
+        (SEES_SAVED, "hides stale saved tensors, so they are named only from a recording"),
+        (hasattr(_autograd, "_get_sequence_nr"), "cannot tell which cell built a graph"),
+        (hasattr(_autograd, "_get_creation_meta"), "does not say why a view is restricted"),
+        (hasattr(torch.autograd, "_engine_run_backward"), "hides its backward passes from us"),
+    ]
+    return [f"torch {torch.__version__} {loss}." for present, loss in needs if not present]
+
+
+def can_roll_back() -> bool:
+    return (
+        hasattr(_C, "_swap_tensor_impl")
+        and hasattr(_autograd, "_unsafe_set_version_counter")
+        and hasattr(_autograd, "_get_sequence_nr")
+        and hasattr(torch.autograd, "_engine_run_backward")
+    )
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def running_node_trains() -> bool:
+    """Whether the node that backward is running is a batch norm in training mode."""
+    return getattr(_C._current_autograd_node(), "_saved_training", False)
+
+
+# Tensors
+
+
+def is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)  # isinstance would run a proxy's `__class__`
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """The tensor's storage; None for sparse, nested, meta, wrapper and `torch.func` tensors."""
+    try:
+        if tensor._python_dispatch:
+            return None
+        storage = tensor.untyped_storage()
+        return storage if storage.data_ptr() and not tensor.is_nested else None
+    except RuntimeError:
+        return None
+
+
+def identity(tensor_or_storage: Any) -> int:
+    return tensor_or_storage._cdata
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return None
+
+
+def set_version(tensor: torch.Tensor, value: int) -> None:
+    try:
+        _autograd._unsafe_set_version_counter((tensor,), (value,))
+    except TypeError:  # older releases take one tensor
+        _autograd._unsafe_set_version_counter(tensor, value)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def sharers(storage: Any) -> int:
+    """How many tensors use a storage."""
+    count = getattr(_C, "_storage_Use_Count", None)
+    return count(storage._cdata) - 1 if count else 1
+
+
+def swap(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange what two Python objects stand for. Graphs keep pointing at what they saw."""
+    _C._swap_tensor_impl(one, other)
+
+
+def restriction(tensor: torch.Tensor) -> str:
+    """Why a view may not be written: a `CreationMeta` name, or "" if it may."""
+    if tensor._base is None or not hasattr(_autograd, "_get_creation_meta"):
+        return ""
+    name = _autograd._get_creation_meta(tensor).name
+    return "" if name == "DEFAULT" else name
+
+
+def lift_restriction(tensor: torch.Tensor) -> None:
+    _autograd._set_creation_meta(tensor, _autograd.CreationMeta.DEFAULT)
+
+
+def grad_fn(tensor: torch.Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a stale view
+        return None
+
+
+def is_stale_view(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return True
+    return False
+
+
+def when_made(view: torch.Tensor) -> tuple[int, Node | None] | None:
+    """The version at which a stale view was made, and its node.
+
+    The view gives up its node only at that version, so the counter is wound back and restored.
+    """
+    now = version(view)
+    if now is None or not hasattr(_autograd, "_unsafe_set_version_counter"):
+        return None
+    try:
+        for earlier in range(now, max(-1, now - 2000), -1):
+            set_version(view, earlier)
+            if not is_stale_view(view):
+                return earlier, view.grad_fn
+    finally:
+        set_version(view, now)
+    return None
+
+
+HOOK_SLOTS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def global_tables() -> list[Any]:
+    """Torch's process-wide containers: hooks for all modules and optimizers, and pending seeds."""
+    owners = (torch.nn.modules.module, sys.modules["torch.optim.optimizer"])
+    hooks = [
+        table
+        for owner in owners
+        for name, table in vars(owner).items()
+        if name.startswith("_global_") and isinstance(table, dict)
+    ]
+    return [*hooks, getattr(torch.cuda, "_lazy_seed_tracker", None)]
+
+
+def default_device() -> Any:
+    """What `torch.set_default_device` was last given."""
+    holder = getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None)
+    return getattr(getattr(holder, "device_context", holder), "device", None)
+
+
+# Nodes
+
+
+def sequence_nr(node: Node) -> int | None:
+    """When a node was made. A leaf's accumulator has no date."""
+    number = node._sequence_nr() if hasattr(node, "_sequence_nr") else None
+    return None if number is None or number >= 2**63 else number
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def custom_function(node: Node) -> Any:
+    """The `autograd.Function` subclass behind a node, if it has one."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def is_node(value: Any) -> bool:
+    return issubclass(type(value), _C._FunctionBase)
+
+
+def anomaly_trace(node: Node) -> Any:
+    """What `format_stack` returned when the node was made."""
+    return node.metadata.get("traceback_")
+
+
+@dataclass
+class Saved:
+    """One tensor that a node keeps for backward."""
+
+    slot: str
+    tensor: torch.Tensor | None
+    problem: Message | None
+    """What reading it raises: it is stale, or it was freed."""
+
+
+@functools.cache
+def _slots(node_type: Any) -> tuple[str, ...]:
+    return tuple(name[11:] for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Node, hooks_possible: bool = True) -> Iterator[Saved]:
+    """A node's saved tensors, without running an unpack hook, which is user code."""
+    if not SEES_SAVED and hooks_possible:
+        return
+    for slot in _slots(type(node)):  # type: ignore[arg-type]
+        try:
+            raw = getattr(node, "_raw_saved_" + slot)
+        except RuntimeError as error:
+            yield Saved(slot, None, classify(error))
+            continue
+        several = isinstance(raw, (tuple, list))
+        if SEES_SAVED:
+            yield from (read_saved(one, slot) for one in (raw if several else [raw]) if one)
+            continue
+        try:
+            found = getattr(node, "saved_tensors" if custom_function(node) else "_saved_" + slot)
+        except RuntimeError as error:
+            yield Saved(slot, None, classify(error))
+        else:
+            yield from (Saved(slot, one, None) for one in (found if several else [found]))
+
+
+def is_saved_tensor(value: Any) -> bool:
+    return SEES_SAVED and type(value) is _autograd.SavedTensor
+
+
+def read_saved(raw: Any, slot: str) -> Saved:
+    if raw.unpack_hook is not None:
+        return Saved(slot, None, None)
+    tensor = raw.data
+    try:
+        if tensor is not None:
+            raw.unpack()
+    except RuntimeError as error:  # outputs cannot be unpacked alone, but the version check is first
+        return Saved(slot, tensor, classify(error))
+    return Saved(slot, tensor, None)
+
+
+# Function modes
+
+
+def remove_mode(mode: Any) -> bool:
+    """Take one mode off the stack, leaving those that the user has put above it."""
+    above = []
+    found = False
+    while not found and _C._len_torch_function_stack():
+        top = _C._pop_torch_function_stack()
+        found = top is mode
+        if not found:
+            above.append(top)
+    for other in reversed(above):
+        push_mode(other)
+    return found
+
+
+def modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def set_modes(wanted: Iterable[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in wanted:
+        push_mode(mode)
+
+
+@contextlib.contextmanager
+def saved_hooks_preserved() -> Iterator[None]:
+    """Drop the saved-tensor hooks that the block enters and never leaves."""
+    depth = 0
+
+    def count(step: int) -> Callable[..., Any]:
+        def around(original: Any, *args: Any) -> None:
+            nonlocal depth
+            original(*args)
+            depth += step
+
+        return around
+
+    with Patches() as patches:
+        patches.wrap(_autograd, "_push_saved_tensors_default_hooks", count(1), lambda: True)
+        patches.wrap(_autograd, "_pop_saved_tensors_default_hooks", count(-1), lambda: True)
+        try:
+            yield
+        finally:
+            for _ in range(depth):
+                _autograd._pop_saved_tensors_default_hooks()
+
+
+# Where torch can be intercepted: (owner, attribute), each looked up by torch at every use
+
+ENGINE = torch.autograd, "_engine_run_backward"
+PUSH_SAVED_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
+POP_SAVED_HOOKS = _autograd, "_pop_saved_tensors_default_hooks"
+FILE_WRITER = _C, "PyTorchFileWriter"
+SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
+LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
+SINGLE_PROCESS_ITERATOR = torch.utils.data.dataloader._SingleProcessDataLoaderIter
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+BACKWARD_FRAMES = {
+    "backward": "tensors",
+    "grad": "outputs",
+}
+"""The functions of `torch.autograd` that run a backward pass, and their names for its roots."""
+
+
+def format_stack_owner() -> Any:
+    """The module whose `format_stack` anomaly mode calls for each new node."""
+    import torch.fx.traceback
+
+    return torch.fx.traceback
+
+
+def fx_is_tracing_stacks() -> bool:
+    """While compiling, torch reads the stacks of nodes itself, and needs them as it made them."""
+    return getattr(torch.fx.traceback, "should_preserve_node_meta", False)
+
+
+def optimizer_kernels() -> list[tuple[Any, str]]:
+    """The function of each built-in optimizer that updates the parameters, such as `adam`."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and name.count(".") == 2:
+            function = name.rpartition(".")[2]
+            if callable(getattr(module, function, None)):
+                found.append((module, function))
+    return found
+
+
+def never_compile(functions: Iterable[Any]) -> None:
+    """Keep dynamo from compiling our callbacks, and what they call, after a graph break."""
+    frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
+    for function in functions:
+        if hasattr(frames, "set_code_exec_strategy"):
+            assert frames is not None
+            skip = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        elif frames is not None:
+            frames.skip_code(function.__code__)
+
+
+def compiled_region_switch() -> tuple[Any, str] | None:
+    """What dynamo calls with its callback on entering compiled code, and without on leaving."""
+    module = loaded("torch._dynamo.eval_frame")
+    if module is None:
+        return None
+    name = "_maybe_set_eval_frame"
+    return module, name if hasattr(module, name) else "set_eval_frame"
+
+
+def eager_only() -> contextlib.AbstractContextManager[Any]:
+    """Run compiled functions uncompiled, so that their writes are seen and no cache changes."""
+    if loaded("torch._dynamo") and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+def writes_of_operator(func: Any) -> list[tuple[int, str]] | None:
+    """For a `torch.ops` operator, the positions and names of the arguments that it writes."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        overloads = [getattr(func, name) for name in func.overloads()]
+    elif isinstance(func, torch._ops.OpOverload):
+        overloads = [func]
+    else:
+        return None
+    found = {
+        (-1 if argument.kwarg_only else index, argument.name)
+        for overload in overloads
+        for index, argument in enumerate(overload._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    }
+    return sorted(found)

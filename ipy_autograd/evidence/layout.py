@@ -1,0 +1,100 @@
+"""Which elements of a storage a tensor covers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+EXACT_LIMIT = 1 << 22
+"""Up to this many elements, overlaps are worked out element by element."""
+
+
+class Layout(NamedTuple):
+    shape: Sequence[int]
+    stride: Sequence[int]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        """One past the last element."""
+        reach = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        return self.offset + reach + 1 if self.numel else self.offset
+
+    def on(self, storage: Any) -> torch.Tensor:
+        """A tensor with this layout that autograd knows nothing about."""
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, tuple(self.shape), tuple(self.stride))
+
+    def offsets(self) -> Any:
+        """The storage position of each element, or None if there are too many."""
+        if self.numel > EXACT_LIMIT:
+            return None
+        found = numpy.array(self.offset)
+        for size, step in zip(self.shape, self.stride, strict=True):
+            found = found[..., None] + numpy.arange(size) * step
+        return found.ravel()
+
+    def overlaps_itself(self) -> bool:
+        reach = 1
+        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size > 1 and step < reach:
+                offsets = self.offsets()
+                return offsets is None or len(numpy.unique(offsets)) < len(offsets)
+            reach += (size - 1) * step
+        return False
+
+    def shared_with(self, other: Layout) -> Any:
+        """The storage positions that both cover, or None if that cannot be worked out."""
+        if self.dtype != other.dtype:
+            return None
+        if self.end <= other.offset or other.end <= self.offset:
+            return numpy.array([], dtype=int)
+        mine, theirs = self.offsets(), other.offsets()
+        return None if mine is None or theirs is None else numpy.intersect1d(mine, theirs)
+
+    def indices_at(self, positions: Any) -> str:
+        """The smallest box of indices that holds the given storage positions: "[0, 3:20]"."""
+        offsets = self.offsets()
+        if offsets is None or not self.shape:
+            return "[...]"
+        where = numpy.nonzero(numpy.isin(offsets, positions).reshape(tuple(self.shape)))
+        ranges = [(int(axis.min()), int(axis.max()) + 1) for axis in where]
+        return "[" + ", ".join(f"{a}:{b}" if b - a > 1 else str(a) for a, b in ranges) + "]"
+
+
+def bytes_of(storage: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def sample(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    """A copy of a small tensor's elements; of a large one, evenly spread elements and its sums."""
+    tensor = tensor.detach()
+    if tensor.numel() <= limit:
+        return tensor.reshape(-1).clone()
+    step = (tensor.numel() // limit) | 1
+    picks = torch.take(tensor, torch.arange(0, tensor.numel(), step, device=tensor.device))
+    if not tensor.is_floating_point():
+        return picks
+    return torch.cat([picks.float(), tensor.sum(dtype=torch.float32).reshape(1)])
+
+
+def differing(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """Which elements differ by more than adding and subtracting again would explain."""
+    if not before.is_floating_point() or not before.numel():
+        return before != after
+    before, after, eps = before.float(), after.float(), torch.finfo(before.dtype).eps
+    scale = float(before.nan_to_num(0, 0, 0).abs().median())
+    return ~torch.isclose(before, after, rtol=8 * eps, atol=8 * eps * scale, equal_nan=True)

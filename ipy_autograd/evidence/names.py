@@ -1,0 +1,163 @@
+"""What the user calls a tensor or a module. Reads variables only: no user code runs."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import itertools
+import time
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import internals
+
+_MAX_DEPTH = 10
+_MAX_ITEMS = 256
+_MAX_SECONDS = 0.15
+_SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython", "open"}
+_OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, type(None))
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass(frozen=True, eq=False)
+class Name:
+    path: str
+    root: str
+    is_global: bool
+    value: Any
+    detour: int
+    """How unlikely the user is to say it this way, such as through an optimizer's lists."""
+
+
+def attributes(value: Any) -> Mapping[str, Any]:
+    """An object's own attributes, a module's parameters, buffers and children among them."""
+    try:
+        own = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    if not issubclass(type(value), torch.nn.Module):
+        return own if issubclass(type(own), dict) else {}
+    found = {k: v for k, v in own.items() if not (k in _MODULE_TABLES or "_hooks" in k)}
+    for table in _MODULE_TABLES:
+        found.update(own.get(table, {}))
+    return found
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any, int]]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        for key, item in list(itertools.islice(dict.items(value), _MAX_ITEMS)):
+            yield (f"[{key!r}]", item, 0) if type(key) in (str, int) else ("[...]", item, 2)
+    elif issubclass(kind, (list, tuple, collections.deque)):
+        base: Any = next(t for t in (list, tuple, collections.deque) if issubclass(kind, t))
+        for index, item in enumerate(itertools.islice(base.__iter__(value), _MAX_ITEMS)):
+            yield f"[{index}]", item, 0
+    elif not kind.__module__.startswith(("IPython", "ipykernel", "ipy_autograd", "matplotlib")):
+        detour = 0 if issubclass(kind, torch.nn.Module) else 1
+        detour += 3 * issubclass(kind, torch.optim.Optimizer)
+        for key, item in list(attributes(value).items()):
+            yield f".{key}", item, detour + str(key).startswith("_")
+
+
+class Names:
+    """The tensors and modules that can be reached from some scopes' variables."""
+
+    def __init__(self, scopes: Iterable[tuple[Mapping[str, Any], bool]]) -> None:
+        self.tensors: list[Name] = []
+        self.modules: dict[int, Name] = {}
+        self._by_storage: dict[int, list[Name]] = collections.defaultdict(list)
+        self._holders: dict[int, list[Any]] = collections.defaultdict(list)
+        self._roots: dict[int, set[str]] = collections.defaultdict(set)
+        self._seen: dict[int, Any] = {}
+        self._deadline = time.monotonic() + _MAX_SECONDS
+        for variables, is_global in scopes:
+            roots = [
+                Name(key, key, is_global, value, 0)
+                for key, value in list(variables.items())
+                if not (is_global and (key.startswith("_") or key in _SHELL_NAMES))
+                and not issubclass(type(value), _OPAQUE)
+            ]
+            for root in roots if is_global else ():
+                self._roots[id(root.value)].add(root.root)
+            # Modules first, so that a weight is named through its model, not its optimizer.
+            self._walk([root for root in roots if issubclass(type(root.value), torch.nn.Module)])
+            self._walk(roots)
+
+    def _walk(self, level: list[Name]) -> None:
+        for depth in range(_MAX_DEPTH):
+            following = []
+            for name in level:
+                value = name.value
+                is_module = issubclass(type(value), torch.nn.Module)
+                if internals.is_tensor(value):
+                    self._add_tensor(name)
+                elif id(value) not in self._seen:
+                    if not is_module and depth and time.monotonic() > self._deadline:
+                        continue
+                    self._seen[id(value)] = value
+                    if is_module:
+                        self.modules[id(value)] = name
+                    for step, child, detour in _children(value):
+                        if not issubclass(type(child), _OPAQUE):
+                            self._holders[id(child)].append(value)
+                            path, detour = name.path + step, name.detour + detour
+                            following.append(Name(path, name.root, name.is_global, child, detour))
+            level = following
+
+    def _add_tensor(self, name: Name) -> None:
+        self.tensors.append(name)
+        if (storage := internals.storage_of(name.value)) is not None:
+            self._by_storage[id(storage)].append(name)
+        if name.value.requires_grad and type(name.value) is torch.nn.Parameter:
+            gradient = name.value.grad
+            if gradient is not None:
+                self._holders[id(gradient)].append(name.value)
+                path = name.path + ".grad"
+                self._add_tensor(Name(path, name.root, name.is_global, gradient, name.detour))
+
+    def on_storage(self, storage_id: int) -> list[Name]:
+        """The names of the tensors on a storage, the most natural first."""
+
+        def awkwardness(name: Name) -> Any:
+            is_view = internals.base_of(name.value) is not None
+            bare_parameter = isinstance(name.value, torch.nn.Parameter) and "." not in name.path
+            return is_view, name.detour + bare_parameter, not name.is_global, len(name.path)
+
+        return sorted(self._by_storage.get(storage_id, ()), key=awkwardness)
+
+    def of(self, tensor: torch.Tensor) -> Name | None:
+        """A name for this very tensor, not for another on its storage."""
+        same = self.on_storage(id(internals.storage_of(tensor))) or self.tensors
+        return next((name for name in same if name.value is tensor), None)
+
+    def variables_reaching(self, values: Iterable[Any]) -> set[str]:
+        """Every global variable through which one of the values can be reached."""
+        queue = [id(value) for value in values]
+        seen = set(queue)
+        for key in queue:
+            for holder in map(id, self._holders.get(key, ())):
+                if holder not in seen:
+                    seen.add(holder)
+                    queue.append(holder)
+        return {root for key in seen for root in self._roots.get(key, ())}
+
+
+def look_up(node: ast.AST, frame: types.FrameType) -> Any:
+    """The value of `a.b[0]` in a frame, or None where finding out would run code."""
+    if isinstance(node, ast.Name):
+        variables = frame.f_locals
+        return variables[node.id] if node.id in variables else frame.f_globals.get(node.id)
+    if isinstance(node, ast.Attribute):
+        return attributes(look_up(node.value, frame)).get(node.attr)
+    if isinstance(node, ast.Subscript):
+        owner, index = look_up(node.value, frame), node.slice
+        key = index.value if isinstance(index, ast.Constant) else look_up(index, frame)
+        if type(owner) is dict and type(key) in (str, int):
+            return owner.get(key)
+        if type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
+            return owner[key]
+    return None

@@ -1,0 +1,204 @@
+"""Finds the op that first made a non-finite number, among those that reach a gradient."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import graphs, internals
+from .calls import METADATA_WRITES, Args, Call
+from .ledger import Ledger
+from .moments import Moment
+
+_TAME_NODES = frozenset(
+    """add sub rsub mul neg mm bmm addmm mv t transpose permute view unsafe_view reshape_alias
+    expand squeeze unsqueeze select slice split split_with_sizes unbind cat stack clone to_copy sum
+    mean relu leaky_relu tanh sigmoid gelu silu convolution embedding mse_loss as_strided alias
+    accumulate_grad""".split()  # noqa: SIM905
+)
+
+
+@dataclass
+class Poison:
+    """Where non-finite numbers came from.
+
+    Its phase is "forward" or "backward" for an op that made them, "mask" for infinities that the
+    user asked for, and "input" for numbers that were non-finite when first seen.
+    """
+
+    phase: str
+    moment: Moment | None
+    op: str
+    values: str = ""
+    """The offending indices, with what went in and what came out."""
+    sequence_nr: int | None = None
+
+    @property
+    def is_cause(self) -> bool:
+        return self.phase in ("forward", "backward")
+
+
+@dataclass
+class BadGradient:
+    poison: Poison | None
+    needed: Moment
+    leaves: list[Any]
+    """The memory of each leaf that got one."""
+
+
+def is_finite(tensor: Any) -> bool:
+    if tensor is None or not tensor.is_floating_point() or internals.storage_of(tensor) is None:
+        return True
+    tensor = tensor.detach()
+    if tensor.element_size() == 1:
+        return True  # 8-bit floats have no sum
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
+
+
+def _offenders(output: torch.Tensor, operands: list[tuple[str, torch.Tensor]]) -> str:
+    output = output.detach()
+    bad = output.isnan() if output.isnan().any() else ~output.isfinite()
+    count = int(bad.sum())
+    parts = []
+    for index in map(tuple, bad.nonzero()[:3].tolist()):
+        given = []
+        for name, operand in operands:
+            try:
+                value = operand.detach().expand(output.shape)[index].item()
+                given.append(f"{name} {value:g}")
+            except (RuntimeError, TypeError):
+                given.append(f"{name} of shape {list(operand.shape)}")
+        where = f" at {list(index)}" if index else ""
+        parts.append(f"{output[index].item():g}{where}" + f" ({', '.join(given)})" * bool(given))
+    return "; ".join(parts) + (f"; {count - 3} more" if count > 3 else "")
+
+
+class NonFiniteWatch:
+    def __init__(self, ledger: Ledger, thorough: bool) -> None:
+        self.ledger = ledger
+        self.thorough = thorough
+        self.vigilant = thorough
+        """Even tame ops are checked, because non-finite numbers are about."""
+        self.first: BadGradient | None = None
+        self.latest: Poison | None = None
+        """What is behind the latest node that gave a non-finite gradient."""
+        self._scaled = False
+        self._overwritten_was_finite = True
+        self._tame: dict[type, bool] = {}
+
+    def scaler_seen(self) -> None:
+        """A GradScaler looks for overflows itself, and skips those steps."""
+        self._scaled, self.first = True, None
+
+    def before_write(self, call: Call, targets: list[torch.Tensor]) -> None:
+        self._overwritten_was_finite = (call.tame and not self.vigilant) or is_finite(targets[0])
+
+    def check_op(
+        self, call: Call, args: Args, kwargs: Any, inputs: Any, outputs: Any, moment: Moment
+    ) -> None:
+        if "empty" in call.name or call.name in METADATA_WRITES or internals.in_transform():
+            return
+        ledger = self.ledger
+        tainted = [(t, m.poison) for t in inputs if (m := ledger.find(t)) and m.poison]
+        if call.tame and not (tainted or self.thorough):
+            return
+        causes = [poison for t, poison in tainted if poison.is_cause and not is_finite(t)]
+        moment.poison = causes[0] if causes else None
+        for output in outputs:
+            in_place = any(output is tensor for tensor in inputs)
+            if internals.base_of(output) is not None and not in_place:
+                continue
+            if is_finite(output):
+                continue
+            others = [tensor for tensor in inputs if tensor is not output]
+            bad = [tensor for tensor in others if not is_finite(tensor)]
+            asked = any(
+                type(value) is float and not math.isfinite(value)
+                for value in (*args, *kwargs.values())
+            )
+            if causes:
+                poison = causes[0]
+            elif in_place and not self._overwritten_was_finite or asked or not inputs:
+                poison = tainted[0][1] if tainted else Poison("mask", moment, call.name)
+            elif any(t.isnan().any() for t in bad) or (bad and not output.isnan().any()):
+                poison = tainted[0][1] if tainted else Poison("input", moment, call.name)
+            else:
+                values = _offenders(output, [("input", tensor) for tensor in others[:2]])
+                poison = moment.poison = Poison("forward", moment, call.name, values)
+            if memory := ledger.memory(output):
+                memory.poison, self.vigilant = poison, True
+
+    def watch_pass(self, nodes: dict[Any, Moment | None], roots: Any) -> PassWatch | None:
+        """Hook a backward pass, unless the first bad gradient is known already."""
+        if self.first is not None and not torch.is_anomaly_check_nan_enabled():
+            return None
+        for root in roots:
+            entry = (moment := nodes.get(graphs.node_of(root))) and moment.entry
+            self._scaled |= bool(entry) and "grad_scaler" in entry.co_filename  # type: ignore[union-attr]
+        watch = PassWatch(self, nodes)
+        tame = self._tame
+        for node, moment in nodes.items():
+            kind = type(node)
+            if kind not in tame:
+                tame[kind] = graphs.op_name(node) in _TAME_NODES
+            if self.thorough or not tame[kind] or (moment and moment.poison):
+                watch.hook(node)
+        return watch
+
+    def judge(self, watch: PassWatch, results: list[tuple[Any, Any]], needed: Moment) -> None:
+        """`results` pairs each node that receives a final gradient with that gradient."""
+        if self.first is not None or self._scaled:
+            return
+        bad = [node for node, gradient in results if not is_finite(gradient)]
+        if bad:
+            poison = next((watch.blame[node] for node in bad if watch.blame.get(node)), None)
+            leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
+            self.first = BadGradient(poison, needed, [self.ledger.memory(t) for t in leaves])
+
+
+class PassWatch:
+    """Passes the blame for non-finite gradients along the edges of one backward pass."""
+
+    def __init__(self, owner: NonFiniteWatch, nodes: dict[Any, Moment | None]) -> None:
+        self.owner = owner
+        self.nodes = nodes
+        self.blame: dict[Any, Poison | None] = {}
+        self._handles: dict[Any, Any] = {}
+
+    def hook(self, node: Any) -> None:
+        if node not in self._handles and internals.leaf_of(node) is None:
+            self._handles[node] = node.register_hook(functools.partial(self._after_node, node))
+
+    def _after_node(self, node: Any, given: Any, received: Any) -> None:
+        with internals.unobserved():
+            for gradient, (child, _) in zip(given, node.next_functions, strict=False):
+                if child is not None and not is_finite(gradient):
+                    poison = self.owner.latest = self._cause(node, gradient, received)
+                    self.blame[child] = self.blame.get(child) or poison
+                    self.hook(child)
+
+    def _cause(self, node: Any, gradient: torch.Tensor, received: Any) -> Poison | None:
+        if not all(map(is_finite, received)):
+            return self.blame.get(node)
+        moment = self.nodes.get(node)
+        if moment is not None and moment.poison is not None:
+            return moment.poison
+        saved = [
+            ("result" if one.slot == "result" else "input", one.tensor)
+            for one in internals.saved_by(node, moment is None or moment.hooked)
+            if one.tensor is not None and internals.storage_of(one.tensor) is not None
+        ]
+        op = (moment and moment.op) or graphs.op_name(node)
+        phase = "input" if any(tensor.isnan().any() for _, tensor in saved) else "backward"
+        values = _offenders(gradient, saved[:2])
+        return Poison(phase, moment, op, values, internals.sequence_nr(node))
+
+    def close(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+        self._handles.clear()
+        self.blame.clear()

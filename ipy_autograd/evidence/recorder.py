@@ -1,0 +1,329 @@
+"""The recorder: a torch function mode that notes views, writes and cuts as they happen.
+
+It compares version counters around each call. A dispatch mode or saved-tensor hooks would see
+more, but both switch off the very checks whose failures we explain.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..messages import classify
+from ..patches import Patches, apology, strict
+from ..source import Sources
+from . import detours, internals
+from .backward import BackwardWatch
+from .calls import BACKWARDS, ESCAPES, FLAG_SETTERS, Args, Call, describe, targets_of, tensors_in
+from .cuts import CutTracker
+from .internals import is_compiling, unobserved
+from .layout import Layout
+from .ledger import Ledger
+from .moments import Moment, Timeline
+from .nonfinite import NonFiniteWatch
+from .savedhooks import HookWatch
+from .sharedmemory import SharedMemoryWatch
+from .silent import SilentWatch
+from .writes import WriteLog
+
+_running: weakref.WeakSet[Recorder] = weakref.WeakSet()
+
+
+class Overseer:
+    """Is asked before anything changes. A replay's transaction is one."""
+
+    def before_call(self, func: Any) -> None:
+        """Called before each torch function."""
+
+    def before_write(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
+        """Called before tensors change."""
+
+    def before_backward(self, graph: Any) -> bool:
+        """Returns whether the graph must outlive the pass."""
+        return False
+
+    def after_backward(self, graph: Any) -> None:
+        """Called after a backward pass, failed or not."""
+
+    def exported(self, tensor: torch.Tensor, array: Any) -> None:
+        """Called when numpy gets hold of a tensor's memory."""
+
+
+@dataclass
+class FailedCall:
+    """A torch call that raised an autograd error."""
+
+    name: str
+    args: Args
+    targets: list[torch.Tensor]
+    operands: list[torch.Tensor]
+    text: str
+
+
+class Recorder(TorchFunctionMode):
+    """Records from `start` to `stop`. Its evidence stays readable until `close`."""
+
+    def __init__(self, sources: Sources, overseer: Overseer | None = None) -> None:
+        super().__init__()
+        self.overseer = overseer
+        self.thorough = overseer is not None
+        """A replay can afford to note everything. A first run notes what it cannot get later."""
+        self.timeline = Timeline(sources)
+        self.ledger = Ledger(self.timeline)
+        self.cuts = CutTracker(self.ledger, self.thorough)
+        self.silent = SilentWatch(self.ledger)
+        self.writes = WriteLog(self.ledger, self.silent)
+        self.shared = SharedMemoryWatch(self.ledger, self.silent)
+        self.nonfinite = NonFiniteWatch(self.ledger, self.thorough)
+        self.hooks = HookWatch(self.ledger, self.silent)
+        self.backward = BackwardWatch(self)
+        self.failed_call: FailedCall | None = None
+        self.unseen: dict[str, None] = {}
+        self.calls = 0
+        self.active = False
+        self.thread = threading.get_ident()
+        self._known: dict[Any, Call] = {}
+        self._current: list[Any] | None = None  # op name, its moment once asked for, thread
+        self._patches = Patches()
+
+    def start(self) -> None:
+        self.active = True
+        _running.add(self)
+        try:
+            owner = internals.format_stack_owner()
+            self._format_stack = owner.format_stack
+            self._patches.set(owner, "format_stack", self._stamp)
+            internals.never_compile([Recorder._stamp, Recorder._observe])
+            detours.install(self, self._patches)
+            self._patches.wrap(*internals.ENGINE, self.backward.run, self.is_mine)
+            self.hooks.install(self._patches, self.is_mine)
+            self._patches.callback(self.shared.stop)
+            internals.push_mode(self)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self.active = False
+        internals.remove_mode(self)
+        self._patches.close()
+
+    def close(self) -> None:
+        self.stop()
+        self.failed_call = None
+        self.ledger.close()
+
+    def is_mine(self) -> bool:
+        """Whether this thread is the recorded one, or runs its backward pass on a device."""
+        return (
+            not is_compiling()
+            and self.active
+            and (threading.get_ident() == self.thread or internals.in_backward())
+        )
+
+    def contained(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Run one of our steps unobserved. A bug in it ends the recording, not the user's code."""
+        try:
+            with unobserved():
+                return step(*args)
+        except Exception as bug:
+            if strict() or self.overseer:
+                raise
+            self.active = False
+            self.unseen[f"{apology(bug)} The rest ran unrecorded."] = None
+            return None
+
+    def _stamp(self) -> Any:
+        """Anomaly mode calls this for each new node, and keeps the result on it."""
+        if internals.fx_is_tracing_stacks():
+            return self._format_stack()
+        current = self._current
+        if current is None or current[2] != threading.get_ident():
+            moment = self.timeline.now(sys._getframe(1))
+            moment.sequence_nr = internals.next_sequence_nr()
+            if threading.get_ident() != self.thread and not internals.in_backward():
+                self.unseen["Writes made by other threads were not seen."] = None
+        elif (moment := current[1]) is None:
+            moment = current[1] = self.timeline.now(sys._getframe(3).f_back, current[0])
+        if self.hooks.entered:
+            moment.hooked = True
+        self.timeline.adopt(moment)
+        return moment
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            return func(*args, **kwargs)
+        call = self._known.get(func)
+        if call is None:
+            call = self._known[func] = describe(func)
+        if call.passive or not self.active:
+            return func(*args, **kwargs)
+        return self._observe(call, func, args, kwargs)
+
+    def _observe(self, call: Call, func: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        if self.overseer is not None:
+            self.overseer.before_call(func)
+        if call.special and call.name in BACKWARDS:
+            result = func(*args, **kwargs)
+            if result is not None:
+                self.contained(self._after_grad, args, result)
+            return result
+        self.calls += 1
+        pending = None
+        if call.targets is not None or kwargs or call.special:
+            pending = self.contained(self._before, call, args, kwargs)
+        outer = self._current
+        current = self._current = [call.name, None, threading.get_ident()]
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.contained(self._note_failure, call, args, kwargs, error)
+            raise
+        finally:
+            self._current = outer
+        self.contained(self._after, call, args, kwargs, result, current[1], pending)
+        return result
+
+    def _before(self, call: Call, args: Args, kwargs: dict[str, Any]) -> Any:
+        if call.name == "_set_grad_enabled":
+            self.cuts.switch_grad_mode(args[0], sys._getframe(4))
+            return None
+        if call.name.startswith("_amp_"):
+            self.nonfinite.scaler_seen()
+        targets = targets_of(call, args, kwargs)
+        if not targets:
+            return None
+        if self.overseer is not None:
+            self.overseer.before_write(call, targets, args)
+        if call.name == "grad=" or call.name in FLAG_SETTERS:
+            return None
+        self.nonfinite.before_write(call, targets)
+        return self.writes.begin(call, targets, args, kwargs)
+
+    def _note_failure(self, call: Call, args: Args, kwargs: Any, error: Exception) -> None:
+        if message := classify(error):
+            operands = list(tensors_in((*args, *kwargs.values())))
+            targets = targets_of(call, args, kwargs)
+            self.failed_call = FailedCall(call.name, args, targets, operands, message.text)
+
+    def _after_grad(self, args: Args, result: Any) -> None:
+        moment = self.timeline.now(sys._getframe(), "autograd.grad")
+        for gradient in tensors_in(result):
+            if not gradient.requires_grad and (memory := self.ledger.memory(gradient)):
+                birth = self.ledger.add_birth(memory, gradient, moment, None)
+                birth.cuts = (self.cuts.cut("op", moment, list(tensors_in(args[:1]))),)
+
+    def _after(
+        self, call: Call, args: Args, kwargs: Any, result: Any, made: Moment | None, pending: Any
+    ) -> None:
+        """`made` is the op's moment if it made a node."""
+        if call.special and self._after_special(call, args, result):
+            return
+        inputs = list(tensors_in((*args, *kwargs.values()) if kwargs else args))
+        outputs = [result] if type(result) is torch.Tensor else list(tensors_in((result,)))
+        if not (outputs or pending):
+            return
+        moment = made or self.timeline.now(sys._getframe(3), call.name)
+        if pending:
+            self.writes.finish(pending, moment)
+            outputs += [write.tensor for write in pending if write.tensor is not result]
+        if made is not None:
+            self._note_operands(made, inputs, outputs, bool(pending))
+        for output in outputs:
+            if made is None or self.thorough or internals.base_of(output) is not None:
+                self._note_birth(call, args, inputs, output, moment, bool(pending))
+        if not call.tame or self.nonfinite.vigilant:
+            self.nonfinite.check_op(call, args, kwargs, inputs, outputs, moment)
+        if self.hooks.trail is not None:
+            self.hooks.note_op(moment, outputs)
+
+    def _after_special(self, call: Call, args: Args, result: Any) -> bool:
+        """Returns whether that is all there is to note."""
+        if call.name in FLAG_SETTERS:
+            self.note_flag(args[0])
+        elif call.name in ESCAPES:
+            self.cuts.escape(call.name, args[0], sys._getframe(4))
+            if self.overseer is not None and call.name in ("numpy", "__array__"):
+                self.overseer.exported(args[0], result)
+        return call.name != "data="
+
+    def note_flag(self, tensor: torch.Tensor) -> None:
+        """`requires_grad` was just set."""
+        if memory := self.ledger.memory(tensor):
+            self.ledger.birth(memory, tensor).flagged = self.timeline.now(sys._getframe())
+
+    def _note_operands(self, moment: Moment, inputs: Any, outputs: Any, wrote: bool) -> None:
+        for tensor in inputs:
+            if not tensor.requires_grad:
+                self.shared.watch(tensor, moment)
+                if self.cuts.any and (birth := self.ledger.find_birth(tensor)):
+                    moment.cuts += birth.cuts
+            elif type(tensor) is torch.nn.Parameter:
+                self.shared.watch(tensor, moment)
+        if wrote or not internals.SEES_SAVED:
+            moment.operands = tuple(
+                (memory, internals.version(tensor), Layout.of(tensor))
+                for tensor in (*inputs, *outputs)
+                if (memory := self.ledger.memory(tensor))
+            )
+
+    def _note_birth(
+        self, call: Call, args: Args, inputs: Any, output: Any, moment: Moment, wrote: bool
+    ) -> None:
+        ledger = self.ledger
+        if any(output is tensor for tensor in inputs):
+            if wrote and not output.requires_grad and (memory := ledger.memory(output)):
+                cuts = self.cuts.flow(call.name, args, inputs, output, moment)
+                for birth in ledger.birth(memory, output).lineage() if cuts else ():
+                    birth.cuts = self.cuts.merge(birth.cuts, cuts)
+            return
+        if (memory := ledger.memory(output)) is None:
+            return
+        source = next((tensor for tensor in inputs if ledger.find(tensor) is memory), None)
+        parent = None if source is None else ledger.birth(memory, source)
+        if parent is None and not memory.births:
+            memory.born = output.untyped_storage().resizable()
+        birth = ledger.add_birth(memory, output, moment, parent)
+        birth.own_counter |= call.name == "data"
+        if not output.requires_grad:
+            birth.cuts = self.cuts.flow(call.name, args, inputs, output, moment)
+        elif moment.epoch is None and parent is None:
+            birth.flagged = moment  # a factory that was given `requires_grad=True`
+
+    def optimizer_step(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
+        if torch.is_grad_enabled() or not args:  # a differentiable step is part of the graph
+            return kernel(*args, **kwargs)
+        call = Call("step", False, None, "fused" * bool(kwargs.get("fused")), True, False)
+        if self.overseer is not None:
+            touched = list(tensors_in((*args, *kwargs.values())))
+            self.contained(self.overseer.before_write, call, touched, ())
+        self.calls += 1
+        pending = self.contained(self.writes.begin, call, list(args[0]), (), {})
+        with detours.aside(self):
+            result = kernel(*args, **kwargs)
+        if pending:
+            self.contained(self.writes.finish, pending, self.timeline.now(sys._getframe(), "step"))
+        return result
+
+
+def current_recorder() -> Recorder | None:
+    return next((recorder for recorder in _running if recorder.is_mine()), None)
+
+
+def _stop_in_child() -> None:
+    for recorder in _running:  # a forked DataLoader worker inherits the mode
+        recorder.active = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

@@ -1,0 +1,121 @@
+"""Saved-tensor hooks, which switch the version check off, and checkpointing, which uses them."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..patches import Patches
+from . import internals
+from .ledger import Ledger
+from .moments import Moment
+from .silent import SilentWatch
+
+Trail = list[tuple[Moment, str]]
+"""The ops of one run through a checkpointed region, each with the shapes that it gave."""
+_MAX_TRAIL = 20_000
+
+
+@dataclass
+class Region:
+    """One non-reentrant `checkpoint` call."""
+
+    moment: Moment
+    forward: Trail = field(default_factory=list)
+    recomputed: Trail = field(default_factory=list)
+
+
+class HookWatch:
+    def __init__(self, ledger: Ledger, silent: SilentWatch) -> None:
+        self.ledger = ledger
+        self.silent = silent
+        self.trail: Trail | None = None
+        self.failed: Region | None = None
+        self._outer_trails: list[Trail | None] = []
+        self._unpacking: Region | None = None
+        self._recording: Callable[[], bool] = lambda: False
+
+    def install(self, patches: Patches, when: Callable[[], bool]) -> None:
+        self._recording = when
+        patches.wrap(*internals.PUSH_SAVED_HOOKS, self._push, when)
+        patches.wrap(*internals.POP_SAVED_HOOKS, self._pop, when)
+        patches.callback(setattr, self, "_recording", lambda: False)
+
+    @property
+    def entered(self) -> bool:
+        return bool(self._outer_trails)
+
+    def note_op(self, moment: Moment, outputs: list[torch.Tensor]) -> None:
+        if self.trail is not None and len(self.trail) < _MAX_TRAIL and moment.op != "detach":
+            shapes = (f"{t.dtype} {list(t.shape)}"[6:] for t in outputs if not t.is_nested)
+            self.trail.append((moment, ", ".join(shapes)))
+
+    def _push(self, original: Any, pack: Any, unpack: Any) -> None:
+        owner = getattr(unpack, "__qualname__", "").partition(".")[0]
+        region, trail = None, self.trail
+        if owner == "_checkpoint_hook":
+            region = Region(self.ledger.timeline.now(sys._getframe(), "checkpoint"))
+            trail = region.forward
+        elif owner == "_recomputation_hook" and self._unpacking is not None:
+            trail = self._unpacking.recomputed = []
+        if isinstance(pack, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)):
+            pack, unpack = self._packer(pack), self._unpacker(unpack, region)
+        original(pack, unpack)
+        self._outer_trails.append(self.trail)
+        self.trail = trail
+
+    def _pop(self, original: Any) -> None:
+        original()
+        if self._outer_trails:
+            self.trail = self._outer_trails.pop()
+
+    def _packer(self, pack: Any) -> Any:
+        def noting(tensor: torch.Tensor) -> Any:
+            packed = pack(tensor)
+            if not self._recording():
+                return packed, None, None
+            with internals.unobserved():
+                moment = self.ledger.timeline.now(sys._getframe())
+                if memory := self.ledger.memory(tensor):
+                    if len(memory.packs) > 64:
+                        memory.packs.clear()
+                    kept = packed if internals.is_tensor(packed) else tensor
+                    memory.packs[internals.identity(kept)] = moment
+            return packed, memory, moment
+
+        return noting
+
+    def _unpacker(self, unpack: Any, region: Region | None) -> Any:
+        def checking(note: Any) -> Any:
+            packed, memory, moment = note
+            outer, self._unpacking = self._unpacking, region
+            try:
+                tensor = unpack(packed)
+            except Exception:
+                self.failed = self.failed or region
+                raise
+            finally:
+                self._unpacking = outer
+            if moment is not None and self._recording() and internals.is_tensor(tensor):
+                with internals.unobserved():
+                    self._check(tensor, memory, moment)
+            return tensor
+
+        return checking
+
+    def _check(self, tensor: torch.Tensor, memory: Any, moment: Moment) -> None:
+        found = self.ledger.find(tensor)
+        if found is None or not internals.in_backward():
+            return
+        # Checkpointing hands back a recomputed tensor, which was packed during the recomputation.
+        packed = moment if found is memory else found.packs.get(internals.identity(tensor))
+        if packed is None or not (write := self.silent.find_write(tensor, packed, None)):
+            return
+        if write.cause != "statistics" or not internals.running_node_trains():
+            needed = self.ledger.timeline.backward or moment
+            self.silent.report(tensor, write, packed, "this op", needed, None)

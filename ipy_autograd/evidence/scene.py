@@ -1,0 +1,270 @@
+"""The scene of a failure: its traceback, what is left of the graph, and any recording of it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import syntax
+from ..messages import Message, classify
+from ..report import Frame, Site
+from ..source import Role, Sources, entries, is_ours, is_torch, role_of
+from . import graphs, internals
+from .calls import tensors_in
+from .internals import Node
+from .layout import sample
+from .ledger import Birth, Memory
+from .moments import Moment
+from .names import Names, look_up
+from .recorder import FailedCall, Recorder
+from .writes import indexed
+
+
+@dataclass
+class Leads:
+    """Where a replay should look, and what it has to agree with. Plain data."""
+
+    sequence_nrs: set[int] = field(default_factory=set)
+    """Nodes that the replay must build again."""
+    variables: set[str] = field(default_factory=set)
+    grad_mode: bool = False
+    """Grad mode was off, and nobody was seen to turn it off."""
+    subject: str = ""
+    """The global name of the tensor at fault, if it has one."""
+    values: tuple[float, ...] | None = None
+    """A digest of that tensor's values."""
+
+
+class Scene:
+    """Holds tensors and frames, so it must not outlive the diagnosis. Use it `unobserved`."""
+
+    def __init__(
+        self,
+        error: BaseException | None,
+        sources: Sources,
+        namespace: Mapping[str, Any],
+        recorder: Recorder | None = None,
+        outer_frames: tuple[Frame, ...] = (),
+    ) -> None:
+        self.error = error
+        self.message: Message | None = classify(error)
+        self.sources = sources
+        self.namespace = namespace
+        self.recorder = recorder
+        self.outer_frames = outer_frames
+        """For a replay that starts inside the program, the frames that led there."""
+        self.first_message: Message | None = None
+        """In a replay, the error that the user saw, whose version numbers are the ones to show."""
+        self.leads = Leads()
+        self.traceback = error.__traceback__ if error and self.message else None
+        self.frames = [entry.tb_frame for entry in entries(self.traceback)]
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    # Places
+
+    @functools.cached_property
+    def failure(self) -> Site | None:
+        """Where the error was raised."""
+        frames = self.outer_frames + self.sources.frames(self.sources.stack_of(self.traceback))
+        running = [f.f_locals.get("self") for f in self.frames if f.f_code is internals.MODULE_CALL]
+        module = self._module(id(running[-1]), type(running[-1])) if running else None
+        return Site(frames, module) if frames else None
+
+    def site(self, moment: Moment | None) -> Site | None:
+        frames = self.sources.frames(moment.stack) if moment else ()
+        if not moment or not frames:
+            return None
+        return Site(self.outer_frames + frames, moment.module and self._module(*moment.module))
+
+    def _module(self, key: int, kind: type) -> str:
+        name = self.names.modules.get(key)
+        known = name is not None and type(name.value) is kind
+        return f"{kind.__name__} `{name.path}`" if name and known else kind.__name__
+
+    def syntax_at(self, site: Site | None) -> ast.AST | None:
+        return self.sources.node_at(site.frames[-1]) if site else None
+
+    def moment_of(self, node: Node | None) -> Moment | None:
+        return self.recorder.timeline.moment_of(node) if self.recorder else None
+
+    # Names
+
+    @functools.cached_property
+    def names(self) -> Names:
+        shown = [f for f in self.frames if role_of(f.f_code.co_filename) is not Role.NOISE]
+        scopes = [(self.namespace, True)]
+        for frame in shown:
+            if frame.f_globals is not self.namespace and frame.f_code.co_name == "<module>":
+                scopes.append((frame.f_globals, False))  # a script under `%run`
+        shown.sort(key=lambda frame: role_of(frame.f_code.co_filename) is Role.USER)
+        scopes += [(f.f_locals, False) for f in reversed(shown) if f.f_code.co_name != "<module>"]
+        return Names(scopes)
+
+    def name(self, subject: torch.Tensor | Memory | None) -> str | None:
+        """The most natural name for a storage."""
+        names = self.names.on_storage(id(_storage(subject)))
+        return names[0].path if names else None
+
+    def own_name(self, tensor: torch.Tensor) -> str | None:
+        name = self.names.of(tensor)
+        return name and name.path
+
+    def target_text(self, site: Site | None) -> str | None:
+        """What the source calls the tensor that a site writes."""
+        target = syntax.written_by(self.syntax_at(site))
+        return None if target is None else ast.unparse(target)
+
+    def result_text(self, site: Site | None) -> str | None:
+        """The variable to which a site's statement assigns the site's result."""
+        if site is None:
+            return None
+        frame = site.user_frame
+        unit = self.sources.unit_of(frame)
+        path = syntax.path_to(unit.tree, frame.line) if unit.tree else []
+        if path and isinstance(statement := path[-1], ast.Assign):
+            whole = unit.node_at(frame) in (statement, statement.value)
+            if whole and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
+                return ast.unparse(statement.targets[0])
+        return None
+
+    # The failed call
+
+    @functools.cached_property
+    def call(self) -> FailedCall | None:
+        call = self.recorder and self.recorder.failed_call
+        return call if call and self.message and call.text in self.message.text else None
+
+    @functools.cached_property
+    def operands(self) -> list[torch.Tensor]:
+        """The tensors that the failing call was given, its target first, as far as we can tell."""
+        if self.call is not None:
+            return [*self.call.targets, *self.call.operands]
+        found: list[Any] = []
+        for frame in reversed(self.frames):
+            filename = frame.f_code.co_filename
+            if role_of(filename) is not Role.NOISE:
+                if (node := self.syntax_at(self.failure)) is not None:
+                    parts = (syntax.written_by(node), *ast.walk(node))
+                    found += [look_up(part, frame) for part in parts if part is not None]
+                break
+            if not is_ours(filename):
+                found += frame.f_locals.values()
+        return list(tensors_in(v for v in found if type(v) in (list, tuple) or internals.is_tensor(v)))
+
+    @functools.cached_property
+    def written(self) -> torch.Tensor | None:
+        """What a recorded failing call was writing: its target, or the indexed part of it."""
+        call = self.call
+        if call is None or not call.targets or internals.storage_of(call.targets[0]) is None:
+            return None
+        part = indexed(call.targets[0], call.args[1]) if call.name == "__setitem__" else None
+        return call.targets[0] if part is None else part
+
+    def birth(self, tensor: torch.Tensor) -> Birth | None:
+        memory = self.recorder and self.recorder.ledger.find(tensor)
+        return self.recorder.ledger.birth(memory, tensor) if self.recorder and memory else None
+
+    def memory(self, tensor: torch.Tensor | None) -> Memory | None:
+        return self.recorder.ledger.find(tensor) if self.recorder and tensor is not None else None
+
+    # The graph
+
+    @functools.cached_property
+    def _backward_locals(self) -> tuple[Any, Any]:
+        """The roots and the inputs of the innermost backward pass."""
+        for frame in reversed(self.frames):
+            code = frame.f_code
+            if is_torch(code.co_filename) and code.co_name in internals.BACKWARD_FRAMES:
+                variables = frame.f_locals
+                roots = variables.get(internals.BACKWARD_FRAMES[code.co_name])
+                if roots is not None and "inputs" in variables:
+                    return roots, variables.get("inputs_tuple", variables["inputs"])
+        return (), ()
+
+    @functools.cached_property
+    def roots(self) -> list[torch.Tensor]:
+        return _as_tensors(self._backward_locals[0])
+
+    @functools.cached_property
+    def inputs(self) -> list[torch.Tensor]:
+        return _as_tensors(self._backward_locals[1])
+
+    @functools.cached_property
+    def graph(self) -> dict[Node, Node | None]:
+        return graphs.walk(map(internals.grad_fn, self.roots))
+
+    @functools.cached_property
+    def wanted(self) -> Any:
+        """The nodes that the pass runs, or hands a gradient to."""
+        if not self.inputs:
+            return self.graph
+        goals = graphs.nodes_for(self.graph, self.inputs)
+        return graphs.leading_to(self.graph, goals) | set(goals)
+
+    @functools.cached_property
+    def running_order(self) -> list[Node]:
+        """The nodes that the pass runs, in the engine's order: latest first."""
+        nodes = [node for node in self.graph if node in self.wanted]
+        return sorted(nodes, key=lambda node: -(internals.sequence_nr(node) or 0))
+
+    @functools.cached_property
+    def failed_nodes(self) -> list[Node]:
+        """The nodes of the op whose backward failed, if the recording says which it was."""
+        failed = self.recorder and self.recorder.timeline.failed
+        if not failed:
+            return []
+        return [node for node in self.running_order if internals.anomaly_trace(node) is failed]
+
+    def torch_locals(self) -> Iterable[Any]:
+        for frame in self.frames:
+            if is_torch(frame.f_code.co_filename):
+                yield from frame.f_locals.values()
+
+    def saved_by(self, node: Node) -> Iterable[internals.Saved]:
+        moment = self.moment_of(node)
+        return internals.saved_by(node, moment is None or moment.hooked)
+
+    # Leads
+
+    def follow_node(self, node: Node | None) -> None:
+        """A replay has to build this node again, and the way from it to the loss."""
+        running = [value for value in self.torch_locals() if internals.is_node(value)]
+        for step in (*graphs.path_to_root(self.graph, node), *running):
+            if (number := internals.sequence_nr(step)) is not None:
+                self.leads.sequence_nrs.add(number)
+
+    def follow(self, subject: torch.Tensor | Memory | int | None) -> None:
+        """A replay has to include what was done to this storage."""
+        key = subject if isinstance(subject, int) else id(_storage(subject))
+        names = self.names.on_storage(key)
+        self.leads.variables |= self.names.variables_reaching(name.value for name in names)
+
+    def accuse(self, tensor: torch.Tensor | None) -> None:
+        """This is the tensor at fault: a replay counts only if it finds the same one."""
+        if tensor is None or (storage := internals.storage_of(tensor)) is None:
+            return
+        self.follow(tensor)
+        names = self.names.on_storage(id(storage))
+        self.leads.subject = names[0].path if names and names[0].is_global else ""
+        if not (tensor.is_complex() or tensor.is_quantized):
+            self.leads.values = tuple(sample(tensor, 1024).cpu().double().tolist())
+
+
+def _storage(subject: torch.Tensor | Memory | None) -> Any:
+    if isinstance(subject, Memory):
+        return subject.storage()
+    return None if subject is None else internals.storage_of(subject)
+
+
+def _as_tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [] if isinstance(value, types.GeneratorType) else list(tensors_in((value,)))

@@ -1,0 +1,161 @@
+"""Writes from outside torch: numpy changing memory that a node has saved.
+
+No torch function runs for these, so the memory is compared after each line of the user's code,
+and only while a node that used it is waiting for its backward pass.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from ..source import Role, role_of
+from . import internals
+from .layout import Layout, differing, sample
+from .ledger import Birth, Ledger, Memory, Write
+from .moments import Moment
+from .silent import SAMPLE, SilentWatch
+
+LINE_BUDGET = 1 << 20
+"""Bytes compared after each line. Memory beyond it is compared once, at backward."""
+
+
+class Watch:
+    """A stretch of shared memory with a copy of what it held. It lives as long as its moments."""
+
+    def __init__(self, memory: Memory, tensor: torch.Tensor, by_line: bool) -> None:
+        self.memory = memory
+        size = tensor.element_size()
+        layout = Layout.of(tensor)
+        self.address, self.length = tensor.data_ptr(), (layout.end - layout.offset) * size
+        self.by_line = by_line
+        if by_line:
+            self.layout = Layout((self.length // size,), (1,), layout.offset, layout.dtype)
+            self.bytes = ctypes.string_at(self.address, self.length)
+        else:
+            self.layout, self.values = layout, sample(tensor, SAMPLE)
+
+    def replaced(self, thorough: bool) -> torch.Tensor | None:
+        """What the memory held, if it has changed since the last look."""
+        storage = self.memory.storage()
+        start = self.address - self.layout.offset * self.layout.dtype.itemsize
+        if storage is None or storage.data_ptr() != start:
+            return None
+        if self.by_line:
+            before, self.bytes = self.bytes, ctypes.string_at(self.address, self.length)
+            if before == self.bytes:
+                return None
+            with internals.unobserved():
+                return torch.frombuffer(bytearray(before), dtype=self.layout.dtype)
+        if not thorough:
+            return None
+        values, self.values = self.values, sample(self.layout.on(storage), SAMPLE)
+        return values if differing(values, self.values).any() else None
+
+
+class SharedMemoryWatch:
+    def __init__(self, ledger: Ledger, silent: SilentWatch) -> None:
+        self.ledger = ledger
+        self.silent = silent
+        self._watches: weakref.WeakValueDictionary[Any, Watch] = weakref.WeakValueDictionary()
+        self._tracing = False
+        self._roles: dict[str, bool] = {}
+
+    def watch(self, tensor: torch.Tensor, moment: Moment) -> None:
+        try:
+            if tensor.untyped_storage().resizable():  # torch owns it alone
+                return
+        except RuntimeError:
+            return
+        memory = self.ledger.memory(tensor)
+        if memory is None or not tensor.is_cpu or tensor.is_quantized or not tensor.numel():
+            return
+        layout = Layout.of(tensor)
+        key = id(memory), layout.offset, layout.end
+        watch = self._watches.get(key)
+        if watch is None:
+            if len(self._watches) >= 64:
+                return
+            used = sum(other.length for other in self._watches.values() if other.by_line)
+            fits = used + (layout.end - layout.offset) * tensor.element_size() <= LINE_BUDGET
+            watch = self._watches[key] = Watch(memory, tensor, fits and self._start())
+        elif not watch.by_line:  # an earlier change must not count against this node
+            self._compare(watch, None, moment.clock - 1)
+        moment.watches += (watch,)
+
+    def before_backward(self) -> None:
+        for watch in list(self._watches.values()):
+            self._compare(watch, None)
+
+    def _compare(self, watch: Watch, ran: Any, clock: int | None = None) -> None:
+        """`ran` is the frame, and the instruction, whose line has just run."""
+        values = watch.replaced(thorough=ran is None)
+        if values is None:
+            return
+        moment = self.ledger.timeline.now(ran and ran[0], "numpy")
+        if ran and moment.stack:
+            code, _, loop = moment.stack[0]
+            moment.stack = ((code, ran[1], loop), *moment.stack[1:])
+        moment.clock = moment.clock if clock is None else clock
+        write = Write(moment, None, None, Birth(None, watch.layout), "numpy", values)
+        self.silent.enter(watch.memory, write)
+
+    def _start(self) -> bool:
+        if self._tracing:
+            return True
+        if sys.gettrace() is not None or internals.in_backward():
+            return False  # a debugger or a coverage tool is at work
+        self._tracing = True
+        frame: types.FrameType | None = sys._getframe()
+        while frame is not None:
+            if self._is_users(frame):
+                frame.f_trace = self._tracer(frame)
+            frame = frame.f_back
+        internals.never_compile([SharedMemoryWatch._on_call])
+        sys.settrace(self._on_call)
+        return True
+
+    def stop(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            if sys.gettrace() == self._on_call:
+                sys.settrace(None)
+            frame: types.FrameType | None = sys._getframe()
+            while frame is not None:
+                if getattr(frame.f_trace, "__module__", None) == __name__:
+                    frame.f_trace = None
+                frame = frame.f_back
+
+    def _is_users(self, frame: types.FrameType) -> bool:
+        name = frame.f_code.co_filename
+        if name not in self._roles:
+            self._roles[name] = role_of(name) is Role.USER
+        return self._roles[name]
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if not self._is_users(frame):
+            return None
+        if caller := frame.f_back:
+            self._poll(caller, caller.f_lasti)
+        return self._tracer(frame) if self._tracing else None
+
+    def _tracer(self, frame: types.FrameType) -> Any:
+        last = [frame.f_lasti]
+
+        def on_line(frame: types.FrameType, event: str, arg: Any) -> None:
+            self._poll(frame, last[0])
+            last[0] = frame.f_lasti
+
+        return on_line
+
+    def _poll(self, frame: types.FrameType, lasti: int) -> None:
+        watches = [watch for watch in self._watches.values() if watch.by_line]
+        for watch in watches:
+            self._compare(watch, (frame, lasti))
+        if not watches:
+            self.stop()

@@ -1,0 +1,191 @@
+"""Faults that torch lets pass: saved tensors that change unnoticed, and overlapping operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+
+from . import graphs, internals
+from .calls import Args, Call, tensors_in
+from .layout import Layout, differing, sample
+from .ledger import Birth, Ledger, Memory, Write
+from .moments import Moment
+
+SAMPLE = 1 << 14
+"""A write of up to this many elements is compared exactly; a larger one by a sample."""
+
+
+@dataclass
+class SilentWrite:
+    """A saved tensor that backward read after it had changed."""
+
+    memory: Memory
+    layout: Layout
+    write: Write
+    saved: Moment | None
+    op: str
+    needed: Moment
+    sequence_nr: int | None = None
+    count: int = 1
+
+
+@dataclass
+class OverlapTrial:
+    written: torch.Tensor
+    expected: torch.Tensor
+    source: Birth
+
+
+@dataclass
+class SilentOverlap:
+    """A line that read memory which it was writing, and that torch let run."""
+
+    memory: Memory
+    write: Write
+    source: Birth
+    wrong: int = 0
+    count: int = 0
+
+
+class SilentWatch:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.writes: dict[Any, SilentWrite] = {}
+        self.overlaps: dict[Any, SilentOverlap] = {}
+        self.latest = -1
+        """The clock of the latest write that no node will notice."""
+
+    def before(
+        self, call: Call, memory: Memory, birth: Birth, written: torch.Tensor
+    ) -> tuple[str, torch.Tensor | None]:
+        """If a coming write may go unnoticed: why, and a sample of what it replaces."""
+        cause = call.cause or "data" * birth.own_counter or "hooks" * bool(memory.packs)
+        if not cause and not written.requires_grad:
+            root = birth.lineage()[0]
+            unexplained = root.moment is None and not memory.born
+            if unexplained and internals.sharers(memory.storage()) > len(memory.births):
+                cause = "alias"  # perhaps `.data`, taken before the recording
+        if not cause or written.is_quantized:
+            return "", None
+        return cause, sample(written, SAMPLE)
+
+    def replaces_values(self, tensor: torch.Tensor, new: Any) -> bool:
+        if not internals.is_tensor(new) or internals.storage_of(new) is None:
+            return False
+        if (tensor.shape, tensor.dtype, tensor.device) != (new.shape, new.dtype, new.device):
+            return False  # a move or a cast, which backward would refuse loudly
+        return bool(differing(sample(tensor, SAMPLE), sample(new, SAMPLE)).any())
+
+    def enter(self, memory: Memory, write: Write) -> None:
+        if write.cause:
+            self.latest = write.moment.clock
+        self.ledger.add_write(memory, write)
+
+    def check_graph(self, nodes: dict[Any, Moment | None], wanted: Any, needed: Moment) -> None:
+        """Before a backward pass: has anything that its nodes will read changed?"""
+        for node, moment in nodes.items():
+            if self.latest <= (moment.clock if moment else -1):
+                continue
+            for saved in internals.saved_by(node, moment is None or moment.hooked):
+                if saved.tensor is None or saved.problem:
+                    continue
+                write = self.find_write(saved.tensor, moment, node)
+                if write is not None and graphs.is_read(node, saved.slot, wanted):
+                    self.report(saved.tensor, write, moment, graphs.op_name(node), needed, node)
+
+    def find_write(self, saved: torch.Tensor, moment: Moment | None, node: Any) -> Write | None:
+        """The first write after `moment` whose effect on `saved` is still there."""
+        memory = self.ledger.find(saved)
+        if memory is None:
+            return None
+        layout, earlier = Layout.of(saved), list[Layout]()
+        for write in memory.writes:
+            if moment and (write.moment.clock <= moment.clock or _inside(write, moment, node)):
+                continue
+            if write.only is not None:
+                if write.cause and write.only == internals.identity(saved):
+                    return write
+            elif write.values is not None and _still_shows(write, memory, layout, earlier):
+                return write
+            if write.hidden:
+                break
+            earlier.append(write.layout)
+        return None
+
+    def report(
+        self, saved: Any, write: Write, moment: Moment | None, op: str, needed: Moment, node: Any
+    ) -> None:
+        memory = self.ledger.find(saved)
+        assert memory is not None
+        key = write.moment.key[:1], moment and moment.key, tuple(saved.shape)
+        if key in self.writes:
+            self.writes[key].count += 1
+        elif len(self.writes) < 256:
+            number = None if node is None else internals.sequence_nr(node)
+            op = (moment and moment.op) or op
+            self.writes[key] = SilentWrite(memory, Layout.of(saved), write, moment, op, needed, number)
+
+    def try_overlap(
+        self, call: Call, written: torch.Tensor, args: Args, kwargs: dict[str, Any]
+    ) -> OverlapTrial | None:
+        """If an op reads memory that it writes, work out its result from copies."""
+        memory = self.ledger.find(written)
+        assign = call.name == "__setitem__"
+        operands = args[2:] if assign else args[1:]
+        source = next((t for t in tensors_in(operands) if self.ledger.find(t) is memory), None)
+        if source is None or memory is None or (assign and written is args[0]):
+            return None
+        target, read = Layout.of(written), Layout.of(source)
+        shared = None if target == read else target.shared_with(read)
+        if shared is None or not len(shared) or target.overlaps_itself():
+            return None
+        copies = [a.detach().clone() if internals.is_tensor(a) else a for a in operands]
+        expected = written.detach().clone()
+        if "generator" in kwargs or call.name.startswith(("bernoulli", "normal")):
+            return None  # running it twice would move the random state
+        try:
+            with torch.no_grad():
+                getattr(expected, "copy_" if assign else call.name)(*copies, **kwargs)
+        except (AttributeError, RuntimeError, TypeError):
+            return None  # not a method, or a call that is about to fail for the user too
+        return OverlapTrial(written, expected, self.ledger.birth(memory, source))
+
+    def judge_overlap(self, trial: OverlapTrial, memory: Memory, write: Write) -> None:
+        wrong = bool(differing(trial.expected, trial.written.detach()).any())
+        key = write.moment.key[:1]
+        if key not in self.overlaps or (wrong and not self.overlaps[key].wrong):
+            count = self.overlaps[key].count if key in self.overlaps else 0
+            self.overlaps[key] = SilentOverlap(memory, write, trial.source, count=count)
+        self.overlaps[key].count += 1
+        self.overlaps[key].wrong += wrong
+
+
+def _inside(write: Write, moment: Moment, node: Any) -> bool:
+    """A custom Function's node is made before its forward runs, but saves only when that ends."""
+    if node is None or not internals.custom_function(node):
+        return False
+    same_call = write.moment.key[-len(moment.key) :] == moment.key
+    return same_call and write.moment.sequence_nr == moment.sequence_nr
+
+
+def _still_shows(write: Write, memory: Memory, saved: Layout, earlier: list[Layout]) -> bool:
+    assert write.values is not None
+    storage, layout = memory.storage(), write.layout
+    if storage is None or layout in earlier or layout.end * layout.dtype.itemsize > storage.nbytes():
+        return False
+    shared = layout.shared_with(saved)
+    if shared is not None and not len(shared):
+        return False
+    exact = write.values.numel() == layout.numel
+    changed = differing(write.values, sample(layout.on(storage), layout.numel if exact else SAMPLE))
+    if not exact or shared is None:
+        return bool(changed.any()) and not earlier
+    positions = numpy.intersect1d(layout.offsets()[changed.cpu().numpy()], shared)
+    for other in earlier:  # an earlier write knows better what these elements held when saved
+        if (covered := other.offsets()) is None:
+            return False
+        positions = numpy.setdiff1d(positions, covered)
+    return bool(len(positions))

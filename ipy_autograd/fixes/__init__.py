@@ -1,0 +1,2 @@
+def Bench(*a): pass
+def attach(report, bench): return report.findings

@@ -1,0 +1,239 @@
+"""The conductor: post-mortem, then replay, then trials of fixes. Knows nothing of IPython."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .diagnose import diagnose
+from .evidence import internals
+from .evidence.recorder import Recorder
+from .evidence.scene import Scene
+from .messages import classify
+from .replay.agreement import Account, disagreement, doubt
+from .replay.planning import Planner
+from .replay.running import Plan
+from .replay.workspace import Limits, Workspace
+from .report import Finding, Replay, Report
+from .source import Unit
+
+if TYPE_CHECKING:
+    from .replay.brake import Stop
+    from .replay.transaction import Replayer
+
+_SLOW = 1.0
+"""Seconds of cell beyond which the last iteration is tried before the whole."""
+_RUNS_PER_TRIAL = 5
+"""Trials need the plan at least three times, and recorded runs are slower."""
+
+
+@dataclasses.dataclass
+class Budget:
+    """What one request may spend. Automatic work shares one; each manual request gets its own."""
+
+    seconds: float | None
+    memory: int
+    progress: Callable[[str], None] = lambda text: None
+    announce: Callable[[str], None] | None = None
+    """If given, what cannot be put back is used after saying so through this."""
+    started: float = dataclasses.field(default_factory=time.monotonic)
+    interrupted: bool = False
+
+    @property
+    def left(self) -> float | None:
+        return None if self.seconds is None else self.seconds - (time.monotonic() - self.started)
+
+    def covers(self, seconds: float) -> bool:
+        return not self.interrupted and (self.left is None or seconds < self.left)
+
+    def limits(self, doing: str, allowed: frozenset[int] = frozenset()) -> Limits:
+        def progress(seconds: float) -> None:
+            self.progress(f"{doing}, {seconds:.0f} s so far. Interrupt the kernel to stop.")
+
+        return Limits(self.left, self.memory, allowed, progress)
+
+
+class Investigation:
+    """Keeps only plain data of the failure, so it can outlive it."""
+
+    def __init__(
+        self, error: BaseException | None, workspace: Workspace, recorder: Recorder | None = None
+    ) -> None:
+        self.workspace = workspace
+        self.recorded = recorder is not None
+        self._message = classify(error)
+        scene = Scene(error, workspace.sources, workspace.namespace, recorder)
+        try:
+            with internals.unobserved():
+                self._first = self._account(scene)
+        finally:
+            scene.close()
+        self._planner = Planner(workspace, self._first.leads)
+        notes = [*(recorder.unseen if recorder else ()), *internals.missing()]
+        self.report = Report(
+            self._first.error,
+            findings=self._first.findings,
+            checked=_summary(recorder) if recorder else "",
+            notes=tuple(notes),
+        )
+
+    def _account(self, scene: Scene) -> Account:
+        scene.first_message = self._message
+        return Account.of(scene, diagnose(scene))
+
+    def update(self, **changes: Any) -> None:
+        self.report = dataclasses.replace(self.report, **changes)
+
+    @property
+    def wants_replay(self) -> bool:
+        """Whether a replay could add to what is known."""
+        if not (self.report.findings and self.report.findings[0].unknown and self.workspace.cells):
+            return False
+        return not self.recorded or self._planner.starts_earlier()
+
+    def replay(self, error: BaseException | None, budget: Budget) -> None:
+        """`error` gives the failed frames, if they are still about."""
+        from .replay import guard
+        from .replay.transaction import Replayer
+
+        reason = guard.obstacle()
+        if reason is None and self.workspace.cells[-1].unit.tree is None:
+            reason = "the cell is not plain Python"
+        if reason is not None:
+            return self.update(replay=Replay("skipped", f"{reason}. Use %%autograd_check instead"))
+        if thread := guard.busy_thread():
+            risk = f"thread {thread!r} is running your code, and a rollback could undo its work"
+            if budget.announce is None:
+                return self.update(replay=Replay("skipped", risk, offer="run it all the same"))
+            budget.announce(risk)
+        replayer = Replayer(self.workspace)
+        outcome, setback = None, None
+        for plan in self._plans(error, lambda: outcome is not None):
+            result = self._replay_plan(replayer, plan, budget)
+            if result.status == "reproduced":
+                outcome = result
+                if not self.report.findings[0].unknown:
+                    break
+            elif plan.piece is None and (setback is None or budget.interrupted):
+                setback = result
+            elif result.offer and outcome is not None and plan.piece is None:
+                setback = result
+            if not budget.covers(0):
+                setback = setback or result
+                break
+        if outcome and setback and self.report.findings[0].unknown:
+            outcome = dataclasses.replace(outcome, offer=setback.offer)
+        return self.update(replay=outcome or setback or Replay("skipped", "no earlier cell is known"))
+
+    def _plans(self, error: BaseException | None, found: Callable[[], bool]) -> Iterator[Plan]:
+        from .replay import shortcuts
+
+        whole = (plan for plan in self._planner.plans() if len(plan.cells) > 1 or not self.recorded)
+        usable = error is not None and not self.recorded
+        pieces = shortcuts.plans(error, self.workspace) if error and usable else iter(())
+        if self.workspace.cells[-1].seconds > _SLOW:
+            for piece in pieces:
+                if not found():
+                    yield piece
+        yield from whole
+        for piece in pieces:
+            if not found():
+                yield piece
+
+    def _replay_plan(self, replayer: Replayer, plan: Plan, budget: Budget) -> Replay:
+        cells = plan.numbers
+        if not budget.covers(plan.seconds):
+            reason = f"it would take about {plan.seconds:.0f} s, more than the time budget"
+            return Replay("skipped", reason, cells, offer=f"run it, for about {plan.seconds:.0f} s")
+        started, allowed, risks = time.monotonic(), frozenset[int](), []
+        doing = f"Replaying {plan.description or 'cell ' + ', '.join(map(str, cells))}"
+        while True:
+            attempt = replayer.attempt(plan, budget.limits(doing, allowed), self._account)
+            stop = attempt.stop
+            if stop is None or stop.obstacle is None or budget.announce is None or plan.piece:
+                break
+            risks.append(stop.reason.removeprefix("it would "))
+            budget.announce(f"this replay will {risks[-1]}")
+            allowed |= {stop.obstacle}
+        seconds = round(time.monotonic() - started, 2)
+        harm = [f"It did {risk}." for risk in risks] + [attempt.damage] * bool(attempt.damage)
+        self.update(notes=(*self.report.notes, *harm))
+        if stop is not None or attempt.seen is None:
+            assert stop is not None
+            budget.interrupted |= stop.cause == "interrupt"
+            return Replay("stopped", stop.reason, cells, seconds, _offer(stop))
+        sources = self.workspace.sources
+        reason = disagreement(self._first, attempt.seen)
+        if reason is None and not plan.closed:
+            reason = doubt(self._first, attempt.seen, sources, attempt.drew_random)
+        if reason is not None:
+            return Replay("not-reproduced", reason, cells, seconds)
+        self._first.leads.variables |= attempt.seen.leads.variables
+        self._accept(attempt.seen.findings)
+        return Replay("reproduced", plan.description, cells, seconds, restored=not harm)
+
+    def _accept(self, findings: tuple[Finding, ...]) -> None:
+        """Take the replay's word on the fault that it was run for, and on nothing else."""
+        known = self.report.findings
+        if _known_sites(findings[0]) >= _known_sites(known[0]):
+            kind = known[0].kind
+            same = [finding for finding in findings if finding.kind == kind]
+            self.update(findings=(*same, *(finding for finding in known if finding.kind != kind)))
+
+    def find_fixes(self, budget: Budget | None) -> None:
+        """Propose fixes, and try those that the budget allows. Without one, none is tried."""
+        from . import fixes
+        from .replay import guard
+        from .replay.transaction import Replayer
+
+        if not any(finding.culprit for finding in self.report.findings):
+            return
+        replayer = Replayer(self.workspace)
+        blocked = budget is None or guard.obstacle() or guard.busy_thread()
+
+        def plan_for(numbers: set[int]) -> tuple[int, ...] | None:
+            if blocked or budget is None or not self.workspace.cells:
+                return None
+            allowance = None if budget.left is None else budget.left / _RUNS_PER_TRIAL
+            plan = self._planner.from_scratch({*numbers, *self.report.replay.cells}, allowance)
+            runnable = all(cell.unit.tree for cell in plan.cells)
+            return plan.numbers if runnable and budget.covers(plan.seconds * _RUNS_PER_TRIAL) else None
+
+        def run(numbers: tuple[int, ...], edits: dict[int, Unit], observe: Any, setup: Any) -> Any:
+            assert budget is not None
+            cells = [
+                dataclasses.replace(cell, unit=edits.get(cell.number, cell.unit))
+                for cell in self.workspace.cells
+                if cell.number in numbers
+            ]
+            plan = Plan(cells)
+            if not budget.covers(plan.seconds):
+                return None
+            attempt = replayer.attempt(plan, budget.limits("Trying fixes"), observe, setup)
+            budget.interrupted |= attempt.stop is not None and attempt.stop.cause == "interrupt"
+            return attempt.seen
+
+        units = [cell.unit for cell in self.workspace.cells]
+        bench = fixes.Bench(self.workspace.sources, units, plan_for, run, diagnose, self._planner.dependents)
+        self.update(findings=fixes.attach(self.report, bench))
+
+
+def _known_sites(finding: Finding) -> int:
+    return 2 * bool(finding.culprit) + bool(finding.origin)
+
+
+def _offer(stop: Stop) -> str:
+    offers = {"obstacle": "go ahead all the same", "time": "run it to the end", "interrupt": "try again"}
+    return offers.get(stop.cause, "")
+
+
+def _summary(recorder: Recorder) -> str:
+    counts = (
+        (recorder.calls, "torch call", "s"),
+        (recorder.writes.count, "in-place write", "s"),
+        (recorder.timeline.passes, "backward pass", "es"),
+    )
+    parts = [f"{number:,} {noun}{plural * (number != 1)}" for number, noun, plural in counts]
+    return f"{parts[0]}, {parts[1]} and {parts[2]}"

@@ -1,0 +1,79 @@
+"""The widget bar under a panel, for the actions that need the kernel.
+
+It is an output of its own: in one bundle with the panel, a saved notebook would show a dead widget.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..patches import apology
+from ..report import Report
+
+
+def caption_for(report: Report) -> str:
+    """What a button could do for this report; "" if there is nothing."""
+    if report.replay.offer:
+        return "Replay"
+    fixes = [fix for finding in report.findings for fix in finding.fixes]
+    waiting = any(f.grade == "untried" and all(edit.cell for edit in f.edits) for f in fixes)
+    return "Try the fixes" if waiting else ""
+
+
+class Bar:
+    def __init__(self, caption: str, work: Callable[[], None], busy: Callable[[], bool]) -> None:
+        import ipywidgets
+
+        self._work, self._busy = work, busy
+        self._loop: asyncio.AbstractEventLoop | None = None
+        with contextlib.suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
+        self._button = ipywidgets.Button(description=caption, icon="play")
+        self._button.on_click(self._clicked)
+        self._status = ipywidgets.Label()
+        self._box = ipywidgets.HBox([self._button, self._status])
+        self._box.add_class("ag-bar")
+
+    def bundle(self) -> dict[str, Any]:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
+        return {
+            "application/vnd.jupyter.widget-view+json": view,
+            "text/html": "<span></span>",
+            "text/plain": "",
+        }
+
+    def close(self) -> None:
+        self._button.on_click(self._clicked, remove=True)
+        for widget in (self._button, self._status, self._box):
+            for part in (widget.layout, getattr(widget, "style", None), widget):
+                if part is not None:
+                    part.close()
+
+    def _clicked(self, button: Any) -> None:
+        # Some kernels deliver clicks on another thread, and torch's modes are per thread.
+        if threading.current_thread() is threading.main_thread():
+            self._run()
+        elif self._loop is not None:
+            self._loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        if self._busy():
+            self._status.value = "A cell is running. Try again when it has finished."
+            return
+        self._button.disabled, self._status.value = True, "Running. Interrupt the kernel to stop."
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # idle kernels ignore it
+        try:
+            self._work()
+            self._status.value = ""
+        except KeyboardInterrupt:
+            self._status.value = "Interrupted."
+        except Exception as bug:
+            self._status.value = apology(bug)
+        finally:
+            signal.signal(signal.SIGINT, before)
+            self._button.disabled = False

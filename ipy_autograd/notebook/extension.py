@@ -1,0 +1,39 @@
+"""Loading and unloading: wires the parts into a shell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import checking
+from ..patches import Patches
+from .hook import Hook
+from .magics import AutogradCheck, strip_check_magic
+
+_loaded: dict[int, Patches] = {}
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    undo = _loaded[id(shell)] = Patches()
+    magics = AutogradCheck(shell)
+    hook = magics.hook = Hook(shell, magics)
+    hook.install(undo)
+    undo.set(checking, "find_cell", hook.history.find_cell)
+
+    shell.register_magics(magics)
+    undo.callback(_remove, shell.configurables, magics)
+    undo.callback(shell.magics_manager.registry.pop, type(magics).__name__, None)
+    for kind, names in magics.magics.items():
+        for name in names:
+            undo.callback(shell.magics_manager.magics[kind].pop, name, None)
+    shell.input_transformers_cleanup.append(strip_check_magic)
+    undo.callback(_remove, shell.input_transformers_cleanup, strip_check_magic)
+
+
+def unload(shell: Any) -> None:
+    if undo := _loaded.pop(id(shell), None):
+        undo.close()
+
+
+def _remove(items: list[Any], item: Any) -> None:
+    items[:] = [other for other in items if other is not item]

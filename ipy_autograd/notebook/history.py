@@ -1,0 +1,103 @@
+"""The cells that have run, with what a replay needs to know about each one's start."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import time
+import types
+from typing import Any
+
+from ..patches import loaded
+from ..replay.randomness import RandomState
+from ..replay.workspace import CellRun
+from ..source import Role, Unit, role_of
+
+_KEPT_RANDOM_STATES = 64
+_SECONDS_PER_IMPORT = 0.004
+"""A replay finds its modules imported, so that part of a cell's time does not count."""
+_MAGIC_HEAD = re.compile(r"(?:[ \t]*(?:%%.*)?\n)*")
+
+
+class History:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        raw = shell.history_manager.input_hist_raw if shell.history_manager else []
+        self.cells = [CellRun(Unit(n, None, text)) for n, text in enumerate(raw) if text.strip()]
+        self._next_number = shell.execution_count
+        self._start: tuple[float, int] | None = None
+
+    def begin(self, text: str) -> None:
+        cell = CellRun(Unit(self._next_number, None, text), 0, RandomState.capture(), True)
+        if torch := loaded("torch"):
+            from ..evidence.internals import next_sequence_nr
+
+            cell.sequence_nr, cell.grad_mode = next_sequence_nr(), torch.is_grad_enabled()
+        self._append(cell)
+        if len(self.cells) > _KEPT_RANDOM_STATES:
+            self.cells[-_KEPT_RANDOM_STATES - 1].random = None
+        self._start = time.monotonic(), len(sys.modules)
+
+    def _append(self, cell: CellRun) -> None:
+        if self.cells and self.cells[-1].number == cell.number:  # it was run outside the history
+            self.cells.pop()
+        self.cells.append(cell)
+
+    def end(self, result: Any, error: BaseException | None) -> None:
+        if self._start is not None:
+            started, modules = self._start
+            imports = (len(sys.modules) - modules) * _SECONDS_PER_IMPORT
+            self.cells[-1].seconds = max(time.monotonic() - started - imports, 0.0)
+        elif result is not None and result.execution_count:  # the cell that loaded us
+            self._append(CellRun(Unit(result.execution_count, None, result.info.raw_cell)))
+        if self.cells and (self._start is not None or error is not None):
+            self.cells[-1].failed = error is not None
+            self.cells[-1].interrupted = result is None or isinstance(error, KeyboardInterrupt)
+        self._start, self._next_number = None, self.shell.execution_count
+
+    def find_cell(self, code: types.CodeType) -> tuple[Unit, int] | None:
+        """The cell that some code was compiled from, and the lines that IPython dropped above it."""
+        name = code.co_filename
+        if name.startswith("<timed "):
+            return self._find_timed(code)
+        numbered = re.match(r"<ipython-input-(\d+)-", name)
+        entry = linecache.cache.get(name, ())
+        if role_of(name) is not Role.USER or len(entry) < 4 or entry[1] is not None:
+            return None  # only a cell is cached without a time of modification
+        compiled = "".join(entry[2]).strip()
+        matching = (cell.unit for cell in reversed(self.cells) if self._compiles_to(cell, compiled))
+        if numbered:
+            matching = iter(sorted(matching, key=lambda unit: unit.cell != int(numbered[1])))
+        if (unit := next(matching, None)) is None:
+            return None
+        text = unit.text
+        if not text.lstrip().startswith("%%"):
+            return unit, _blank_lines(text) - _blank_lines("".join(entry[2]))
+        if compiled.startswith("get_ipython().run_cell_magic("):
+            return unit, _blank_lines(text)
+        return unit, text.rstrip().count("\n") - "".join(entry[2]).rstrip().count("\n")
+
+    def _compiles_to(self, cell: CellRun, compiled: str) -> bool:
+        text = cell.unit.text.strip()
+        if text == compiled or (text.startswith("%%") and text.endswith(compiled.removeprefix("# "))):
+            return True
+        parsed = self.shell.history_manager.input_hist_parsed if self.shell.history_manager else []
+        return cell.number < len(parsed) and parsed[cell.number].strip() == compiled
+
+    def _find_timed(self, code: types.CodeType) -> tuple[Unit, int] | None:
+        """`%%time` compiles every cell under one name."""
+        for cell in reversed(self.cells):
+            head = _MAGIC_HEAD.match(cell.unit.text)
+            if head and "%%time" in head[0]:
+                shift = head[0].count("\n")
+                line = cell.unit.line(code.co_firstlineno + shift)
+                if code.co_name.startswith("<") or f" {code.co_name}" in line or "@" in line:
+                    return cell.unit, shift
+            elif code.co_name == "<module>" and "%time " in cell.unit.text:
+                return None  # the frame of the `%time` line says it all
+        return None
+
+
+def _blank_lines(text: str) -> int:
+    return text[: len(text) - len(text.lstrip())].count("\n")

@@ -1,0 +1,101 @@
+"""The magics and the settings. They parse, and hand the work to the hook."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from traitlets import Bool, Float
+
+from ..checking import last_report
+from ..report import Report
+
+if TYPE_CHECKING:
+    from .hook import Hook
+
+CHECK_MAGIC = re.compile(r"\s*%%autograd_check[ \t]*(#.*)?\r?$", re.M)
+
+
+def strip_check_magic(lines: list[str]) -> list[str]:
+    """Turn the magic into a comment, so that its cell is an ordinary one with the same lines."""
+    if not (lines and CHECK_MAGIC.match(lines[0])):
+        return lines
+    if len(lines) > 1 and lines[1].startswith("%%"):
+        return lines[1:]
+    return ["# " + lines[0], *lines[1:]]
+
+
+strip_check_magic.has_side_effects = True  # type: ignore[attr-defined]  # Enter must not submit it alone
+
+
+@magics_class
+class AutogradCheck(Magics):
+    """Explains PyTorch's autograd errors."""
+
+    hook: Hook
+
+    auto_replay = Bool(
+        True, help="Replay a failing cell, and try fixes, without being asked."
+    ).tag(config=True)
+    try_fixes = Bool(True, help="Try candidate fixes after the diagnosis.").tag(config=True)
+    time_budget = Float(
+        10.0, min=0, help="The most seconds of automatic work for one failure."
+    ).tag(config=True)
+    memory_budget = Float(
+        4096.0, min=0, help="The most megabytes that a replay may copy in order to roll back."
+    ).tag(config=True)
+
+    @cell_magic
+    def autograd_check(self, line: str, cell: str) -> None:
+        """Run this cell once, recorded, and report autograd errors and silent faults."""
+        if line.strip():
+            raise UsageError("%%autograd_check takes no arguments")
+        raise UsageError("%%autograd_check must be the first line of its cell")
+
+    @line_magic
+    def autograd_replay(self, line: str) -> None:
+        """Replay the last autograd error now, with no time limit, and try its fixes."""
+        if line.strip():
+            raise UsageError("%autograd_replay takes no arguments")
+        self.hook.replay_last()
+
+    @line_magic
+    def autograd_fix(self, line: str) -> None:
+        """Put fix N (by default 1) of the last report into a new cell. It is not run."""
+        from ..render.text import fix_as_cell
+
+        fixes = [fix for finding in _report().findings for fix in finding.fixes]
+        if not fixes:
+            raise UsageError("the last report has no fixes")
+        word = line.strip() or "1"
+        if not word.isdecimal() or not 1 <= int(word) <= len(fixes):
+            choice = "1" if len(fixes) == 1 else f"a number from 1 to {len(fixes)}"
+            raise UsageError(f"there is no fix {word!r}: give {choice}")
+        code, instructions = fix_as_cell(fixes[int(word) - 1])
+        if code:
+            assert self.shell is not None
+            self.shell.set_next_input(code)
+        print(instructions)
+
+    @line_magic
+    def autograd_report(self, line: str) -> None:
+        """Show the last report again, or save it: %autograd_report FILE (.html, .md or .json)."""
+        from ..render import files
+
+        report, name = _report(), line.strip()
+        if not name:
+            return self.hook.show(report)
+        try:
+            path = files.checked_path(name[1:-1] if name[0] == name[-1] in "'\"" else name)
+            files.save(report, path)
+        except ValueError as problem:
+            raise UsageError(str(problem)) from None
+        return print(f"Saved {path}")
+
+
+def _report() -> Report:
+    if (report := last_report()) is None:
+        raise UsageError("there is no report yet: no autograd error, and no %%autograd_check")
+    return report

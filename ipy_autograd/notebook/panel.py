@@ -1,0 +1,103 @@
+"""Where a report goes: one output that is updated in a notebook, printed text in a terminal."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ..render import text
+from ..report import Report
+
+
+class Panel:
+    """The terminal's panel. Nothing printed can be taken back, so each part is printed once."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+        self._early: Report | None = None
+
+    def first_facts(self, report: Report) -> None:
+        self._early = report
+
+    def progress(self, message: str) -> None:
+        """May be called from another thread."""
+        if self._early is not None:
+            message = f"autograd: {self._early.findings[0].headline}\n  {message}"
+            self._early = None
+        print(f"  {message}".lstrip(" "), file=self._stream, flush=True)
+
+    def announce(self, risk: str) -> None:
+        print(f"autograd: {risk}.", file=self._stream, flush=True)
+
+    def diagnosis(self, report: Report) -> None:
+        self._early = None
+        print(text.for_stream(report, self._stream, fixes=False), file=self._stream, flush=True)
+
+    def fixes(self, report: Report) -> None:
+        if shown := text.for_stream(report, self._stream, diagnosis=False):
+            print(shown, file=self._stream, flush=True)
+
+    def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
+        """Offer a button for the work that was left undone."""
+
+    def retire(self) -> None:
+        """A newer failure has taken over."""
+
+
+class NotebookPanel(Panel):
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._id = uuid.uuid4().hex
+        self._shown: Report | None = None
+        self._bar: Any = None
+        self._risks = ""
+        self._graphs = False
+        # Progress comes from another thread, whose messages the kernel would give no cell.
+        self._parent = getattr(shell.display_pub, "parent_header", None)
+
+    def _publish(self, report: Report, status: str = "") -> None:
+        from ..render.html import to_html
+
+        status = f"{self._risks} {status}".strip()
+        data = {"text/plain": text.to_text(report, status=status)}
+        data["text/html"] = to_html(report, status=status, graphs=self._graphs)
+        update, self._shown = self._shown is not None, report
+        self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=update)
+
+    def first_facts(self, report: Report) -> None:
+        self._publish(report, "Replaying to find the lines…")
+
+    def progress(self, message: str) -> None:
+        if self._shown is not None:
+            if self._parent and hasattr(self._shell.display_pub, "set_parent"):
+                self._shell.display_pub.set_parent({"header": self._parent})
+            self._publish(self._shown, message)
+
+    def announce(self, risk: str) -> None:
+        self._risks += f"{risk[0].upper()}{risk[1:]}. "
+        self.progress("")
+
+    def diagnosis(self, report: Report) -> None:
+        self._graphs, self._risks = True, ""
+        self._publish(report)
+
+    def fixes(self, report: Report) -> None:
+        if report != self._shown or report.findings:
+            self._publish(report)
+
+    def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
+        from .buttons import Bar, caption_for
+
+        if caption := caption_for(report):
+            self._bar = Bar(caption, work, busy)
+            self._shell.display_pub.publish(self._bar.bundle())
+
+    def retire(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def panel_for(shell: Any) -> Panel:
+    return NotebookPanel(shell) if hasattr(shell, "kernel") else Panel()

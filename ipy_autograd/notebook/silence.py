@@ -1,0 +1,40 @@
+"""Mutes IPython's own channels for the length of a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..patches import Patches, loaded
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _widgets() -> dict[str, Any]:
+    module = loaded("ipywidgets.widgets.widget")
+    if module is None:
+        return {}
+    return dict(module._instances if hasattr(module, "_instances") else module.Widget.widgets)
+
+
+def silencer(shell: Any) -> Callable[[Patches, Callable[[], bool]], None]:
+    def silence(patches: Patches, when: Callable[[], bool]) -> None:
+        for name in ("publish", "clear_output"):
+            patches.wrap(shell.display_pub, name, _nothing, when)
+        for name in ("system", "set_next_input", "showtraceback", "run_line_magic", "ask_exit"):
+            patches.wrap(shell, name, _nothing, when)
+        if session := getattr(getattr(shell, "kernel", None), "session", None):
+            patches.wrap(session, "send", _nothing, when)  # widgets talk through this
+        patches.enter_context(shell.builtin_trap)
+        before = _widgets()
+
+        def close_new_widgets() -> None:
+            for key, widget in _widgets().items():
+                if key not in before:
+                    widget.close()
+
+        patches.callback(close_new_widgets)
+
+    return silence

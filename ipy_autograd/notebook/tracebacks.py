@@ -1,0 +1,67 @@
+"""Shortens the traceback of an autograd error, and holds anomaly mode's warning back."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..messages import classify
+from ..patches import Patches
+from ..source import pruned
+
+_ANOMALY_WARNINGS = ("Error detected in ", "Previous calculation was induced by ")
+
+
+class Tracebacks:
+    def __init__(self, shell: Any, in_cell: Callable[[], bool]) -> None:
+        self.shell = shell
+        self.error: BaseException | None = None
+        """The autograd error that this cell has shown. `%%time` and `%run` may swallow it."""
+        self._in_cell = in_cell
+        self._held: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._folded = ""
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self.shell, "showtraceback", self._show, lambda: True)
+        patches.wrap(warnings, "showwarning", self._hold, self._in_cell)
+
+    def end_cell(self) -> tuple[BaseException | None, str]:
+        """Returns the error, and the anomaly warning that was folded into it."""
+        self._release()
+        found, self.error, self._folded = (self.error, self._folded), None, ""
+        return found
+
+    def _hold(self, show: Any, *args: Any, **kwargs: Any) -> None:
+        if args and str(args[0]).lstrip().startswith(_ANOMALY_WARNINGS):
+            self._held.append((show, args, kwargs))
+        else:
+            show(*args, **kwargs)
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for show, args, kwargs in held:
+            show(*args, **kwargs)
+
+    def _show(self, show: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+        kind, error, full = exc_tuple or sys.exc_info()  # empty under `%tb`, which shows all
+        if error is None or not classify(error):
+            self._release()
+            return show(exc_tuple, *args, **kwargs)
+        self.error = error
+        self._folded, self._held = "\n".join(str(args[0]) for _, args, _ in self._held), []
+        short, hidden = pruned(full)
+        if short is None or args:
+            return show(exc_tuple, *args, **kwargs)
+
+        def with_count(emit: Any, kind: Any, value: Any, lines: list[str]) -> None:
+            frames = f"{hidden} frame{'s' * (hidden != 1)}"
+            emit(kind, value, [*lines, f"({frames} of kernel and torch hidden; %tb shows all)"])
+
+        with Patches() as temporarily:
+            temporarily.wrap(self.shell, "_showtraceback", with_count, lambda: hidden > 0)
+            temporarily.callback(setattr, sys, "last_traceback", full)
+            temporarily.callback(setattr, error, "__traceback__", full)
+            error.__traceback__ = short
+            return show((kind, error, short), **{**kwargs, "tb_offset": 0})

@@ -1,0 +1,75 @@
+"""Temporary changes to other people's attributes, and the policy for our own bugs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(contextlib.ExitStack):
+    """An exit stack that also replaces attributes until it closes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replacements: dict[int, Any] = {}
+        """By the id of each wrapped function, its wrapper."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not value:
+                return  # someone has replaced ours since, and theirs stays
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        setattr(owner, name, value)
+        self.callback(undo)
+
+    def wrap(
+        self, owner: Any, name: str, around: Callable[..., Any], when: Callable[[], bool]
+    ) -> bool:
+        """Route calls through `around(original, *args, **kwargs)` while `when()` holds.
+
+        A copy of the wrapper that outlives the patch calls the original. Returns whether the
+        attribute exists.
+        """
+        original = getattr(owner, name, None)
+        if not callable(original):
+            return False
+        live = [(around, when)]
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if live and live[0][1]():
+                return live[0][0](original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        functools.update_wrapper(wrapper, original, updated=())
+        self.set(owner, name, wrapper)
+        self.callback(live.clear)
+        self.replacements[id(original)] = wrapper
+        return True
+
+
+def loaded(path: str) -> Any:
+    """The module or attribute at "module" or "module:attribute"; None if it was never imported."""
+    module, _, attribute = path.partition(":")
+    found = sys.modules.get(module)
+    return getattr(found, attribute, None) if attribute else found
+
+
+def strict() -> bool:
+    """Whether our own bugs raise, as they do in tests. For users they cost one line."""
+    return bool(os.environ.get("IPY_AUTOGRAD_STRICT"))
+
+
+def apology(bug: BaseException) -> str:
+    return f"ipy_autograd: the analysis hit a bug of its own ({bug!r:.200})."

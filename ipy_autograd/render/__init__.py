@@ -1,0 +1,1 @@
+"""A report as text, HTML, Markdown and graphs. Nothing here imports torch."""

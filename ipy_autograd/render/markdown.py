@@ -1,0 +1,26 @@
+"""A report as Markdown, for an issue or a chat. All of the user's text stays inside code fences."""
+
+from __future__ import annotations
+
+import re
+
+from ..report import Report
+from . import words
+from .text import to_text
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def to_markdown(report: Report) -> str:
+    kinds = ", ".join(dict.fromkeys(finding.kind for finding in report.findings)) or "no faults"
+    parts = [f"### autograd: {kinds}", _fenced(to_text(report, fixes=False), "text")]
+    for finding in report.findings:
+        for number, fix in words.numbered_fixes(report, finding):
+            heading = words.printable(f"# {words.fix_heading(number, fix)} {fix.note}")
+            parts.append(_fenced("\n".join([heading, *(edit.diff for edit in fix.edits)]), "diff"))
+    if report.error is not None:
+        parts.append(_fenced(f"{report.error.type}: {report.error.message}", "text"))
+    return "\n\n".join(parts) + "\n"

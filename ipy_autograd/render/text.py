@@ -1,0 +1,118 @@
+"""A report as plain text, in the manner of a compiler's error."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import textwrap
+from typing import Any
+
+from ..report import Finding, Fix, Report
+from . import words
+
+_COLOURS = {"headline": "1", "primary": "1;31", "secondary": "36", "dim": "2", "+": "32", "-": "31"}
+_DIFF_LINES = 6
+
+
+class _Writer:
+    def __init__(self, columns: int, colour: bool) -> None:
+        self.columns = max(columns, 30)
+        self.colour = colour
+        self.lines: list[str] = []
+
+    def paint(self, text: str, meaning: str) -> str:
+        return f"\x1b[{_COLOURS[meaning]}m{text}\x1b[0m" if self.colour and meaning else text
+
+    def say(self, text: str, meaning: str = "", first: str = "  ", rest: str = "  ") -> None:
+        room = max(self.columns - max(len(first), len(rest)), 10)
+        text = words.printable(text)
+        room = room * len(text) // max(words.width(text), len(text), 1)
+        for number, line in enumerate(textwrap.wrap(text, max(room, 5), break_on_hyphens=False)):
+            self.lines.append((rest if number else first) + self.paint(line, meaning))
+
+    def finding(self, finding: Finding) -> None:
+        self.say(finding.headline, "headline", "autograd: ")
+        digits = max((len(str(f.line)) for x in finding.labels for f in x.site.frames), default=1)
+        gutter = f"    {' ' * digits} | "
+        previous = None
+        for row in words.excerpts(finding, self.columns - len(gutter)):
+            if previous is None or row.place != previous.place:
+                self.say(row.place, "dim")
+            if previous is None or (row.place, row.source) != (previous.place, previous.source):
+                self.lines.append(f"    {row.line:>{digits}} | {row.source}")
+            previous = row
+            meaning = "primary" if row.primary else "secondary"
+            marks = "^-"[not row.primary] * max(words.width(row.source[row.start : row.end]), 1)
+            underline = " " * words.width(row.source[: row.start]) + marks
+            if len(gutter + underline) + 1 + words.width(row.text) <= self.columns:
+                self.lines.append(gutter + self.paint(f"{underline} {row.text}", meaning))
+            else:
+                self.lines.append(gutter + self.paint(underline, meaning))
+                self.say(row.text, meaning, gutter, gutter)
+        for sentence in (finding.why, *words.remarks(finding)):
+            self.say(sentence)
+        self.say(finding.advice, first="  Advice: ")
+
+    def fix(self, number: int, fix: Fix, with_diff: bool) -> None:
+        self.say(f"{words.fix_heading(number, fix)} {fix.note}")
+        changes = [line for edit in fix.edits for line in edit.diff.splitlines() if line[:1] in "+-"]
+        indent = min((len(line) - len(line[1:].lstrip()) for line in changes), default=1)
+        for line in changes[:_DIFF_LINES] if with_diff else ():
+            shown = words.printable(f"{line[0]} {line[indent:]}")
+            fits = words.width(shown) <= self.columns - 4
+            self.lines.append("    " + self.paint(shown if fits else shown[: self.columns - 5] + "…", line[0]))
+        if with_diff and len(changes) > _DIFF_LINES:
+            self.say(f"… and {len(changes) - _DIFF_LINES} more lines", "dim", "    ")
+
+
+def to_text(
+    report: Report,
+    columns: int = 100,
+    colour: bool = False,
+    status: str = "",
+    diagnosis: bool = True,
+    fixes: bool = True,
+) -> str:
+    out = _Writer(columns, colour)
+    if diagnosis and not report.findings:
+        out.say(" ".join((words.clean_line(report), *report.notes)), first="autograd: ")
+    for finding in report.findings:
+        if diagnosis:
+            out.finding(finding)
+        for number, fix in words.numbered_fixes(report, finding) if fixes else ():
+            out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")
+    if diagnosis and report.findings:
+        for sentence in (status or words.replay_line(report), *report.notes):
+            out.say(sentence, "dim")
+    return "\n".join(out.lines)
+
+
+def for_stream(report: Report, stream: Any, **parts: Any) -> str:
+    """As wide as the terminal, and in colour if it is one and NO_COLOR is not set."""
+    is_terminal = getattr(stream, "isatty", lambda: False)()
+    colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = to_text(report, min(shutil.get_terminal_size((100, 24)).columns, 120), colour, **parts)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding)
+
+
+def fix_as_cell(fix: Fix) -> tuple[str, str]:
+    """The repaired code for a new cell, and what to do with it."""
+    cells = [edit for edit in fix.edits if edit.cell is not None]
+    steps = [f"Change {edit.file} yourself:\n{edit.diff}" for edit in fix.edits if edit.cell is None]
+    if len(cells) == 1:
+        code = cells[0].source.strip("\n")
+        steps.append(f"The new cell is cell {cells[0].cell}, repaired. Nothing has been run.")
+    else:
+        # A cell magic is allowed only in a cell's first line.
+        parts = (f"# Cell {edit.cell}, repaired\n" + _commented(edit.source.strip("\n")) for edit in cells)
+        code = "\n\n".join(parts)
+        if cells:
+            numbers = words.cells_text(tuple(edit.cell or 0 for edit in cells))
+            steps.append(f"The new cell holds {numbers}, repaired. Nothing has been run.")
+    zeroing = "" if fix.zero_grad else " The gradients need no zeroing."
+    return code, "\n".join([*steps, (words.after_fix(fix) + zeroing).strip()])
+
+
+def _commented(source: str) -> str:
+    return "# " + source if source.startswith("%%") else source

@@ -1,0 +1,185 @@
+"""The sentences and source excerpts that every format shares."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from dataclasses import dataclass
+
+from wcwidth import wcswidth
+
+from ..report import Finding, Fix, Frame, Label, Report, TensorFacts
+
+GRADES = {"same-result": "same result", "runs": "runs", "untried": "untried"}
+LESSONS = {
+    "modified-after-save": "Many ops keep their inputs or their result for the backward pass. They "
+    "keep the tensor itself, not a copy, and note its version. Every in-place write raises the "
+    "version, which a tensor shares with its views, and backward refuses a tensor that has moved on.",
+    "forbidden-view-write": "A write to a view changes its base, so autograd rewrites the history of "
+    "both. It cannot do that for views that come several at a time, from a custom Function, or from "
+    "outside grad mode.",
+    "leaf-write": "A leaf is where gradients end up. A tracked write would turn it into the result "
+    "of an op, and its gradient would have nowhere to go.",
+    "memory-overlap": "An in-place op may work through its elements in any order. If two of them are "
+    "one place in memory, the result depends on that order.",
+    "inference-tensor": "Inference mode is faster than no_grad because its tensors have no version "
+    "counter. Without one they can never be saved for backward or written outside that mode.",
+    "backward-twice": "Backward frees each saved tensor as soon as it has used it. A graph is good "
+    "for one backward pass, so every pass needs a forward pass of its own.",
+    "no-grad-path": "Autograd follows tensors, op by op, from the loss back to the parameters. It "
+    "cannot follow Python numbers, numpy arrays, integers, or anything done with grad mode off.",
+    "unused-input": "A gradient belongs to one tensor, not to its values. A copy or a view that was "
+    "taken beside the forward pass is another tensor, and the output does not depend on it.",
+    "nan-gradient": "Some functions have a finite value and an infinite slope, as the square root "
+    "has at zero. Infinity times zero is NaN, so masking the result afterwards does not help.",
+    "bad-custom-backward": "backward returns one value for each argument of forward, in the same "
+    "order: a tensor shaped like that argument, or None.",
+    "checkpoint-mismatch": "Checkpointing saves memory by running a function again during backward. "
+    "The second run must do exactly what the first one did.",
+    "api-misuse": "Autograd differentiates one real number with respect to floating-point leaves, "
+    "through ops that it has recorded.",
+    "silent-write": "Backward uses the tensors that the forward pass saved, and relies on version "
+    "counters to notice changes. Some writes bypass the counter, and the gradient is then wrong.",
+}
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """One source line with one underlined span."""
+
+    place: str
+    line: int
+    source: str
+    start: int
+    end: int
+    text: str
+    role: str
+    primary: bool
+    label: int
+
+
+def width(text: str) -> int:
+    return max(wcswidth(text), 0)
+
+
+def printable(text: str) -> str:
+    """Tabs as spaces, and no character that would steer a terminal or turn the line around."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join("�" if unicodedata.category(c) in hidden else c for c in text.replace("\t", "    "))
+
+
+def place_of(frame: Frame) -> str:
+    if frame.file is None:
+        unit = f"Cell {frame.cell}"
+    elif frame.library:
+        unit = frame.file.rpartition("-packages" + os.sep)[2]
+    else:
+        inside = frame.file.startswith(os.getcwd() + os.sep)
+        unit = os.path.relpath(frame.file) if inside else frame.file
+    return printable(unit if frame.function == "<module>" else f"{unit}, in {frame.function}")
+
+
+def _excerpt(frame: Frame, text: str, label: Label, index: int, columns: int) -> Excerpt:
+    source = frame.source.rstrip()
+    indent = len(source) - len(source.lstrip())
+    start, end = indent, len(source)
+    if frame.span is not None and frame.span[0] == frame.line:
+        start = max(frame.span[1], indent)
+        end = min(frame.span[3], end) if frame.span[2] == frame.line else end
+    before, marked, after = map(printable, (source[indent:start], source[start:end], source[end:]))
+    if width(before + marked + after) > columns:
+        marked = _clip(marked, max(columns - 2, 8))
+        room = max(columns - width(marked), 2)
+        before = _clip(before[::-1], max(room // 2, room - width(after)))[::-1]
+        after = _clip(after, max(room - width(before), 1))
+    start, end = len(before), len(before + marked)
+    place, line = place_of(frame), before + marked + after
+    return Excerpt(place, frame.line, line, start, end, text, label.role, label.primary, index)
+
+
+def _clip(text: str, columns: int) -> str:
+    if width(text) <= columns:
+        return text
+    text = text[:columns]
+    while text and width(text) > columns - 1:
+        text = text[:-1]
+    return text + "…"
+
+
+def excerpts(finding: Finding, columns: int) -> list[Excerpt]:
+    """A line for each label. Inside a library, the user's line that led there comes first."""
+    found = []
+    for index, label in enumerate(finding.labels):
+        site, text = label.site, label.text
+        if site.module:
+            text += f", in {site.module}"
+        if site.iteration:
+            text += f" ({site.iteration})"
+        mine, innermost = site.user_frame, site.frames[-1]
+        if mine is innermost or not label.primary and label.role == "needed":
+            found.append(_excerpt(mine, printable(text), label, index, columns))
+        else:
+            folded = len(site.frames) - site.frames.index(mine) - 2
+            through = f", through {folded} library frame{'s' * (folded > 1)}" if folded else ""
+            found.append(_excerpt(mine, f"leads to the line below{through}", label, index, columns))
+            found.append(_excerpt(innermost, printable(text), label, index, columns))
+    return found
+
+
+def tensor_line(facts: TensorFacts) -> str:
+    parts = [f"{facts.dtype} {list(facts.shape)}".strip()]
+    if facts.views:
+        parts.append(f"through {' → '.join(facts.views)}")
+    if facts.saved_version is not None:
+        parts.append(f"saved at version {facts.saved_version}, now at {facts.version}")
+    return f"`{facts.name}`: " * bool(facts.name) + ", ".join(parts)
+
+
+def remarks(finding: Finding) -> list[str]:
+    """What is said below the source, apart from the why and the advice."""
+    stale = [] if finding.culprit else [tensor_line(facts) + "." for facts in finding.tensors[:1]]
+    return [*stale, *finding.notes, *filter(None, [finding.unknown])]
+
+
+def cells_text(numbers: tuple[int, ...]) -> str:
+    return f"cell{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+def replay_line(report: Report) -> str:
+    replay = report.replay
+    unknown = bool(report.findings and report.findings[0].unknown)
+    if replay.status == "reproduced":
+        what = f"{replay.reason} in " * bool(replay.reason) + cells_text(replay.cells)
+        line = f"Replayed {what} under anomaly mode in {max(replay.seconds, 0.1):.1f} s."
+        line += " Your variables are as the error left them." * replay.restored
+    elif replay.status == "not-needed":
+        return ""
+    else:
+        start = {"skipped": "Not replayed", "stopped": "Replay stopped and rolled back"}
+        line = f"{start.get(replay.status, 'Not reproduced by a replay')}: {replay.reason}."
+    if replay.offer:
+        line += f" `%autograd_replay` will {replay.offer}."
+    if unknown and not report.checked and "%%autograd_check" not in line:
+        line += " To record a first run, start the cell with `%%autograd_check`."
+    return line
+
+
+def clean_line(report: Report) -> str:
+    return f"no faults found in {report.checked}."
+
+
+def fix_heading(number: int, fix: Fix) -> str:
+    return f"Fix {number} ({GRADES.get(fix.grade, fix.grade)}): {fix.title}."
+
+
+def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
+    """Fixes are numbered through the whole report, as `%autograd_fix` counts them."""
+    before = sum(len(other.fixes) for other in report.findings[: report.findings.index(finding)])
+    return list(enumerate(finding.fixes, before + 1))
+
+
+def after_fix(fix: Fix) -> str:
+    steps = [f"run {cells_text(fix.rerun)} again"] if fix.rerun else []
+    if fix.zero_grad:
+        steps.insert(0, "zero the gradients, which the failed run left half added")
+    return f"Then {', and '.join(steps)}." if steps else ""

@@ -1,0 +1,50 @@
+"""Numpy arrays. Their writes cannot be intercepted: small ones are copied, large ones locked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy
+
+from .budget import MemoryBudget
+
+_SMALL = 16 << 20
+
+
+class ArrayState:
+    def __init__(self, budget: MemoryBudget, copy_all: bool) -> None:
+        """`copy_all` is for a second try, after the replay has written to a locked array."""
+        self.budget = budget
+        self.copy_all = copy_all
+        self.locked_any = False
+        self.undo = contextlib.ExitStack()
+
+    def guard(self, arrays: list[Any]) -> None:
+        # Views first, so that a base is unlocked before its views are.
+        for array in sorted(arrays, key=lambda a: (not isinstance(a.base, numpy.ndarray), a.nbytes)):
+            if not array.flags.writeable:
+                continue
+            small = array.nbytes <= _SMALL and self.budget.has_room(array.nbytes)
+            on_disk = isinstance(array, numpy.memmap)
+            if (on_disk or not (small or self.copy_all)) and _can_unlock(array):
+                self.lock(array)
+                self.undo.callback(setattr, array.flags, "writeable", True)
+            else:
+                self.budget.spend(array.nbytes)
+                plain = numpy.asarray(array)
+                self.undo.callback(functools.partial(numpy.copyto, plain, plain.copy()))
+
+    def lock(self, array: Any) -> None:
+        array.flags.writeable = False
+        self.locked_any = True
+
+
+def _can_unlock(array: Any) -> bool:
+    """Numpy never unlocks an array whose memory belongs to a tensor."""
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    return True

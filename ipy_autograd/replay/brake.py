@@ -1,0 +1,127 @@
+"""Stopping a replay: when it would do harm, runs out of time, or is interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from ..evidence import internals
+from .workspace import Limits
+
+_TICK = 0.05
+
+
+class Stop(BaseException):
+    """Not an `Exception`, so that the user's handlers let it through."""
+
+    def __init__(self, reason: str, cause: str = "guard", obstacle: int | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.cause = cause
+        """"guard", "obstacle", "memory", "array", "time" or "interrupt"."""
+        self.obstacle = obstacle
+        """The id of the object that cannot be put back."""
+
+    def copy(self) -> Stop:
+        return Stop(self.reason, self.cause, self.obstacle)
+
+
+class Brake:
+    """Once pulled it stays pulled, so code that swallows the `Stop` meets it again."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.stop: Stop | None = None
+        self.started = time.monotonic()
+        self.engaged = False
+        """The guards are up."""
+        self._thread = threading.get_ident()
+        self._interruptible = False
+
+    def applies(self) -> bool:
+        """Whether the calling thread is running the replay, under its guards."""
+        return self.engaged and (threading.get_ident() == self._thread or internals.in_backward())
+
+    def pull(self, reason: str, cause: str = "guard", obstacle: int | None = None) -> NoReturn:
+        self.stop = self.stop or Stop(reason, cause, obstacle)
+        raise self.stop.copy()
+
+    def check(self) -> None:
+        limit = self.limits.seconds
+        if self.stop is None and limit is not None and time.monotonic() - self.started > limit:
+            self.stop = Stop("it ran out of time", "time")
+        if self.stop is not None:
+            raise self.stop.copy()
+
+    @contextlib.contextmanager
+    def interrupts_deferred(self) -> Iterator[None]:
+        """An interrupt must not land in the middle of a snapshot or a rollback."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def on_interrupt(number: int, frame: Any) -> None:
+            self.stop = self.stop or Stop("you interrupted it", "interrupt")
+            if self._interruptible:
+                raise self.stop.copy()
+
+        install = signal.signal
+        before = install(signal.SIGINT, on_interrupt)
+        try:
+            yield
+        finally:
+            install(signal.SIGINT, signal.default_int_handler if before is None else before)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Keep time in a thread, which also breaks into loops that never call torch."""
+        done = threading.Event()
+        on_main = threading.current_thread() is threading.main_thread()
+
+        def watch() -> None:
+            shown = 0.0
+            while not done.wait(_TICK):
+                elapsed = time.monotonic() - self.started
+                if elapsed - shown >= 1:
+                    shown = elapsed
+                    self.limits.progress(elapsed)
+                try:
+                    self.check()
+                except Stop:
+                    if on_main and self._interruptible:
+                        _signal_main_thread()
+
+        watcher = threading.Thread(target=watch, name="ipy_autograd", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def run(self, work: Any) -> BaseException | None:
+        """Run the user's code, open to interrupts. Returns what it raised."""
+        try:
+            try:
+                self._interruptible = True
+                self.check()
+                work()
+            finally:
+                self._interruptible = False
+        except BaseException as error:
+            self._interruptible = False
+            if isinstance(error, KeyboardInterrupt):
+                self.stop = self.stop or Stop("you interrupted it", "interrupt")
+            return error
+        return None
+
+
+def _signal_main_thread() -> None:
+    if hasattr(signal, "pthread_kill"):  # which also ends a sleep
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)

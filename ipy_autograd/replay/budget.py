@@ -1,0 +1,65 @@
+"""Counts the bytes that a snapshot copies, and refuses what would not fit."""
+
+from __future__ import annotations
+
+import pathlib
+from typing import Any
+
+import psutil
+import torch
+
+from .brake import Brake
+
+_WORTH_ASKING = 16 << 20
+"""Free memory is looked up once in this many bytes."""
+_SHARE_OF_FREE = 0.5
+"""The replay's own activations need room too."""
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.3g} MB"
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    try:  # a container or a cluster job may use less than the machine has
+        group = pathlib.Path("/sys/fs/cgroup")
+        limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return min(free, limit - used + int(stats.get("inactive_file", 0)))
+    except (OSError, ValueError):
+        return free
+
+
+class MemoryBudget:
+    def __init__(self, brake: Brake) -> None:
+        self.brake = brake
+        self.used = 0
+        self._unchecked = 0
+
+    def spend(self, size: int, device: Any = "cpu") -> None:
+        limit = self.brake.limits.memory
+        if self.used + size > limit:
+            self.brake.pull(
+                f"its snapshot would need {size_text(self.used + size)}, over the memory budget of "
+                f"{size_text(limit)}",
+                "memory",
+            )
+        self._unchecked += size
+        if self._unchecked >= _WORTH_ASKING:
+            self._unchecked = 0
+            free = free_memory(torch.device(device))
+            if size > free * _SHARE_OF_FREE:
+                self.brake.pull(
+                    f"its snapshot would need {size_text(size)} more, and {device} has only "
+                    f"{size_text(free)} free",
+                    "memory",
+                )
+        self.used += size
+
+    def has_room(self, size: int) -> bool:
+        """Whether a copy that is only a precaution leaves enough for those that are needed."""
+        return self.used + size <= min(self.brake.limits.memory // 4, 128 << 20)

@@ -1,0 +1,193 @@
+"""Diverts a replay's writes to a scratch folder, where it can read them back."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from typing import Any
+
+from ..evidence import internals
+from ..patches import Patches, loaded
+from .brake import Brake
+from .natures import is_file
+
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_LARGE = 64 << 20
+_OPENERS = [  # modules that took their own reference to `open`
+    ("_io", "open"),
+    ("IPython.core.interactiveshell", "io_open"),
+    ("tarfile", "bltn_open"),
+    ("bz2", "_builtin_open"),
+]
+_SKIPPED = ("chmod", "chown", "utime", "link", "symlink", "truncate", "setxattr", "fsync")
+
+
+class Overlay:
+    """Each path has a mirror in the scratch folder. Writes go there, and reads look there first."""
+
+    def __init__(self, brake: Brake) -> None:
+        self.brake = brake
+        self.root = os.path.realpath(tempfile.mkdtemp(prefix="ipy_autograd-"))
+        self._busy = False
+
+    def install(self, patches: Patches) -> None:
+        patches.callback(shutil.rmtree, self.root, ignore_errors=True)
+
+        def when() -> bool:
+            return not self._busy and self.brake.applies()
+
+        for owner, name in [(builtins, "open"), (io, "open"), *((loaded(m), n) for m, n in _OPENERS)]:
+            patches.wrap(owner, name, self._open, when)
+        patches.wrap(*internals.FILE_WRITER, self._torch_writer, when)
+        patches.wrap(shutil, "rmtree", self._remove, when)
+        routes: dict[str, Any] = {"open": self._os_open, "mkdir": self._mkdir}
+        routes |= dict.fromkeys(("stat", "lstat", "listdir", "scandir", "chdir"), self._read)
+        routes |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
+        routes |= dict.fromkeys(("rename", "replace"), self._rename)
+        routes |= dict.fromkeys(_SKIPPED, lambda *args, **kwargs: None)
+        for name, route in routes.items():
+            patches.wrap(os, name, route, when)
+        if accessor := loaded("pathlib:_normal_accessor"):  # Python 3.10 binds these early
+            for name in routes:
+                patches.wrap(accessor, name, self._open if name == "open" else routes[name], when)
+
+    def owns(self, path: Any) -> bool:
+        """Whether writing there harms nothing."""
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return True  # a descriptor, which was checked when it was opened
+        name = os.path.abspath(os.fsdecode(path))
+        return name == os.devnull or name.startswith(self.root + os.sep)
+
+    def _mirror(self, path: Any) -> str:
+        drive, rest = os.path.splitdrive(os.path.abspath(os.fsdecode(path)))
+        return os.path.join(self.root, drive.strip(":\\/"), rest.lstrip("\\/"))
+
+    def _unguarded(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self._busy = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._busy = False
+
+    def for_reading(self, path: Any) -> Any:
+        if self.owns(path):
+            return path
+        mirror = self._mirror(path)
+        if self._unguarded(os.path.isdir, mirror):
+            return path if self._unguarded(os.path.exists, path) else mirror
+        return mirror if self._unguarded(os.path.exists, mirror) else path
+
+    def for_writing(self, path: Any, keep: bool = False) -> Any:
+        """With `keep`, the mirror starts as a copy of the file."""
+        if self.owns(path):
+            return path
+        mirror = self._mirror(path)
+        self._unguarded(os.makedirs, os.path.dirname(mirror), exist_ok=True)
+        if keep and self.for_reading(path) is path and os.path.isfile(path):
+            if os.path.getsize(path) > _LARGE:
+                self.brake.pull(f"it would change the large file {os.fsdecode(path)}")
+            self._unguarded(shutil.copyfile, path, mirror)
+        return mirror
+
+    def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("opener") is None:  # an opener calls `os.open`, which is diverted too
+            writes = not set(mode).isdisjoint("wax+")
+            keep = "+" in mode and "w" not in mode
+            file = self.for_writing(file, keep) if writes else self.for_reading(file)
+        return original(file, mode, *args, **kwargs)
+
+    def _os_open(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dir_fd") is None:
+            if hasattr(os, "O_TMPFILE") and flags & os.O_TMPFILE == os.O_TMPFILE:
+                path = os.path.dirname(self.for_writing(os.path.join(path, "file")))
+            elif flags & WRITE_FLAGS:
+                path = self.for_writing(path, keep=bool(flags & os.O_RDWR and not flags & os.O_TRUNC))
+            else:
+                path = self.for_reading(path)
+        return original(path, flags, *args, **kwargs)
+
+    def _read(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and args[0] is not None and kwargs.get("dir_fd") is None:
+            args = (self.for_reading(args[0]), *args[1:])
+        return original(*args, **kwargs)
+
+    def _mkdir(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Never "exists": the first run of the cell has usually made the folder."""
+        self._unguarded(os.makedirs, self.for_writing(path), exist_ok=True)
+
+    def _remove(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        found = self.for_reading(path)
+        if kwargs.get("dir_fd") is None and self.owns(found) and os.path.isfile(found):
+            self._unguarded(os.remove, found)
+
+    def _rename(self, original: Any, source: Any, target: Any, **kwargs: Any) -> None:
+        found = self.for_reading(source)
+        if self.owns(found):
+            self._unguarded(os.replace, found, self.for_writing(target))
+
+    def _torch_writer(self, original: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        """`torch.save` opens its file in C++."""
+        if not isinstance(target, str):
+            return original(target, *args, **kwargs)
+        mirror = self.for_writing(target)
+        return _BoundedWriter(original(mirror, *args, **kwargs), mirror)
+
+
+class _BoundedWriter:
+    """Gives up on a large checkpoint, so that reading it back finds the first run's file."""
+
+    def __init__(self, writer: Any, path: str) -> None:
+        self._writer, self._path, self._size = writer, path, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+    def write_record(self, name: str, data: Any, size: int) -> None:
+        self._size += size
+        if self._size <= _LARGE:
+            self._writer.write_record(name, data, size)
+
+    def write_end_of_file(self) -> None:
+        self._writer.write_end_of_file()
+        if self._size > _LARGE:
+            os.remove(self._path)
+
+
+def open_files() -> list[Any]:
+    """Every file object of the process. Writes to these raise no audit event."""
+    kinds = {io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper}
+    return [value for value in gc.get_objects() if type(value) in kinds]
+
+
+def mute_open_files(files: Iterable[Any], patches: Patches, brake: Brake) -> None:
+    """Writes to files that are already open go nowhere, and the files stay open."""
+    usable = {}
+    for file in files:
+        try:
+            if is_file(file) and not file.closed:
+                usable[id(file)] = file
+        except ValueError:  # detached, or never initialised
+            continue
+    # Only the outermost layer: an inner one may be handed text that was written before the replay.
+    inner = {id(getattr(f, name, None)) for f in usable.values() for name in ("buffer", "raw")}
+    inner |= {id(getattr(getattr(f, "buffer", None), "raw", None)) for f in usable.values()}
+
+    def refuse(original: Any) -> Any:
+        number = original()
+        return number if number <= 2 else brake.pull("it would write to an open file directly")
+
+    for key, file in usable.items():
+        if key in inner:
+            continue
+        patches.wrap(file, "close", lambda original: None, brake.applies)
+        if file.writable():
+            patches.wrap(file, "write", lambda original, data: len(data), brake.applies)
+            patches.wrap(file, "fileno", refuse, brake.applies)
+            for name in ("writelines", "truncate", "flush", "seek"):
+                if name != "seek" or not file.readable():
+                    patches.wrap(file, name, lambda *args: None, brake.applies)

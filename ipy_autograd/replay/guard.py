@@ -1,0 +1,198 @@
+"""Keeps a replay from the outside world. A guard against accidents, not a sandbox.
+
+Common effects are skipped or diverted, so that the replay goes on. Python's audit events are the
+backstop: whatever gets as far as one of them is stopped before it happens.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from ..evidence import internals
+from ..patches import Patches, loaded
+from ..source import Role, role_of
+from .brake import Brake
+from .files import WRITE_FLAGS, Overlay
+from .natures import TRACKERS
+from .standins import Sink
+
+_PATH_EVENTS = {
+    f"os.{name}"
+    for name in ("remove", "rename", "mkdir", "rmdir", "truncate", "link", "symlink", "chmod")
+}
+_EVENTS = {
+    "start a command": "subprocess.Popen os.system os.exec os.fork os.forkpty os.posix_spawn "
+    "os.spawn os.startfile os.kill os.killpg webbrowser.open",
+    "use the network": "socket.connect socket.bind socket.sendto socket.sendmsg socket.getaddrinfo "
+    "socket.gethostbyname",
+    "open a database": "sqlite3.connect",
+}
+_FORBIDDEN = {event: what for what, events in _EVENTS.items() for event in events.split()}
+_WATCHED = frozenset({"open", *_PATH_EVENTS, *_FORBIDDEN})
+# Native code that writes files without Python's knowledge.
+_NATIVE_SAVES = {
+    "safetensors": "serialize_file",
+    "safetensors.torch": "serialize_file save_file",
+    "safetensors.numpy": "serialize_file",
+    "cv2": "imwrite",
+    "pyarrow.parquet": "write_table",
+    "pyarrow.feather": "write_feather",
+    "soundfile": "write",
+    "torchaudio": "save",
+    "torchvision.io": "write_file write_png write_jpeg write_video",
+    "torch.jit": "save",
+    "torch:_C.ScriptModule": "save",
+    "tokenizers:Tokenizer": "save",
+}
+_NATIVE_OPENS = {
+    "h5py._hl.files": "make_fid",
+    "cv2": "VideoWriter",
+    "lmdb": "open",
+    "duckdb": "connect",
+    "psycopg2": "connect",
+    "pyarrow.parquet:ParquetWriter": "__init__",
+}
+_EVENT_WRITERS = ("torch.utils.tensorboard.writer:FileWriter", "tensorboardX.writer:FileWriter")
+
+_audited: list[tuple[Brake, Overlay]] = []
+_hook_installed = False
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if not _audited or event not in _WATCHED:
+        return
+    brake, overlay = _audited[-1]
+    if not brake.applies():
+        return
+    if event == "open":
+        if args[2] & WRITE_FLAGS and not overlay.owns(args[0]):
+            brake.pull(f"it would write to {os.fsdecode(args[0])}")
+    elif event in _PATH_EVENTS:
+        if not overlay.owns(args[0]) or (event == "os.rename" and not overlay.owns(args[1])):
+            brake.pull(f"it would change {args[0]}")
+    elif args[:1] != (":memory:",):
+        brake.pull(f"it would {_FORBIDDEN[event]}")
+
+
+def obstacle() -> str | None:
+    """A reason not to replay at all."""
+    if not internals.can_roll_back():
+        return f"torch {torch.__version__} lacks what a rollback needs"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "this process is in a distributed group, whose other ranks would not join in"
+    return None
+
+
+def busy_thread() -> str | None:
+    """The name of another thread that is running the user's code, whose work a rollback may undo."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, innermost in sys._current_frames().items():
+        frame: Any = innermost if ident != threading.get_ident() else None
+        while frame is not None and ident != threading.main_thread().ident:
+            if role_of(frame.f_code.co_filename) is Role.USER:
+                return names.get(ident, str(ident))
+            frame = frame.f_back
+    return None
+
+
+def install(patches: Patches, brake: Brake) -> None:
+    global _hook_installed
+    overlay = Overlay(brake)
+    overlay.install(patches)
+    if not _hook_installed:  # Python cannot remove one, so there is only ever this one
+        sys.addaudithook(_audit)
+        _hook_installed = True
+    _audited.append((brake, overlay))
+    patches.callback(_audited.pop)
+    patches.set(sys, "dont_write_bytecode", True)
+    patches.enter_context(internals.eager_only())
+    _Rules(patches, brake).install()
+
+
+class _Rules:
+    def __init__(self, patches: Patches, brake: Brake) -> None:
+        self.patches = patches
+        self.brake = brake
+
+    def route(self, owner: Any, names: str, around: Any) -> None:
+        for name in names.split() if owner is not None else ():
+            with contextlib.suppress(TypeError):  # a native class that cannot be patched
+                self.patches.wrap(owner, name, around, self.brake.applies)
+
+    def skip(self, owner: Any, names: str, result: Any = None) -> None:
+        self.route(owner, names, lambda *args, **kwargs: result)
+
+    def refuse(self, owner: Any, names: str, what: str) -> None:
+        self.route(owner, names, lambda *args, **kwargs: self.brake.pull(f"it would {what}"))
+
+    def install(self) -> None:
+        self.skip(os, "system", 0)
+        self.skip(subprocess, "call check_call", 0)
+        self.route(subprocess, "run", self._run)
+        self.route(os, "write", self._write)
+        self.refuse(os, "_exit abort", "end the process")
+        self.route(signal, "signal", lambda original, number, handler: signal.getsignal(number))
+        self.route(atexit, "register", lambda original, function, *args, **kwargs: function)
+        self.refuse(threading.Thread, "start", "start a thread")
+        self.refuse(socket.socket, "send sendall sendfile recv recv_into", "use the network")
+        self.refuse(loaded("ssl:SSLSocket"), "send sendall write read", "use the network")
+        self.refuse(torch.distributed, "init_process_group", "join a distributed group")
+        self.route(torch.utils.data.DataLoader, "__iter__", self._without_workers)
+        for path, names in _NATIVE_SAVES.items():
+            self.skip(_find(path), names)
+        for path, names in _NATIVE_OPENS.items():
+            self.route(_find(path), names, self._native_open)
+        for path in _EVENT_WRITERS:
+            if writer := loaded(path):
+                methods = (name for name in vars(writer) if not name.startswith("_"))
+                self.skip(writer, " ".join(("__init__", *methods)))
+        for name in TRACKERS:
+            members = vars(module) if (module := loaded(name)) else {}
+            calls = (n for n, member in members.items() if callable(member) and n.islower())
+            self.skip(module, " ".join(n for n in calls if n[0] != "_"), Sink(self.brake, name))
+
+    def _run(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("capture_output") or kwargs.get("stdout") == subprocess.PIPE:
+            self.brake.pull("it would start a command, and needs its output")
+        return subprocess.CompletedProcess(args[0] if args else kwargs.get("args", ""), 0)
+
+    def _write(self, original: Any, descriptor: int, data: Any) -> int:
+        """Raw descriptors of files and terminals. Pipes wake the kernel's own threads."""
+        if descriptor > 2 and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            return original(descriptor, data)
+        return len(data)
+
+    def _native_open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if args[1:2] == ("r",) or kwargs.get("readonly") or kwargs.get("read_only"):
+            return original(*args, **kwargs)
+        return self.brake.pull("it would open a file or a database from native code")
+
+    def _without_workers(self, original: Any, loader: Any) -> Any:
+        """The same batches in the same order, made in this process."""
+        if not loader.num_workers:
+            return original(loader)
+        before = dict(vars(loader))
+        vars(loader).update(num_workers=0, timeout=0, persistent_workers=False)
+        try:
+            return internals.SINGLE_PROCESS_ITERATOR(loader)
+        finally:
+            vars(loader).update(before)
+
+
+def _find(path: str) -> Any:
+    module, _, attributes = path.partition(":")
+    found = loaded(module)
+    for name in filter(None, attributes.split(".")):
+        found = getattr(found, name, None)
+    return found

@@ -1,0 +1,160 @@
+"""Sorts types by what a replay can do about their instances."""
+
+from __future__ import annotations
+
+import array
+import collections
+import enum
+import functools
+import io
+import random
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from ..evidence import internals
+
+
+class Nature(enum.Enum):
+    INERT = "holds nothing that a replay could change, or belongs to the kernel"
+    PYTHON = "its state is its attributes and items"
+    HOLDER = "native and unchanging, but refers to other objects"
+    TENSOR = "see tensors.py"
+    ARRAY = "see arrays.py"
+    STATEFUL = "native, with a state that can be read and set"
+    FILE = "an open file"
+    SINK = "it reports to the outside world, and a replay can go on without it"
+    SEQUENCE_ITERATOR = "can be copied at its position"
+    CACHE = "an `lru_cache`, which can be replaced by an empty one"
+    UNTOUCHABLE = "cannot be put back"
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_KERNEL = _names("""IPython ipykernel zmq jupyter_client tornado comm ipy_autograd logging warnings
+    typing typing_extensions importlib _frozen_importlib _frozen_importlib_external""")
+_CONCURRENT = _names("asyncio _asyncio concurrent multiprocessing subprocess queue _queue socket ssl")
+TRACKERS = _names("wandb mlflow comet_ml neptune clearml aim trackio dvclive")
+# Packages whose native objects are values, or tools that keep no state worth restoring.
+_HARMLESS_NATIVES = _names("""
+    builtins torch numpy pandas pyarrow scipy sklearn matplotlib kiwisolver PIL tokenizers
+    sentencepiece tiktoken re regex _regex datetime decimal zoneinfo pytz _thread weakref _weakref
+    _abc abc _contextvars contextvars operator _struct pydantic_core typing _typing types os posix
+    time sys collections _collections functools uuid _json _cython numbers
+    """)
+_ATOMS = (
+    *(str, bytes, int, float, complex, range, slice, type(None), type(...), enum.Enum),
+    *(types.CodeType, types.FrameType, types.TracebackType, BaseException),
+    *(numpy.generic, numpy.dtype, torch.Size),
+)
+_HOLDERS = (
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
+    *(functools.partial, property, staticmethod, classmethod, tuple, frozenset),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+)
+_STATEFUL = (
+    *(torch.Generator, random.Random, numpy.random.RandomState, numpy.random.BitGenerator),
+    *(numpy.random.Generator, io.BytesIO, io.StringIO, bytearray, array.array),
+)
+_CONTAINERS = (dict, list, set, collections.deque, types.CellType, types.SimpleNamespace)
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+_SEQUENCE_ITERATORS = tuple(type(iter(sequence)) for sequence in ([], (), range(0)))
+
+
+def package_of(kind: Any) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
+def is_file(value: Any) -> bool:
+    return type(value) in _FILES
+
+
+def nature_of(kind: type) -> Nature:
+    package = package_of(kind)
+    if issubclass(kind, torch.Tensor):
+        return Nature.TENSOR
+    if issubclass(kind, numpy.ndarray):
+        return Nature.ARRAY
+    if issubclass(kind, _ATOMS) or package in _KERNEL or issubclass(kind, random.SystemRandom):
+        return Nature.INERT
+    if package in TRACKERS or package in ("sqlite3", "_csv") and not hasattr(kind, "line_num"):
+        return Nature.SINK
+    if kind.__name__ in ("FileWriter", "EventFileWriter") and "tensorboard" in kind.__module__:
+        return Nature.INERT  # the guard has muted it, and its thread is still at work
+    if package == "threading":
+        return Nature.UNTOUCHABLE if hasattr(kind, "start") or hasattr(kind, "is_set") else Nature.INERT
+    for kinds, nature in (
+        (_STATEFUL, Nature.STATEFUL),
+        (_FILES, Nature.FILE),
+        (_SEQUENCE_ITERATORS, Nature.SEQUENCE_ITERATOR),
+        (_HOLDERS, Nature.HOLDER),
+        (type(functools.lru_cache(len)), Nature.CACHE),
+        (_CONTAINERS, Nature.PYTHON),
+    ):
+        if issubclass(kind, kinds):
+            return nature
+    if any(package_of(base) in _CONCURRENT for base in kind.__mro__) or kind is memoryview:
+        return Nature.UNTOUCHABLE
+    if any(package_of(base) == "threading" for base in kind.__mro__):
+        return Nature.UNTOUCHABLE
+    if issubclass(kind, internals.LOADER_ITERATOR) and kind is not internals.SINGLE_PROCESS_ITERATOR:
+        return Nature.UNTOUCHABLE
+    return _by_native_part(kind)
+
+
+def _by_native_part(kind: type) -> Nature:
+    bases = kind.__mro__[:-1]
+    index = next((i for i, base in enumerate(bases) if _is_native(base)), None)
+    if index is None:
+        return Nature.PYTHON
+    if package_of(bases[index]) == "pybind11_builtins":
+        index -= 1
+    native = bases[max(index, 0)]
+    runs = any(hasattr(native, name) for name in ("__next__", "__anext__", "__await__"))
+    if runs and package_of(native) != "weakref":  # a weak proxy claims every protocol
+        return Nature.UNTOUCHABLE
+    package = package_of(native)
+    if package not in _HARMLESS_NATIVES and not package.startswith("_cython"):
+        return Nature.UNTOUCHABLE
+    return Nature.PYTHON if native is not kind or package == "pandas" else Nature.INERT
+
+
+def _is_native(kind: type) -> bool:
+    native = (types.WrapperDescriptorType, types.MethodDescriptorType)
+    return not kind.__flags__ & (1 << 9) or any(  # not a heap type, or one with C methods
+        (isinstance(member, native) and member.__objclass__ is kind)
+        or (name == "__new__" and getattr(member, "__self__", None) is kind)
+        for name, member in vars(kind).items()
+    )
+
+
+def saved_state(value: Any) -> Any:
+    """For an object of nature STATEFUL, a function that puts today's state back."""
+    if isinstance(value, numpy.random.Generator):
+        value = value.bit_generator
+    if isinstance(value, numpy.random.BitGenerator):
+        return functools.partial(setattr, value, "state", value.state)
+    if isinstance(value, (torch.Generator, numpy.random.RandomState)):
+        return functools.partial(value.set_state, value.get_state())
+    if isinstance(value, random.Random):
+        return functools.partial(value.setstate, value.getstate())
+    if isinstance(value, (bytearray, array.array)):
+        return functools.partial(value.__setitem__, slice(None), value[:])
+    if value.closed:
+        return lambda: None
+    content, position = value.getvalue(), value.tell()
+    value.close = lambda: None
+
+    def rewind() -> None:
+        del value.close
+        if value.getvalue() != content:
+            value.seek(0)
+            value.truncate()
+            value.write(content)
+        value.seek(position)
+
+    return rewind

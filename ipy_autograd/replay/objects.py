@@ -1,0 +1,378 @@
+"""A snapshot of the Python objects that some code can reach, restored in place.
+
+Nothing is deep-copied. Each container's own contents are noted, so identities survive a rollback.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..source import Role, is_ours, role_of
+from .brake import Brake
+from .natures import Nature, is_file, nature_of, package_of, saved_state
+from .standins import Sink, tripwire
+
+Place = Callable[[Any], None]
+"""Puts a stand-in where an object was found."""
+_PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
+_DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
+_DEFINITIONS = (types.ModuleType, type, types.FunctionType)
+_UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
+_ABSENT = object()
+
+
+def names_used(code: types.CodeType) -> set[str]:
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= names_used(constant)
+    return names
+
+
+def _is_users(owner: Any) -> bool:
+    module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and role_of(file) is Role.USER
+
+
+class Snapshot:
+    def __init__(self, brake: Brake, replacements: dict[int, Any]) -> None:
+        self.brake = brake
+        self.tensors: list[Any] = []
+        self.arrays: list[Any] = []
+        self.files: list[Any] = []
+        self._replacements = replacements
+        self._undo: list[Callable[[], Any]] = []
+        self._seen: dict[int, Any] = {}
+        self._pending: list[tuple[Any, str]] = []
+        self._places: dict[int, list[Place]] = collections.defaultdict(list)
+        self._holders: dict[int, list[Any]] = collections.defaultdict(list)
+        """By id, the objects that hold one in a way that cannot be changed."""
+        self._stand_ins: list[tuple[Any, Any]] = []
+        self._obstacles: list[tuple[Any, str]] = []
+        self._natures: dict[type, Nature] = {}
+        self._slots: dict[type, list[Any]] = {}
+        self._words: set[str] = set()
+        self._libraries: list[tuple[Any, set[str]]] = []
+        self._scopes: set[int] = set()
+
+    # Taking it
+
+    def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        """Include the globals that the code names, and so on through the functions among them."""
+        if id(scope) not in self._scopes:
+            self._scopes.add(id(scope))
+            self._seen[id(scope)] = scope
+            self._undo.append(functools.partial(_restore_dict, scope, dict(scope)))
+        names = names_used(code)
+        self._words |= names
+        if names & _DYNAMIC_LOOKUPS:
+            names |= {name for name in scope if not name.startswith("_")}
+        for name in names:
+            if name in scope:
+                self.add(scope[name], name, functools.partial(scope.__setitem__, name))
+            elif name in sys.modules:  # it may be imported
+                self.add(sys.modules[name], name)
+
+    def add(self, value: Any, root: str, place: Place | None = None, holder: Any = None) -> None:
+        if type(value) in _PLAIN_VALUES:
+            return
+        if place is not None:
+            self._places[id(value)].append(place)
+        elif holder is not None:
+            self._holders[id(value)].append(holder)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._pending.append((value, root))
+
+    def take(self) -> None:
+        while self._pending:
+            while self._pending:
+                if not len(self._pending) % 64:
+                    self.brake.check()
+                self._visit(*self._pending.pop())
+            for owner, done in list(self._libraries):
+                self._add_named_attributes(owner, done)
+        self._set_tripwires()
+        for value, stand_in in self._stand_ins:
+            for place in self._places[id(value)]:
+                place(stand_in)
+
+    def _visit(self, value: Any, root: str) -> None:
+        kind = type(value)
+        if id(value) in self._replacements:  # `from os import remove`
+            self._stand_ins.append((value, self._replacements[id(value)]))
+        elif kind is types.FunctionType:
+            self._visit_function(value, root)
+        elif issubclass(kind, type):
+            self._visit_class(value, root)
+        elif issubclass(kind, types.ModuleType):
+            self._libraries.append((value, set()))
+        else:
+            if kind not in self._natures:
+                self._natures[kind] = nature_of(kind)
+                if self._natures[kind] is not Nature.INERT:
+                    self.add(kind, root)
+            self._visit_instance(value, root, self._natures[kind])
+
+    def _visit_instance(self, value: Any, root: str, nature: Nature) -> None:
+        if nature is Nature.PYTHON:
+            self._add_items(value, root)
+            self._add_attributes(value, root)
+        elif nature is Nature.TENSOR:
+            self.tensors.append(value)
+            self._add_attributes(value, root)
+        elif nature is Nature.ARRAY:
+            self.arrays.append(value)
+            for item in value.flat if value.dtype == object else ():
+                self.add(item, root)
+        elif nature is Nature.HOLDER:
+            self._visit_holder(value, root)
+        elif nature is Nature.STATEFUL:
+            self._undo.append(saved_state(value))
+        elif nature is Nature.FILE:
+            self._visit_file(value, root)
+        elif nature is Nature.SINK:
+            self._stand_ins.append((value, Sink(self.brake, f"`{root}`")))
+            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+        elif nature is Nature.SEQUENCE_ITERATOR:
+            self._stand_ins.append((value, copy.copy(value)))
+            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+            for sequence in gc.get_referents(value):
+                self.add(sequence, root)
+        elif nature is Nature.CACHE:
+            empty = functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
+            self._stand_ins.append((value, empty))
+            self.add(value.__wrapped__, root)
+        elif nature is Nature.UNTOUCHABLE:
+            self._obstacles.append((value, root))
+
+    def _visit_holder(self, value: Any, root: str) -> None:
+        owner = getattr(value, "__self__", None) if type(value) is types.BuiltinMethodType else None
+        if is_file(owner) and value.__name__.startswith("write"):
+            self._stand_ins.append((value, Sink(self.brake, f"`{root}`")))
+        elif isinstance(value, tuple):
+            for item in tuple.__iter__(value):
+                self.add(item, root, holder=value)
+        else:
+            for item in gc.get_referents(value):
+                self.add(item, root, holder=value)
+
+    def _visit_file(self, file: Any, root: str) -> None:
+        self.files.append(file)
+        try:
+            if not file.closed and file.readable():
+                position = file.tell()
+                self._undo.append(lambda: file.tell() == position or file.seek(position))
+        except (OSError, ValueError):  # a pipe, or a text file in the middle of a `for`
+            self._obstacles.append((file, root))
+
+    def _visit_function(self, function: types.FunctionType, root: str) -> None:
+        filename = function.__code__.co_filename
+        if is_ours(filename):
+            return
+        if role_of(filename) is Role.USER:
+            self.add_code(function.__code__, function.__globals__)
+        for part in (*(function.__closure__ or ()), function.__kwdefaults__):
+            self.add(part, root)
+        self.add(function.__defaults__, root, holder=function)
+        self._add_attributes(function, root)
+
+    def _visit_class(self, kind: type, root: str) -> None:
+        for base in kind.__bases__:
+            self.add(base, root)
+        if not _is_users(kind):
+            self._libraries.append((kind, set()))
+            return
+        members = dict(vars(kind))
+        self._undo.append(functools.partial(_restore_class, kind, members))
+        for name, member in members.items():
+            self.add(member, root, functools.partial(type.__setattr__, kind, name))
+
+    def _add_named_attributes(self, owner: Any, done: set[str]) -> None:
+        """Of a module or a library's class, only what the user's code mentions.
+
+        The rest holds registries that imports fill, and an import is not rolled back.
+        """
+        if package_of(owner) == "builtins" or getattr(owner, "__name__", "") == "builtins":
+            return
+        members, name = vars(owner), getattr(owner, "__name__", "")
+        is_module = isinstance(owner, types.ModuleType)
+        for word in self._words - done - _UNDONE_ELSEWHERE:
+            if word.startswith("__"):
+                continue
+            value = members.get(word, _ABSENT)
+            if value is not _ABSENT:
+                self.add(value, f"{name}.{word}", functools.partial(setattr, owner, word))
+                self._undo.append(functools.partial(_restore_attribute, owner, word, value))
+        if is_module and not done and _is_users(owner):
+            self._undo.append(functools.partial(_drop_new_data, owner, set(members)))
+        done |= self._words
+
+    def _add_items(self, value: Any, root: str) -> None:
+        if issubclass(type(value), dict):
+            base: Any = _dict_base(value)
+            items = dict(base.items(value))
+            self._undo.append(functools.partial(_restore_dict, value, items))
+            for key, item in items.items():
+                if type(key) is not str:
+                    self.add(key, root)
+                if type(item) not in _PLAIN_VALUES:
+                    self.add(item, root, functools.partial(base.__setitem__, value, key))
+        elif type(value) is types.CellType:
+            content = _ABSENT
+            with contextlib.suppress(ValueError):
+                content = value.cell_contents
+            self._undo.append(functools.partial(_restore_attribute, value, "cell_contents", content))
+            self.add(content, root, functools.partial(setattr, value, "cell_contents"))
+        else:
+            for base in (list, collections.deque, set):
+                if issubclass(type(value), base):
+                    self._add_sequence(value, base, root)
+
+    def _add_sequence(self, value: Any, base: Any, root: str) -> None:
+        items = list(base.__iter__(value))
+        self._undo.append(functools.partial(_restore_sequence, value, base, items))
+        if not _PLAIN_VALUES.issuperset(map(type, items)):
+            for index, item in enumerate(items):
+                place = None if base is set else functools.partial(base.__setitem__, value, index)
+                self.add(item, root, place)
+
+    def _add_attributes(self, value: Any, root: str) -> None:
+        kind = type(value)
+        if kind.__dictoffset__:
+            with contextlib.suppress(AttributeError):
+                own = object.__getattribute__(value, "__dict__")
+                self.add(own, root)
+                if kind is not types.FunctionType:
+                    self._undo.append(functools.partial(_restore_identity, value, kind, own))
+        if kind not in self._slots:
+            self._slots[kind] = _slots(kind)
+        for slot in self._slots[kind]:
+            try:
+                content = slot.__get__(value)
+            except AttributeError:
+                content = _ABSENT
+            self._undo.append(functools.partial(_restore_slot, value, slot, content))
+            self.add(content, root, functools.partial(slot.__set__, value))
+        if package_of(kind) == "pandas":
+            for item in gc.get_referents(value):  # its blocks keep their arrays in C fields
+                self.add(item, root)
+        if kind.__name__ in ("RecursiveScriptModule", "TopLevelTracedModule"):
+            for tensor in (*value.parameters(), *value.buffers()):
+                self.add(tensor, root)
+
+    def _set_tripwires(self) -> None:
+        for obstacle, root in self._obstacles:
+            if id(obstacle) in self.brake.limits.allowed:
+                continue
+            verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
+            reason = f"it would {verb} `{root}` ({type(obstacle).__name__}), which cannot be put back"
+            tainted, seen = [obstacle], {id(obstacle)}
+            for value in tainted:  # what holds it and cannot be changed is replaced as a whole
+                self._stand_ins.append((value, tripwire(self.brake, value, reason, id(obstacle))))
+                tainted += [h for h in self._holders[id(value)] if id(h) not in seen]
+                seen.update(map(id, tainted))
+
+    # Putting it back
+
+    def restore(self) -> None:
+        failures = []
+        while self._undo:
+            try:
+                self._undo.pop()()
+            except Exception as failure:  # one stubborn object must not keep the rest from home
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+
+    def release(self) -> None:
+        vars(self).clear()
+
+
+def _slots(kind: type) -> list[Any]:
+    return [
+        member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+        if type(member) is types.MemberDescriptorType
+    ]
+
+
+def _dict_base(value: Any) -> Any:
+    return collections.OrderedDict if issubclass(type(value), collections.OrderedDict) else dict
+
+
+def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
+
+
+def _restore_dict(value: Any, items: dict[Any, Any]) -> None:
+    base = _dict_base(value)
+    if base.__len__(value) == len(items) and _same(base.keys(value), items):
+        if _same(base.values(value), items.values()):
+            return
+    for key in [key for key in base.keys(value) if key not in items]:
+        base.__delitem__(value, key)
+    reorder = not _same(base.keys(value), items)
+    for key, item in items.items():
+        if reorder and base.__contains__(value, key):
+            base.__delitem__(value, key)
+        base.__setitem__(value, key, item)
+
+
+def _restore_sequence(value: Any, base: Any, items: list[Any]) -> None:
+    if base.__len__(value) != len(items) or not _same(base.__iter__(value), items):
+        base.clear(value)
+        (base.update if base is set else base.extend)(value, items)
+
+
+def _restore_class(kind: type, members: dict[str, Any]) -> None:
+    for name in set(vars(kind)) - set(members):
+        type.__delattr__(kind, name)
+    for name, member in members.items():
+        if vars(kind).get(name, _ABSENT) is not member:
+            type.__setattr__(kind, name, member)
+
+
+def _restore_attribute(owner: Any, name: str, value: Any) -> None:
+    if type(owner) is types.CellType:
+        if value is _ABSENT:
+            del owner.cell_contents
+        else:
+            owner.cell_contents = value
+    elif vars(owner).get(name, _ABSENT) is not value:
+        setattr(owner, name, value)
+
+
+def _drop_new_data(module: types.ModuleType, names: set[str]) -> None:
+    for name, value in list(vars(module).items()):
+        if name not in names and not isinstance(value, _DEFINITIONS):
+            delattr(module, name)
+
+
+def _restore_identity(value: Any, kind: type, own: Any) -> None:
+    if type(value) is not kind:  # lazy modules and parametrizations change class
+        object.__setattr__(value, "__class__", kind)
+    if object.__getattribute__(value, "__dict__") is not own:
+        object.__setattr__(value, "__dict__", own)
+
+
+def _restore_slot(value: Any, slot: Any, content: Any) -> None:
+    if content is not _ABSENT:
+        slot.__set__(value, content)
+    else:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(value)

@@ -1,0 +1,146 @@
+"""Chooses the cells to replay: as few as possible at first, then more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..evidence import internals
+from ..evidence.scene import Leads
+from .running import Plan
+from .usage import Usage, is_definition, usage_of
+from .workspace import CellRun, Workspace
+
+_MAX_BUILDERS = 6
+
+
+class Planner:
+    """Cells are known by their index in the history. The last one is the failing cell."""
+
+    def __init__(self, workspace: Workspace, leads: Leads) -> None:
+        self.cells = workspace.cells
+        self.namespace = workspace.namespace
+        self.leads = leads
+        self.last = len(self.cells) - 1
+        self._usages: dict[str, Usage] = {}
+
+    def usage(self, index: int) -> Usage:
+        unit = self.cells[index].unit
+        if unit.text not in self._usages:
+            self._usages[unit.text] = usage_of(unit, self.namespace)
+        return self._usages[unit.text]
+
+    def plans(self) -> Iterator[Plan]:
+        """Each includes the one before. `leads` may grow between one and the next."""
+        tried: list[set[int]] = []
+        for choose in (self._story, self._with_makers, self._with_makers, self._closure):
+            chosen = choose(tried[-1] if tried else {self.last})
+            if chosen not in tried:
+                tried.append(chosen)
+                yield self._plan(chosen)
+
+    def starts_earlier(self) -> bool:
+        """Whether the leads point at anything from before the failing cell."""
+        built = any(self._builder(number) < self.last for number in self.leads.sequence_nrs)
+        return built or self.leads.grad_mode or bool(self.leads.variables & self.usage(self.last).reads)
+
+    def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
+        """By number: the edited cells, the later ones that use their results, and the failing one."""
+        found, touched = [], set[str]()
+        for index, cell in enumerate(self.cells):
+            if cell.number in edited or (cell.number in among and touched & self.usage(index).reads):
+                found.append(cell.number)
+                touched |= self.usage(index).affects
+        return tuple(dict.fromkeys((*found, self.cells[self.last].number)))
+
+    def from_scratch(self, required: Iterable[int], seconds: float | None) -> Plan:
+        """The required cells, by number, with all that they depend on and that there is time for."""
+        numbers = set(required)
+        chosen = {i for i, cell in enumerate(self.cells) if cell.number in numbers} | {self.last}
+        everything = self._closure(chosen)
+        slowest_first = sorted(everything - chosen, key=lambda index: -self.cells[index].seconds)
+        while seconds is not None and slowest_first and self._plan(everything).seconds > seconds:
+            everything.remove(slowest_first.pop(0))
+        return self._plan(everything)
+
+    def _plan(self, chosen: set[int]) -> Plan:
+        closed = self._closure(chosen) == chosen and all(self.cells[i].random for i in chosen)
+        return Plan([self.cells[index] for index in sorted(chosen)], closed)
+
+    def _usable(self, index: int) -> bool:
+        cell: CellRun = self.cells[index]
+        return cell.unit.tree is not None and not cell.interrupted
+
+    def _story(self, chosen: set[int]) -> set[int]:
+        """The cells that built the failing graph, and those that touched it on the way."""
+        builders = {self._builder(number) for number in self.leads.sequence_nrs} - {-1}
+        chosen = chosen | set(sorted(builders)[-_MAX_BUILDERS:])
+        if self.cells[self.last].grad_mode is False:
+            on = [i for i, cell in enumerate(self.cells) if cell.grad_mode]
+            chosen |= set(on[-1:])
+        return self._bridged({index for index in chosen if index == self.last or self._usable(index)})
+
+    def _builder(self, sequence_nr: int) -> int:
+        for index in range(self.last, -1, -1):
+            start = self.cells[index].sequence_nr
+            if start is not None and start <= sequence_nr:
+                return index
+        return -1
+
+    def _bridged(self, chosen: set[int]) -> set[int]:
+        """Add the cells in between that pass the story on."""
+        between = [i for i in range(min(chosen), self.last) if i in chosen or self._usable(i)]
+        touched = set(self.leads.variables)
+        downstream = set()
+        for index in between:
+            usage = self.usage(index)
+            if index in chosen or touched & (usage.reads | usage.binds):
+                downstream.add(index)
+                touched |= usage.affects
+        needed = set(self.leads.variables | self.usage(self.last).reads)
+        chosen = set(chosen)
+        for index in reversed(between):
+            usage = self.usage(index)
+            if index in chosen or (index in downstream and usage.affects & needed):
+                chosen.add(index)
+                needed |= usage.reads
+        return chosen
+
+    def _binder(self, name: str, before: int) -> int | None:
+        for index in range(before - 1, -1, -1):
+            if self._usable(index) and name in self.usage(index).binds:
+                return index
+        return None
+
+    def _with_makers(self, chosen: set[int]) -> set[int]:
+        """Add the cells that made the tensors involved, and inputs that have been rebound since."""
+        chosen = self._story(chosen)
+        makers: set[int | None] = set()
+        for index in chosen:
+            later = {n for i in range(index, self.last + 1) for n in self.usage(i).binds}
+            for name in self.usage(index).reads:
+                if name in later or name in self.leads.variables or _in_graph(self.namespace.get(name)):
+                    makers.add(self._binder(name, index))
+        return self._bridged(chosen | {index for index in makers if index is not None})
+
+    def _closure(self, chosen: set[int]) -> set[int]:
+        """Add every cell that made or changed something that the chosen ones use."""
+        chosen, needed = set(chosen), set[str]()
+        rebound: set[str] = set()
+        for index in range(self.last, -1, -1):
+            if index not in chosen and not self._usable(index):
+                continue
+            usage = self.usage(index)
+            data = {n for n in needed if n in rebound or not is_definition(self.namespace.get(n))}
+            if index in chosen or usage.affects & data:
+                chosen.add(index)
+                needed = (needed - usage.binds) | usage.reads
+            elif usage.binds & needed:
+                needed -= usage.binds
+            rebound |= usage.binds
+        return chosen
+
+
+def _in_graph(value: Any) -> bool:
+    items = value[:8] if type(value) in (list, tuple) else [value]
+    return any(internals.is_tensor(item) and internals.grad_fn(item) is not None for item in items)

@@ -1,0 +1,67 @@
+"""Nothing that a replay prints, logs, draws or asks reaches the user."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import getpass
+import io
+import logging
+import sys
+import warnings
+from typing import Any
+
+from ..patches import Patches, loaded
+from .brake import Brake
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def install(patches: Patches, brake: Brake) -> None:
+    when = brake.applies
+    for name in ("stdout", "stderr"):  # handlers and progress bars hold the stream itself
+        stream = getattr(sys, name)
+        if hasattr(stream, "__dict__"):
+            patches.wrap(stream, "write", lambda original, text: len(text), when)
+            patches.wrap(stream, "flush", _nothing, when)
+        else:
+            patches.set(sys, name, io.StringIO())
+    for owner, name in ((builtins, "input"), (getpass, "getpass")):
+        patches.wrap(owner, name, lambda *a, **k: brake.pull("it would ask for input"), when)
+    patches.set(sys, "stdin", io.StringIO())
+    patches.wrap(sys, "breakpointhook", _nothing, when)
+    patches.wrap(sys, "unraisablehook", _nothing, when)
+    patches.wrap(warnings, "showwarning", _nothing, when)
+    patches.wrap(logging.Logger, "handle", _nothing, when)
+    _progress_bars(patches)
+    _figures(patches, brake)
+
+
+def _progress_bars(patches: Patches) -> None:
+    if (tqdm := loaded("tqdm.std:tqdm")) is None:
+        return
+    patches.set(tqdm, "monitor_interval", 0)  # or the first bar starts a thread
+    before = {id(bar) for bar in tqdm._instances}
+
+    def close_new() -> None:
+        for bar in list(tqdm._instances):
+            if id(bar) not in before:
+                bar.close()
+
+    patches.callback(close_new)
+
+
+def _figures(patches: Patches, brake: Brake) -> None:
+    """The replay draws on figures of its own, or they would appear under the next cell."""
+    if (pyplot := loaded("matplotlib.pyplot")) is None:
+        return
+    patches.wrap(pyplot, "show", _nothing, brake.applies)
+    patches.wrap(pyplot, "pause", _nothing, brake.applies)
+    if inline := loaded("matplotlib_inline.backend_inline:show"):
+        pending = dict(vars(inline), _to_draw=list(getattr(inline, "_to_draw", ())))
+        patches.callback(vars(inline).update, pending)
+    patches.set(loaded("matplotlib._pylab_helpers:Gcf"), "figs", collections.OrderedDict())
+    patches.callback(pyplot.close, "all")
+    patches.enter_context(pyplot.rc_context())

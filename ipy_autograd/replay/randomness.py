@@ -1,0 +1,59 @@
+"""The global random generators. Imports none of them: this runs at the start of every cell."""
+
+from __future__ import annotations
+
+import array
+import random
+from dataclasses import dataclass
+from typing import Any
+
+from ..patches import loaded
+
+
+@dataclass(frozen=True)
+class RandomState:
+    python: tuple[Any, ...]
+    numpy: Any
+    cpu: bytes | None
+    devices: tuple[tuple[str, int, bytes], ...]
+
+    @classmethod
+    def capture(cls) -> RandomState:
+        version, words, gauss = random.getstate()
+        numpy, torch = loaded("numpy.random"), loaded("torch")
+        cpu, devices = None, []
+        if torch is not None:
+            cpu = _to_bytes(torch.get_rng_state())
+            for kind in ("cuda", "xpu"):
+                backend = getattr(torch, kind, None)
+                if backend is not None and backend.is_initialized():
+                    states = enumerate(backend.get_rng_state_all())
+                    devices += [(kind, index, _to_bytes(state)) for index, state in states]
+            if torch.backends.mps.is_available():
+                devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
+        state = numpy.get_state(legacy=False) if numpy else None
+        return cls((version, array.array("I", words), gauss), state, cpu, tuple(devices))
+
+    def restore(self) -> None:
+        version, words, gauss = self.python
+        random.setstate((version, tuple(words), gauss))
+        if self.numpy is not None:
+            loaded("numpy.random").set_state(self.numpy)
+        if self.cpu is not None:
+            torch = loaded("torch")
+            torch.set_rng_state(_to_tensor(self.cpu))
+            for kind, index, state in self.devices:
+                where = () if kind == "mps" else (index,)
+                getattr(torch, kind).set_rng_state(_to_tensor(state), *where)
+
+    def same_outside_torch(self, other: RandomState) -> bool:
+        return self.python == other.python and repr(self.numpy) == repr(other.numpy)
+
+
+def _to_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _to_tensor(state: bytes) -> Any:
+    torch = loaded("torch")
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -1,0 +1,280 @@
+"""Tensors that are older than the replay: their values, versions, gradients and histories.
+
+Values are copied just before their first write. A history cannot be restored once a write has
+rebased it, so for the length of the replay each old tensor's Python object stands for a fresh
+alias of its memory. An alias of a computed tensor requires grad but leads nowhere, so the replay
+neither frees an old graph nor trips over one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from ..evidence import internals
+from ..evidence.calls import METADATA_WRITES, Args, Call, tensors_in
+from ..evidence.layout import Layout, bytes_of
+from ..evidence.ledger import Ledger
+from ..evidence.recorder import Overseer
+from .arrays import ArrayState
+from .brake import Brake
+from .budget import MemoryBudget
+
+_SMALL = 1 << 20
+"""Storages up to this size are copied up front, in case native code writes to them unseen."""
+
+
+class _DeadEnd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return boxed[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return None, None
+
+
+class TensorState(Overseer):
+    ledger: Ledger
+
+    def __init__(self, brake: Brake, budget: MemoryBudget, arrays: ArrayState) -> None:
+        self.brake = brake
+        self.budget = budget
+        self.arrays = arrays
+        self.max_passes: int | None = None
+        self.damage = ""
+        """What could not be put back, if anything."""
+        self._first_node = 0
+        self._undo = contextlib.ExitStack()
+        self._old_storages: dict[int, Any] = {}
+        self._copies: dict[int, tuple[Any, torch.Tensor]] = {}
+        self._versions: dict[int, tuple[torch.Tensor, int]] = {}
+        self._noted: dict[int, torch.Tensor] = {}
+        self._aliases: dict[int, torch.Tensor] = {}
+        """By the identity of each old tensor that has an alias, the object that now is the alias."""
+        self._rebasable: set[int] = set()
+        self._fresh_gradients: list[torch.Tensor] = []
+
+    def guard(self, tensors: list[torch.Tensor]) -> None:
+        self._first_node = internals.next_sequence_nr()
+        self._anchor = torch.zeros((), requires_grad=True, device="cpu")
+        with torch.enable_grad():
+            for index, tensor in enumerate(tensors):
+                if not index % 256:
+                    self.brake.check()
+                self._guard(tensor)
+
+    def _guard(self, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return self._note(tensor)
+        if (storage := internals.storage_of(tensor)) is not None:
+            self._old_storages[id(storage)] = storage
+            size = storage.nbytes()
+            if size <= _SMALL and len(self._copies) < 4096 and self.budget.has_room(size):
+                self._copy(storage)
+            self._note_version(tensor)
+        if not self._alias(tensor):
+            self._note(tensor)
+        return None
+
+    def _alias(self, tensor: torch.Tensor) -> bool:
+        """Make an old tensor's object stand for an alias. Returns whether it now does."""
+        if internals.identity(tensor) in self._rebasable:
+            return True
+        if internals.storage_of(tensor) is None or tensor.is_inference() or tensor.is_quantized:
+            return False
+        base = internals.base_of(tensor)
+        if base is None:
+            if tensor.requires_grad and tensor.grad_fn is None:
+                return False  # torch itself refuses to rebase a leaf
+            tracked = tensor.requires_grad
+            alias = _DeadEnd.apply(self._anchor, [tensor]) if tracked else tensor.detach()
+        else:
+            plain = base.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
+            if internals.restriction(tensor) or not plain or tensor.requires_grad != base.requires_grad:
+                return False  # torch refuses to rebase these too, or `before_write` does
+            if internals.identity(base) not in self._aliases:
+                self._alias(base)
+            base = self._aliases.get(internals.identity(base), base)
+            layout = Layout.of(tensor)
+            alias = base.as_strided(tuple(layout.shape), tuple(layout.stride), layout.offset)
+        key, gradient = internals.identity(tensor), None if tensor.requires_grad else tensor.grad
+        try:
+            internals.swap(tensor, alias)
+        except RuntimeError:  # something refers to it weakly, as `retain_grad` does
+            return False
+        self._aliases[key] = tensor
+        self._rebasable.add(internals.identity(tensor))
+        self._undo.callback(internals.swap, tensor, alias)
+        self._note_hooks(tensor)
+        if gradient is not None:  # a frozen parameter keeps the gradient that it had
+            tensor.grad = gradient
+        return True
+
+    def _note(self, tensor: torch.Tensor) -> None:
+        """Remember what a tensor without an alias has besides its values."""
+        if internals.identity(tensor) in self._noted or internals.identity(tensor) in self._rebasable:
+            return
+        self._noted[internals.identity(tensor)] = tensor
+        self._note_hooks(tensor)
+        if internals.base_of(tensor) is not None and internals.base_of(tensor).requires_grad:  # type: ignore[union-attr]
+            return  # asking a view for its node can rebuild it
+        if tensor.is_leaf or tensor.retains_grad:
+            self._undo.callback(_set_gradient, tensor, tensor.grad)
+        if tensor.is_leaf and not tensor.is_inference():
+            self._undo.callback(_set_leaf, tensor, tensor.data, tensor.requires_grad)
+
+    def _note_hooks(self, tensor: torch.Tensor) -> None:
+        for slot in internals.HOOK_SLOTS:
+            hooks = getattr(tensor, slot, None)
+            self._undo.callback(_set_hooks, tensor, slot, hooks, dict(hooks or {}))
+
+    def _note_version(self, tensor: torch.Tensor) -> None:
+        version = internals.version(tensor)
+        if version is not None and internals.identity(tensor) not in self._versions:
+            self._versions[internals.identity(tensor)] = tensor.detach(), version
+
+    def _copy(self, storage: Any) -> None:
+        if id(storage) not in self._copies:
+            self.budget.spend(storage.nbytes(), storage.device)
+            self._copies[id(storage)] = storage, bytes_of(storage).clone()
+
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        memory = self.ledger.find(tensor)
+        return bool(memory and memory.born) and id(tensor.untyped_storage()) not in self._old_storages
+
+    def protect(self, tensor: torch.Tensor) -> None:
+        """Call before a tensor's values change."""
+        storage = internals.storage_of(tensor)
+        if storage is None:
+            if internals.identity(tensor) in self._noted and tensor.numel() and not tensor.is_meta:
+                self.brake.pull(f"it would write to a {tensor.layout} {type(tensor).__name__}")
+        elif not self._is_new(tensor):
+            if getattr(storage, "filename", None):
+                self.brake.pull("it would write to a tensor that is mapped to a file")
+            self._copy(storage)
+            self._note_version(tensor)
+
+    # Overseer
+
+    def before_call(self, func: Any) -> None:
+        self.brake.check()
+        if "c10d" in getattr(func, "namespace", ""):
+            self.brake.pull("it would join a distributed collective")
+
+    def before_write(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
+        tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))
+        for tensor in targets:
+            if call.name not in METADATA_WRITES or call.name.startswith("resize"):
+                self.protect(tensor)
+            if self._is_new(tensor) or internals.storage_of(tensor) is None:
+                continue
+            if call.name in METADATA_WRITES:
+                self._note_version(tensor)
+                self._note(tensor)
+            if call.name == "detach_" or (tracked and not call.name.endswith("=")):
+                self._before_rebase(tensor, call.name)
+
+    def _before_rebase(self, tensor: torch.Tensor, op: str) -> None:
+        base = internals.base_of(tensor)
+        owner = tensor if base is None else base
+        if internals.identity(owner) in self._rebasable or internals.restriction(tensor):
+            return
+        if owner.is_inference() or op == "requires_grad_":
+            return
+        node = owner.grad_fn
+        if node is None and owner.requires_grad:
+            return
+        if node is not None and (internals.sequence_nr(node) or 0) >= self._first_node:
+            return
+        unreached = id(owner.untyped_storage()) not in self._old_storages
+        if unreached and node is None and (birth := self.ledger.find_birth(owner)) and birth.moment:
+            return  # made in the replay, on memory from numpy
+        if base is not None or not self._alias(tensor):
+            self.brake.pull("it would rewrite the history of an older tensor")
+
+    def before_backward(self, graph: Any) -> bool:
+        self.brake.check()
+        if self.max_passes is not None and self.ledger.timeline.passes > self.max_passes:
+            self.brake.pull("it ran on without failing", "passes")
+        old = False
+        for node in graph:
+            if (leaf := internals.leaf_of(node)) is None:
+                old |= (internals.sequence_nr(node) or 0) < self._first_node
+                continue
+            if not self._is_new(leaf):
+                self._note(leaf)
+            if leaf.grad is None:
+                self._fresh_gradients.append(leaf)
+            elif internals.storage_of(leaf.grad) is None:
+                leaf.grad = leaf.grad.clone()
+            else:
+                self.protect(leaf.grad)
+        if old:  # reached through a tensor that has no alias
+            for tensor in self._noted.values():
+                if tensor.retains_grad and tensor.grad is not None:
+                    self.protect(tensor.grad)
+        return old
+
+    def after_backward(self, graph: Any) -> None:
+        while self._fresh_gradients:
+            gradient = self._fresh_gradients.pop().grad
+            if gradient is not None and (memory := self.ledger.memory(gradient)):
+                memory.born = True
+
+    def exported(self, tensor: torch.Tensor, array: Any) -> None:
+        storage = internals.storage_of(tensor)
+        if storage is None or self._is_new(tensor) or id(storage) in self._copies:
+            return
+        if self.arrays.copy_all or self.budget.has_room(storage.nbytes()):
+            self.protect(tensor)
+        else:
+            self.arrays.lock(array)
+
+    def restore(self) -> None:
+        with contextlib.ExitStack() as steps, torch.no_grad():
+            steps.callback(self._restore_versions)
+            steps.callback(self._undo.close)
+            for storage, copy in reversed(self._copies.values()):
+                if storage.nbytes() != len(copy):
+                    storage.resize_(len(copy))
+                if not torch.equal(now := bytes_of(storage), copy):
+                    now.copy_(copy)
+
+    def _restore_versions(self) -> None:
+        for handle, version in reversed(self._versions.values()):
+            if internals.version(handle) != version:
+                moved = id(handle.untyped_storage()) not in self._copies
+                if moved and not ((memory := self.ledger.find(handle)) and memory.writes):
+                    self.damage = f"native code wrote to a {list(handle.shape)} tensor unseen"
+                internals.set_version(handle, version)
+
+    def release(self) -> None:
+        damage = self.damage
+        vars(self).clear()
+        self.damage = damage
+
+
+def _set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if tensor.grad is not gradient:
+        tensor.grad = gradient
+
+
+def _set_leaf(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool) -> None:
+    storage = internals.storage_of(data)
+    if storage is not internals.storage_of(tensor) or (storage is not None and Layout.of(data) != Layout.of(tensor)):
+        tensor.data = data
+    if tensor.requires_grad != requires_grad:
+        tensor.requires_grad = requires_grad
+
+
+def _set_hooks(tensor: torch.Tensor, slot: str, hooks: Any, entries: dict[int, Any]) -> None:
+    now = getattr(tensor, slot, None)
+    if now is not None and now != entries:
+        now.clear()
+        now.update(entries)
+    if now is not hooks:
+        setattr(tensor, slot, hooks)

@@ -1,0 +1,113 @@
+"""Which global names a cell reads, binds and may change, judging by its text."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import dis
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import syntax
+from ..evidence.names import attributes
+from ..source import Role, Unit, role_of
+
+_HARMLESS_METHODS = {
+    *("items", "keys", "values", "get", "format", "join", "state_dict", "index", "count", "copy"),
+    *("parameters", "named_parameters", "buffers", "named_buffers", "modules", "named_modules"),
+}
+_ACTIVE_TENSOR_METHODS = {"backward", "register_hook", "retain_grad", "to", "add", "sort", "type"}
+_ACTIVE_FUNCTIONS = {"backward", "grad", "next", "setattr", "delattr", "exec", "eval"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    reads: frozenset[str]
+    binds: frozenset[str]
+    changes: frozenset[str]
+
+    @property
+    def affects(self) -> frozenset[str]:
+        return self.binds | self.changes
+
+
+def usage_of(unit: Unit, namespace: dict[str, Any]) -> Usage:
+    tree = unit.tree or ast.Module([], [])
+    binds = syntax.bound_by(tree)
+    changes: set[str] = set()
+    called: set[str] = set()
+    for node in syntax.walk_scope(tree):
+        if (target := syntax.written_by(node)) is not None:
+            changes.update(filter(None, [syntax.root_name(target)]))
+        elif isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+            changes.update(filter(None, [syntax.root_name(node)]))
+        elif isinstance(node, ast.Call) and _may_change_things(node, namespace):
+            called.update(syntax.names_in(node))
+    reached = _reached(called, namespace)
+    changes |= called | reached
+    for _ in range(3):  # a write through `part = table[:2]` reaches `table`
+        for node in syntax.walk_scope(tree):
+            if isinstance(node, (ast.Assign, ast.For)):
+                targets, value = (node.targets, node.value) if isinstance(node, ast.Assign) else ([node.target], node.iter)
+                if any(changes.intersection(syntax.bound_by(target)) for target in targets):
+                    changes.update(filter(None, [syntax.root_name(value)]))
+    direct = syntax.reads_before_binding(tree.body)
+    reads = direct | (_reached(direct | called, namespace) - binds)
+    data = {name for name in changes if not is_definition(namespace.get(name, len))}
+    return Usage(frozenset(reads), frozenset(binds), frozenset(data))
+
+
+def is_definition(value: Any) -> bool:
+    kinds = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+    return issubclass(type(value), kinds)
+
+
+def _may_change_things(call: ast.Call, namespace: dict[str, Any]) -> bool:
+    name, root = syntax.callee(call), syntax.root_name(call) or ""
+    if name in _ACTIVE_FUNCTIONS:
+        return True
+    owner = namespace.get(root, getattr(builtins, root, None))
+    if root not in namespace and hasattr(builtins, root):
+        return False
+    if isinstance(owner, types.ModuleType):
+        return role_of(vars(owner).get("__file__") or "<string>") is Role.USER
+    if not isinstance(call.func, ast.Attribute):
+        return True
+    tensor_method = hasattr(torch.Tensor, name) and name not in _ACTIVE_TENSOR_METHODS
+    return not (tensor_method or name in _HARMLESS_METHODS)
+
+
+def _reached(names: set[str], namespace: dict[str, Any]) -> set[str]:
+    """The globals that the functions, classes and objects behind these names use."""
+    found: set[str] = set()
+    pending = [namespace[name] for name in names if name in namespace]
+    seen: dict[int, Any] = {}
+    while pending and len(seen) < 5000:
+        value = pending.pop()
+        if id(value) in seen or issubclass(type(value), (types.ModuleType, torch.Tensor)):
+            continue
+        seen[id(value)] = value
+        if type(value) is types.FunctionType:
+            if value.__globals__ is namespace:
+                used = _globals_of(value.__code__) & namespace.keys()
+                found |= used
+                pending += [namespace[name] for name in used]
+            pending += attributes(value).values()
+        elif issubclass(type(value), type):
+            pending += [m for k in value.__mro__ if k.__module__ == "__main__" for m in vars(k).values()]
+        elif type(value) in (staticmethod, classmethod, types.MethodType):
+            pending.append(value.__func__)
+        elif issubclass(type(value), torch.nn.Module) or type(value).__module__ == "__main__":
+            pending += [type(value), *attributes(value).values()]
+    return found
+
+
+def _globals_of(code: types.CodeType) -> set[str]:
+    names = {i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= _globals_of(constant)
+    return names

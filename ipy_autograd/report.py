@@ -1,0 +1,235 @@
+"""A diagnosis as frozen plain data. Nothing here holds a tensor, a frame or a graph node."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+SCHEMA = 1
+
+Span = tuple[int, int, int, int]
+"""First line, first column, last line, end column: lines as in the editor, columns in characters."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    cell: int | None
+    file: str | None
+    line: int
+    function: str
+    source: str
+    span: Span | None = None
+    library: bool = False
+    loop: tuple[tuple[str, str], ...] = ()
+    """The enclosing loops' variables, with their values at the time."""
+
+    @property
+    def place(self) -> tuple[int | None, str | None, int]:
+        return self.cell, self.file, self.line
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where something happened: frames from outermost to innermost, without plumbing."""
+
+    frames: tuple[Frame, ...]
+    module: str | None = None
+    """The innermost running `nn.Module`, such as "Linear `model.layers.4`"."""
+
+    @property
+    def user_frame(self) -> Frame:
+        """The innermost frame of the user's own code, or the innermost one if none is."""
+        return next((f for f in reversed(self.frames) if not f.library), self.frames[-1])
+
+    @property
+    def iteration(self) -> str:
+        return ", ".join(f"{name}={value}" for f in self.frames for name, value in f.loop)
+
+
+@dataclass(frozen=True)
+class Label:
+    """One event of the story. A finding lists its labels in the order in which they happened."""
+
+    role: str
+    text: str
+    site: Site
+    primary: bool = False
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    version: int | None = None
+    saved_version: int | None = None
+    views: tuple[str, ...] = ()
+    """The ops that lead from the base to the tensor in question."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    role: str
+    title: str
+    subtitle: str = ""
+    label: int | None = None
+    """Index into the finding's labels."""
+    details: tuple[tuple[str, str], ...] = ()
+    group: str = ""
+    """Title of the box around the node."""
+    fold: str = ""
+    """"summary" shows only while folded, "detail" only while unfolded."""
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    text: str = ""
+    broken: bool = False
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...] = ()
+    edges: tuple[Edge, ...] = ()
+
+
+@dataclass(frozen=True)
+class Region:
+    role: str
+    title: str
+    runs: tuple[tuple[int, int], ...]
+    """Half-open ranges of the map's cells."""
+
+
+@dataclass(frozen=True)
+class MemoryMap:
+    """A storage drawn as cells, each of which stands for `scale` elements."""
+
+    name: str
+    cells: int
+    columns: int
+    scale: int
+    regions: tuple[Region, ...]
+    note: str
+
+
+@dataclass(frozen=True)
+class Edit:
+    cell: int | None
+    file: str | None
+    source: str
+    diff: str = ""
+
+
+@dataclass(frozen=True)
+class Fix:
+    title: str
+    grade: str
+    edits: tuple[Edit, ...]
+    note: str = ""
+    """What was checked, or how the maths changes."""
+    rerun: tuple[int, ...] = ()
+    zero_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    headline: str
+    culprit: Site | None = None
+    origin: Site | None = None
+    fixes: tuple[Fix, ...] = ()
+    situation: str = ""
+    why: str = ""
+    advice: str = ""
+    unknown: str = ""
+    """What could not be established, if anything."""
+    notes: tuple[str, ...] = ()
+    labels: tuple[Label, ...] = ()
+    tensors: tuple[TensorFacts, ...] = ()
+    carriers: tuple[str, ...] = ()
+    """Variables and attributes that carry an old graph into new work."""
+    chain: Graph = Graph()
+    backward: Graph = Graph()
+    memory: MemoryMap | None = None
+
+    def site(self, role: str) -> Site | None:
+        return next((label.site for label in self.labels if label.role == role), None)
+
+
+@dataclass(frozen=True)
+class Error:
+    type: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    status: str = "not-needed"
+    reason: str = ""
+    cells: tuple[int, ...] = ()
+    seconds: float = 0.0
+    offer: str = ""
+    """What `%autograd_replay` would do that the automatic replay did not."""
+    restored: bool = True
+
+
+@dataclass(frozen=True)
+class Report:
+    error: Error | None = None
+    replay: Replay = Replay()
+    findings: tuple[Finding, ...] = ()
+    checked: str = ""
+    """For a recorded run: how much was looked at."""
+    notes: tuple[str, ...] = ()
+    """What the recorder did not see."""
+    anomaly_warning: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON data."""
+        return {"schema": SCHEMA, **_dump(self)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Report:
+        """Read what `to_dict` gave. Unknown keys are ignored."""
+        schema = data.get("schema") if isinstance(data, dict) else None
+        if schema != SCHEMA:
+            raise ValueError(f"not an ipy_autograd report of schema {SCHEMA} (found {schema!r})")
+        try:
+            return _load(cls, data)
+        except (TypeError, AttributeError) as problem:
+            raise ValueError(f"malformed ipy_autograd report: {problem}") from problem
+
+    def __str__(self) -> str:
+        from .render.text import to_text
+
+        return to_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report: {'; '.join(f.headline for f in self.findings) or 'no findings'}>"
+
+
+def _dump(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {f.name: _dump(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return [_dump(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _load(hint: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        return _load(typing.get_args(hint)[0], value)
+    if typing.get_origin(hint) is tuple:
+        return tuple(_load(typing.get_args(hint)[0], item) for item in value)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        hints = typing.get_type_hints(hint)
+        return hint(**{k: _load(hints[k], v) for k, v in value.items() if k in hints})
+    return value

@@ -1,0 +1,257 @@
+"""Cells, files and frames: where a piece of code came from, and what counts as noise."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import itertools
+import linecache
+import os
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from . import syntax
+from .patches import loaded
+from .report import Frame, Span
+
+Step = tuple[types.CodeType, int, tuple[tuple[str, Any], ...]]
+"""One frame of a stack, without the frame: code, instruction offset and loop variables."""
+Stack = tuple[Step, ...]
+"""Steps from innermost to outermost."""
+
+_OURS = os.path.dirname(__file__) + os.sep
+_STDLIB = sysconfig.get_paths()["stdlib"] + os.sep
+_KERNEL = ("IPython", "ipykernel", "traitlets", "decorator")
+_PLUMBING_FILES = ("contextlib.py", "runpy.py", "functools.py", "copy.py")
+
+
+class Role(enum.Enum):
+    NOISE = "kernel and torch plumbing, and our own code"
+    LIBRARY = "an installed package, which is shown"
+    USER = "a cell, or a file outside the installed packages"
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def is_torch(filename: str) -> bool:
+    torch_file = loaded("torch:__file__")
+    return bool(torch_file) and filename.startswith(os.path.dirname(torch_file) + os.sep)
+
+
+def role_of(filename: str) -> Role:
+    if is_ours(filename) or is_torch(filename):
+        return Role.NOISE
+    if filename.startswith(("<frozen", "<decorator-gen", "<eval_with_key", "<string>")):
+        return Role.NOISE
+    for marker in ("site-packages", "dist-packages"):
+        if inside := filename.partition(os.sep + marker + os.sep)[2]:
+            package = inside.partition(os.sep)[0].removesuffix(".py")
+            return Role.NOISE if package in _KERNEL else Role.LIBRARY
+    if filename.startswith(_STDLIB):
+        plumbing = filename[len(_STDLIB) :] in _PLUMBING_FILES
+        return Role.NOISE if plumbing else Role.LIBRARY
+    return Role.NOISE if "torchinductor_" in filename else Role.USER
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A cell or a file, with its text as the editor shows it."""
+
+    cell: int | None
+    file: str | None
+    text: str
+    library: bool = False
+
+    @functools.cached_property
+    def python(self) -> str | None:
+        return self.text if self.cell is None else syntax.as_python(self.text)
+
+    @functools.cached_property
+    def tree(self) -> ast.Module | None:
+        try:
+            return None if self.python is None else ast.parse(self.python)
+        except (SyntaxError, ValueError):
+            return None
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def line(self, number: int) -> str:
+        return self._lines[number - 1].rstrip("\r") if 0 < number <= len(self._lines) else ""
+
+    def column(self, line: int, offset: int) -> int:
+        """Python counts columns in UTF-8 bytes; we count characters."""
+        return len(self.line(line).encode()[:offset].decode(errors="ignore"))
+
+    def span_of(self, node: Any) -> Span:
+        start, end = node.lineno, node.end_lineno
+        return start, self.column(start, node.col_offset), end, self.column(end, node.end_col_offset)
+
+    def node_at(self, frame: Frame) -> ast.AST | None:
+        """The expression or statement that a frame was running."""
+        path = syntax.path_to(self.tree, frame.line) if self.tree else []
+        if not path or frame.span is None:
+            return path[-1] if path else None
+        best: ast.AST = path[-1]
+        for node in ast.walk(path[-1]):  # breadth first, so the last match is the innermost
+            if isinstance(node, (ast.expr, ast.stmt)):
+                span = self.span_of(node)
+                if span[2:] == frame.span[2:] and span[:2] <= frame.span[:2]:
+                    best = node
+        return best
+
+
+CellFinder = Callable[[types.CodeType], "tuple[Unit, int] | None"]
+
+
+class Sources:
+    """Finds the unit behind a code object, and the shift from its line numbers to the editor's."""
+
+    _serial = itertools.count()
+
+    def __init__(self, find_cell: CellFinder = lambda code: None) -> None:
+        self._find_cell = find_cell
+        self._virtual: dict[str, Unit] = {}
+        self._located: dict[int, tuple[types.CodeType, Unit, int]] = {}
+        self._files: dict[str, Unit] = {}
+        self._units: dict[tuple[int | None, str | None, int, str], Unit] = {}
+
+    def filename_for(self, unit: Unit) -> str:
+        """A name under which to compile a unit, so that its frames lead back to exactly it."""
+        if unit.file is not None and self._file(unit.file) == unit:
+            return unit.file
+        name = f"<replay-{next(self._serial)}>"
+        self._virtual[name] = unit
+        lines = (unit.python or "").splitlines(keepends=True)
+        linecache.cache[name] = (len(unit.text), None, lines, name)
+        return name
+
+    def close(self) -> None:
+        for name in self._virtual:
+            linecache.cache.pop(name, None)
+
+    def locate(self, code: types.CodeType) -> tuple[Unit, int]:
+        if id(code) not in self._located:
+            unit = self._virtual.get(code.co_filename)
+            found = (unit, 0) if unit else self._find_cell(code)
+            self._located[id(code)] = code, *(found or (self._file(code.co_filename), 0))
+        return self._located[id(code)][1:]
+
+    def _file(self, name: str) -> Unit:
+        if name not in self._files:
+            text = "".join(linecache.getlines(name))
+            self._files[name] = Unit(None, name, text, role_of(name) is not Role.USER)
+        return self._files[name]
+
+    def unit_of(self, frame: Frame) -> Unit:
+        """The unit that a frame made by `frames` came from."""
+        return self._units[(*frame.place, frame.source)]
+
+    def node_at(self, frame: Frame) -> ast.AST | None:
+        return self.unit_of(frame).node_at(frame)
+
+    def line_of(self, code: types.CodeType, lasti: int) -> int:
+        lines = (line for start, end, line in code.co_lines() if start <= lasti < end)
+        return (next(lines, None) or code.co_firstlineno) + self.locate(code)[1]
+
+    def loop_names(self, code: types.CodeType, lasti: int) -> tuple[str, ...]:
+        """The variables of the loops around an instruction, outermost first."""
+        unit = self.locate(code)[0]
+        if unit.library or unit.tree is None:
+            return ()
+        line = self.line_of(code, lasti)
+        path = syntax.path_in_scope(unit.tree, line)[1]
+        loops = [s for s in path if isinstance(s, ast.For) and line >= s.body[0].lineno]
+        return tuple(n for loop in loops for n in syntax.names_in(loop.target) if n != "_")
+
+    def frame_at(self, unit: Unit, node: ast.AST, function: str) -> Frame:
+        """A frame that points at a piece of syntax."""
+        span = unit.span_of(node)
+        return self._frame(unit, span[0], function, span, ())
+
+    def frames(self, stack: Stack) -> tuple[Frame, ...]:
+        frames = []
+        for code, lasti, loop in reversed(stack):
+            unit, shift = self.locate(code)
+            line = self.line_of(code, lasti)
+            source = unit.line(line).lstrip()
+            if unit.text and not source.startswith("%%") and (line > 0):
+                plain = not source.startswith(("%", "!")) or code.co_filename in self._virtual
+                span = _span(code, lasti, unit, shift) if plain else None
+                name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+                values = tuple((n, repr(v)) for n, v in loop)
+                frames.append(self._frame(unit, line, name, span, values))
+        return tuple(frames)
+
+    def _frame(self, unit: Unit, line: int, name: str, span: Span | None, loop: Any) -> Frame:
+        name = "<module>" if name.startswith("<cell line") else name
+        frame = Frame(unit.cell, unit.file, line, name, unit.line(line), span, unit.library, loop)
+        self._units[(*frame.place, frame.source)] = unit
+        return frame
+
+    def stack_of(self, traceback: types.TracebackType | None) -> Stack:
+        steps = []
+        for entry in entries(traceback):
+            code = entry.tb_frame.f_code
+            if role_of(code.co_filename) is not Role.NOISE:
+                names = self.loop_names(code, entry.tb_lasti)
+                loop = loop_values(names, entry.tb_frame.f_locals) if names else ()
+                steps.append((code, entry.tb_lasti, loop))
+        return tuple(reversed(steps))
+
+
+def entries(traceback: types.TracebackType | None) -> Iterator[types.TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def pruned(traceback: types.TracebackType | None) -> tuple[types.TracebackType | None, int]:
+    """A new traceback without the noise, and how many frames that hid."""
+    short, hidden = None, 0
+    for entry in reversed(list(entries(traceback))):
+        if role_of(entry.tb_frame.f_code.co_filename) is Role.NOISE:
+            hidden += not is_ours(entry.tb_frame.f_code.co_filename)
+        else:
+            short = types.TracebackType(short, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return short, hidden
+
+
+def loop_values(names: tuple[str, ...], variables: Any) -> tuple[tuple[str, Any], ...]:
+    """Those of a loop's variables that tell one iteration from another at a glance."""
+    found = []
+    for name in names:
+        value = variables.get(name)
+        if type(value) in (int, float) or (type(value) is str and len(value) < 24):
+            found.append((name, value))
+    return tuple(found)
+
+
+def _span(code: types.CodeType, lasti: int, unit: Unit, shift: int) -> Span | None:
+    if hasattr(code, "co_positions"):
+        position = next(itertools.islice(code.co_positions(), lasti // 2, None), (None,))
+        if None in position:
+            return None
+        first, last, start, end = position
+    elif node := _executing_node(code, lasti):
+        first, last, start, end = node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+    else:
+        return None
+    first, last = first + shift, last + shift
+    return first, unit.column(first, start), last, unit.column(last, end)
+
+
+def _executing_node(code: types.CodeType, lasti: int) -> Any:
+    """Python 3.10 keeps no columns, so `executing` works the expression out from the bytecode."""
+    import executing
+
+    line = next((line for start, end, line in code.co_lines() if start <= lasti < end), None)
+    frame: Any = types.SimpleNamespace(f_code=code, f_lasti=lasti, f_lineno=line, f_globals={})
+    return executing.Source.executing(frame).node if line else None

@@ -1,0 +1,183 @@
+"""Questions about Python syntax trees that several steps ask."""
+
+from __future__ import annotations
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator
+
+MAGIC_CALL = "_ipy_autograd_magic"
+TIME_MASK = "if 1: "  # as long as "%time ", so columns stay put
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_PLAIN_CELL_MAGIC = re.compile(r"\s*%%(autograd_check|time|capture|prun)\b")
+_LINE_MAGIC = re.compile(r"(\s*(?:[\w., ]+=\s*)?)([%!?].*|(?:pip|conda) .*|[\w.]+\?+)$")
+
+
+def as_python(cell: str) -> str | None:
+    """A cell as plain Python, line for line, or None if it is not Python.
+
+    Magics that only wrap the code vanish. Other magics and shell commands become calls of
+    `MAGIC_CALL` with their text.
+    """
+    if cell.lstrip("\n")[:1] in (" ", "\t"):
+        cell = textwrap.dedent(cell)
+    lines = cell.split("\n")
+    for index, line in enumerate(lines):
+        if _PLAIN_CELL_MAGIC.match(line):
+            lines[index] = "#" + line
+        elif line.lstrip().startswith("%%"):
+            return None
+        elif line.strip():
+            break
+    for _ in range(len(lines) + 1):
+        try:
+            ast.parse("\n".join(lines))
+            return "\n".join(lines)
+        except ValueError:
+            return None
+        except SyntaxError as problem:
+            index = min(problem.lineno or 1, len(lines)) - 1
+            if not (magic := _LINE_MAGIC.match(lines[index])):
+                return None
+            if magic[2].startswith("%time "):
+                lines[index] = magic[1] + (TIME_MASK if "=" not in magic[1] else " " * 6)
+                lines[index] += magic[2][6:]
+            else:
+                lines[index] = f"{magic[1]}{MAGIC_CALL}({magic[2]!r})"
+    return None
+
+
+def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    """The statement lists directly inside a statement."""
+    for name in ("body", "orelse", "finalbody"):
+        if isinstance(block := getattr(node, name, None), list) and block:
+            yield block
+    for part in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield part.body
+
+
+def covers(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", 0) or 0)
+
+
+def path_to(tree: ast.AST, line: int) -> list[ast.stmt]:
+    """The statements that contain a line, from outermost to innermost."""
+    for block in blocks(tree):
+        for statement in block:
+            if covers(statement, line):
+                return [statement, *path_to(statement, line)]
+    return []
+
+
+def path_in_scope(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.stmt]]:
+    """The function or module that runs a line, and the statements within it around the line."""
+    scope, path = tree, path_to(tree, line)
+    for index in reversed(range(len(path))):
+        if isinstance(path[index], SCOPES):
+            return path[index], path[index + 1 :]
+    return scope, path
+
+
+def walk_scope(scope: ast.AST) -> Iterator[ast.AST]:
+    """Every node of a scope, without entering the functions and classes that it defines."""
+    pending = list(ast.iter_child_nodes(scope))
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, (*SCOPES, ast.ClassDef)):
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def names_in(node: ast.AST, context: type = ast.expr_context) -> list[str]:
+    found = (n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context))
+    return list(dict.fromkeys(found))
+
+
+def root_name(node: ast.AST | None) -> str | None:
+    """`a` for `a.b[0].c()`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call, ast.Starred)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def callee(node: ast.AST | None) -> str:
+    """`c` for `a.b.c()` and for `c()`."""
+    func = node.func if isinstance(node, ast.Call) else None
+    return func.attr if isinstance(func, ast.Attribute) else getattr(func, "id", "")
+
+
+def is_inplace_name(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def written_by(node: ast.AST | None) -> ast.expr | None:
+    """The expression that a node writes to in place, judging by its syntax alone."""
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if isinstance(node, ast.Assign):
+        return written_by(node.targets[0])
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return node
+    if not isinstance(node, ast.Call):
+        return None
+    keywords = {keyword.arg: keyword.value for keyword in node.keywords}
+    if "out" in keywords:
+        return keywords["out"]
+    if "inplace" in keywords and node.args:
+        return node.args[0]
+    if isinstance(node.func, ast.Attribute) and is_inplace_name(node.func.attr):
+        if root_name(node.func) in ("torch", "F", "nn", "init") and node.args:
+            return node.args[0]
+        return written_by(node.func.value) or node.func.value
+    return None
+
+
+def reads_before_binding(statements: list[ast.stmt]) -> set[str]:
+    """Names whose earlier value the statements may use."""
+    reads: set[str] = set()
+
+    def use(node: ast.AST, bound: set[str]) -> None:
+        inner = {a.arg for a in ast.walk(node) if isinstance(a, ast.arg)}
+        for part in ast.walk(node):
+            if isinstance(part, ast.comprehension):
+                inner.update(names_in(part.target))
+        reads.update(set(names_in(node, ast.Load)) - inner - bound)
+
+    def run(block: list[ast.stmt], bound: set[str]) -> set[str]:
+        for statement in block:
+            if isinstance(statement, (*SCOPES, ast.ClassDef)):
+                for part in (*statement.decorator_list, *getattr(statement, "bases", ())):  # type: ignore[union-attr]
+                    use(part, bound)
+                bound |= bound_by(statement)
+                continue
+            inner = list(blocks(statement))
+            head = [c for c in ast.iter_child_nodes(statement) if not isinstance(c, ast.stmt)]
+            for part in head:
+                use(part, bound)
+            if isinstance(statement, ast.AugAssign):
+                reads.update(set(names_in(statement.target)) - bound)
+            bound |= {name for part in head for name in bound_by(part)}
+            after = [run(block, set(bound)) for block in inner]
+            if isinstance(statement, ast.If):
+                bound |= set.intersection(*after) if statement.orelse else set()
+            elif after:
+                bound |= after[0]
+        return bound
+
+    run(statements, set())
+    return reads
+
+
+def bound_by(node: ast.AST) -> set[str]:
+    """The names that a node binds in its own scope."""
+    if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {(node.asname or node.name).partition(".")[0]}
+    if isinstance(node, ast.Name):
+        return set() if isinstance(node.ctx, ast.Load) else {node.id}
+    if isinstance(node, (ast.Lambda, ast.comprehension)):
+        return set()
+    return {name for child in ast.iter_child_nodes(node) for name in bound_by(child)}
