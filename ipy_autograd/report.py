@@ -155,7 +155,7 @@ class Finding:
     labels: tuple[Label, ...] = ()
     tensors: tuple[TensorFacts, ...] = ()
     carriers: tuple[str, ...] = ()
-    """Variables and attributes that carry an old graph into new work."""
+    """Variables and attributes that carry an old graph into new work. "[:]" ends a sequence."""
     chain: Graph = Graph()
     backward: Graph = Graph()
     memory: MemoryMap | None = None

@@ -10,7 +10,7 @@ from ..evidence.moments import Moment
 from ..evidence.scene import Scene
 from ..report import Finding, Site
 from . import loops, pictures
-from .story import Story, op_words, quoted
+from .story import Story, op_words
 
 KIND = "backward-twice"
 _EXPLANATIONS = {
@@ -62,10 +62,10 @@ def explain(scene: Scene) -> list[Finding]:
     first = story.event("freed", "freed", "this backward frees them", culprit, primary=True)
     second = story.event("needed", "backward", "needed again here" + loops.later(culprit, needed), needed)
     story.link(built, first)
-    carrier = story.node("tensor", ", ".join(carriers), "carries the old graph") if carriers else None
+    carrier = story.node("tensor", ", ".join(carriers).replace("[:]", ""), "carries the old graph") if carriers else None
     story.sequence(built, carrier, second)
     story.link(first, second, "values are gone", broken=True)
-    words = {"carriers": " and ".join(map(quoted, carriers))}
+    words = {"carriers": loops.listed(carriers)}
     headline, why, advice = (text.format(**words) for text in _EXPLANATIONS[situation])
     return [
         story.finish(

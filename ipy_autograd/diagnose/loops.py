@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any
 
 from .. import syntax
@@ -63,8 +64,12 @@ def carriers(scene: Scene, node: Any, origin: Site | None, first: Site | None) -
         else:
             plausible = path in rebound or (path in kept and start in scene.graph)
         if plausible and node in graphs.walk([start], _MAX_WALK):
-            found[path] = None
+            found[path + "[:]" * bool(re.fullmatch(r"\[\d+\]", name.path[len(path) :]))] = None
     return tuple(found)
+
+
+def listed(carriers: tuple[str, ...]) -> str:
+    return " and ".join(f"`{carrier.removesuffix('[:]')}`" for carrier in carriers)
 
 
 def _carried_variables(scene: Scene, first: Site | None) -> tuple[set[str], set[str]]:

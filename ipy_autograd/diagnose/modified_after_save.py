@@ -223,7 +223,7 @@ def _finding(scene: Scene, group: list[Stale]) -> Finding:
         "name": quoted(facts.name, "the tensor"),
         "op": f"`{op}`",
         "write": stale.write and stale.write.moment.op,
-        "carriers": " and ".join(map(quoted, carriers)),
+        "carriers": loops.listed(carriers),
     }
     why, advice = (text.format(**words) for text in _EXPLANATIONS[situation])
 

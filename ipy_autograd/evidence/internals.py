@@ -79,6 +79,13 @@ def storage_of(tensor: torch.Tensor) -> Any:
         return None
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether ordinary ops work on it. Unlike `storage_of`, this leaves no mark on a gradient:
+    once its storage has a Python object, the engine no longer adds to it in place."""
+    special = tensor._python_dispatch or tensor.is_nested or tensor.is_meta
+    return not special and tensor.layout == torch.strided and _C._has_storage(tensor)
+
+
 def identity(tensor_or_storage: Any) -> int:
     return tensor_or_storage._cdata
 
@@ -215,6 +222,9 @@ class Saved:
     """What reading it raises: it is stale, or it was freed."""
 
 
+_NEEDS_NODE = Message("", "", "a node's own output can be unpacked only through the node")
+
+
 @functools.cache
 def _slots(node_type: Any) -> tuple[str, ...]:
     return tuple(name[11:] for name in dir(node_type) if name.startswith("_raw_saved_"))
@@ -231,15 +241,27 @@ def saved_by(node: Node, hooks_possible: bool = True) -> Iterator[Saved]:
             yield Saved(slot, None, classify(error))
             continue
         several = isinstance(raw, (tuple, list))
-        if SEES_SAVED:
-            yield from (read_saved(one, slot) for one in (raw if several else [raw]) if one)
+        kept = [read_saved(one, slot) for one in (raw if several else [raw]) if one] if SEES_SAVED else []
+        if SEES_SAVED and all(one.problem is not _NEEDS_NODE for one in kept):
+            yield from kept
             continue
         try:
             found = getattr(node, "saved_tensors" if custom_function(node) else "_saved_" + slot)
+            problem = None
         except RuntimeError as error:
-            yield Saved(slot, None, classify(error))
+            found, problem = None, classify(error)
+        for one in kept:
+            if one.problem is _NEEDS_NODE:
+                one.problem = problem if _is_about(problem, one.tensor) else None
+        if SEES_SAVED:
+            yield from kept
         else:
-            yield from (Saved(slot, one, None) for one in (found if several else [found]))
+            yield from (Saved(slot, one, problem) for one in (found if several and found else [found]))
+
+
+def _is_about(problem: Message | None, tensor: Any) -> bool:
+    versions = problem and problem.versions
+    return bool(versions) and (versions[1], problem.shape) == (version(tensor), tuple(tensor.shape))  # type: ignore[index,union-attr]
 
 
 def is_saved_tensor(value: Any) -> bool:
@@ -253,8 +275,8 @@ def read_saved(raw: Any, slot: str) -> Saved:
     try:
         if tensor is not None:
             raw.unpack()
-    except RuntimeError as error:  # outputs cannot be unpacked alone, but the version check is first
-        return Saved(slot, tensor, classify(error))
+    except RuntimeError as error:
+        return Saved(slot, tensor, classify(error) or _NEEDS_NODE)
     return Saved(slot, tensor, None)
 
 

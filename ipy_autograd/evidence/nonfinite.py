@@ -51,7 +51,7 @@ class BadGradient:
 
 
 def is_finite(tensor: Any) -> bool:
-    if tensor is None or not tensor.is_floating_point() or internals.storage_of(tensor) is None:
+    if tensor is None or not tensor.is_floating_point() or not internals.is_dense(tensor):
         return True
     tensor = tensor.detach()
     if tensor.element_size() == 1:

@@ -152,7 +152,7 @@ class Recorder(TorchFunctionMode):
             if threading.get_ident() != self.thread and not internals.in_backward():
                 self.unseen["Writes made by other threads were not seen."] = None
         elif (moment := current[1]) is None:
-            moment = current[1] = self.timeline.now(sys._getframe(3).f_back, current[0])
+            moment = current[1] = self.timeline.now(sys._getframe(3), current[0])
         if self.hooks.entered:
             moment.hooked = True
         self.timeline.adopt(moment)

@@ -1,2 +1,76 @@
-def Bench(*a): pass
-def attach(report, bench): return report.findings
+"""Candidate edits for a finding, and their trial. A rule is a function that yields candidates."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from ..report import Finding, Report
+from . import copies, modes, order, paths, writes
+from .editing import Candidate, Desk
+from .trial import Bench, Trials
+
+__all__ = ["Bench", "attach"]
+
+_REORDERING = (order.forward_into_loop, order.detach_carried_state)
+_OVERWRITE = (
+    writes.out_of_place,
+    writes.inplace_false,
+    copies.copy_the_array,
+    copies.clone_what_is_saved,
+    copies.clone_the_argument,
+    order.forward_after_write,
+    copies.copy_the_weights,
+    order.write_after_backward,
+)
+_RULES = {
+    "modified-after-save": _OVERWRITE,
+    "silent-write": _OVERWRITE,
+    "forbidden-view-write": (
+        writes.inplace_false,
+        copies.clone_the_view,
+        modes.view_with_grad_mode,
+        copies.single_views,
+        writes.out_of_place,
+        order.view_after_write,
+        copies.clone_the_argument,
+        order.write_after_backward,
+    ),
+    "leaf-write": (
+        writes.under_no_grad,
+        writes.inplace_false,
+        copies.clone_the_view,
+        writes.out_of_place,
+        copies.clone_the_argument,
+    ),
+    "memory-overlap": (writes.clone_what_is_read, copies.clone_the_view),
+    "inference-tensor": (modes.no_grad_for_inference_mode,),
+    "backward-twice": (order.retain_the_graph,),
+    "no-grad-path": (paths.keep_the_path, modes.grad_mode_on),
+    "unused-input": (paths.keep_the_path, modes.grad_mode_on),
+    "nan-gradient": (paths.clamp_the_input,),
+    "bad-custom-backward": (paths.pad_the_return,),
+    "api-misuse": (paths.use_the_api,),
+}
+
+
+def propose(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    # A graph that outlives its iteration is the fault itself. Copies would only keep it going.
+    outlived = finding.situation in ("graph-outside-loop", "carried-state")
+    seen = set()
+    for rule in _REORDERING if outlived else _RULES.get(finding.kind, ()):
+        for candidate in rule(finding, desk):
+            valid = all(new.tree is not None and new != old for old, new in candidate.units)
+            if valid and candidate.units not in seen:
+                seen.add(candidate.units)
+                yield candidate
+
+
+def attach(report: Report, bench: Bench) -> tuple[Finding, ...]:
+    """The report's findings, each with its fixes."""
+    found = []
+    for finding in report.findings:
+        others = tuple(other for other in report.findings if other is not finding)
+        fixes = Trials(finding, others, bench, propose).fixes() if finding.culprit else ()
+        found.append(dataclasses.replace(finding, fixes=fixes))
+    return tuple(found)

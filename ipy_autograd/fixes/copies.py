@@ -1,0 +1,160 @@
+"""Fixes that give one side its own tensor: what is saved, what is handed over, what is viewed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import libcst as cst
+
+from ..report import Finding, Site
+from .editing import Candidate, Desk, Document, expression, keyword, method_name, without_argument
+
+_TENSOR_LIKE = (cst.Name, cst.Attribute, cst.Subscript, cst.Call)
+_NOT_TENSORS = ("torch", "F", "nn", "np", "self", "True", "False", "None", "ctx")
+_SEPARATE = "the copy no longer shares its memory, so the write stays in it"
+
+
+def _cloned(document: Document, node: Any) -> dict[Any, Any]:
+    return {node: expression(f"{document.operand(node)}.clone()")}
+
+
+def _operands(document: Document, node: Any) -> list[Any]:
+    if isinstance(node, cst.Call):
+        found = [argument.value for argument in node.args if not argument.star]
+        found += [node.func.value] if isinstance(node.func, cst.Attribute) else []
+    elif isinstance(node, cst.BinaryOperation):
+        found = [node.left, node.right]
+    elif isinstance(node, cst.Subscript):
+        found = [getattr(element.slice, "value", None) for element in node.slice]
+    else:
+        found = [getattr(node, "value", None)]
+    return [
+        part
+        for part in found
+        if isinstance(part, _TENSOR_LIKE) and document.code(part) not in _NOT_TENSORS
+    ]
+
+
+def _users_node(site: Site | None, desk: Desk) -> tuple[Any, Any]:
+    document, node = desk.open(site.user_frame) if site else (None, None)
+    if isinstance(node, cst.SimpleStatementLine):  # Python 3.10 may know only the line
+        node = getattr(node.body[0], "value", None)
+    return (document, node) if node is not None else (None, None)
+
+
+def clone_what_is_saved(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, node = _users_node(finding.origin, desk)
+    if document is None:
+        return
+    names = {part for facts in finding.tensors for part in facts.name.split(".")[-1:]}
+    operands = sorted(_operands(document, node), key=lambda n: not any(x in document.code(n) for x in names))
+    result = [node] if isinstance(node, cst.BaseExpression) else []
+    is_result = finding.situation in ("result", "alias")
+    ordered = [*result, *operands] if is_result else [*operands, *result]
+    for part in ordered[:4]:
+        shown = "the result" if part is node else f"`{document.code(part)}`"
+        title = f"clone {shown}, so that backward keeps what it saved"
+        yield document.candidate(title, _cloned(document, part), redirects=part is node and not is_result)
+
+
+def copy_the_weights(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """Run the module on copies of its weights, which the update then leaves alone."""
+    if finding.situation not in ("step-between", "fused", "data", "alias"):
+        return
+    document, node = _users_node(finding.origin, desk)
+    if isinstance(node, cst.Call) and not any(a.keyword or a.star for a in node.args):
+        module = document.code(node.func)
+        copies = f"{{n: p.clone() for n, p in {module}.named_parameters()}}"
+        arguments = ", ".join(document.code(argument.value) for argument in node.args)
+        call = f"torch.func.functional_call({module}, {copies}, ({arguments},))"
+        yield document.candidate(f"run `{module}` on copies of its weights", {node: expression(call)})
+
+
+def clone_the_argument(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """Where something that we call writes to its input, hand it a copy."""
+    site = finding.culprit
+    inside = site is not None and (site.frames[-1].library or site.module is not None)
+    document, node = _users_node(site, desk) if inside else (None, None)
+    if isinstance(node, cst.Call) and not method_name(node).endswith("_"):
+        for part in [a.value for a in node.args if isinstance(a.value, _TENSOR_LIKE)][:3]:
+            title = f"hand over a clone of `{document.code(part)}`"
+            more = {"maths": _SEPARATE, "redirects": True, "open_intent": True}
+            yield document.candidate(title, _cloned(document, part), **more)
+
+
+def clone_the_view(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """A custom Function's output, a self-overlapping view, or a leaf that is only a start value."""
+    site = finding.origin
+    if site is None or finding.situation in ("update", "operands") and finding.kind != "memory-overlap":
+        return
+    if finding.situation in ("multi-output", "no-grad", "inference", "broadcast", "update"):
+        return  # a write to these is meant to reach their base
+    if finding.situation == "operands" and not any("unfold" in x.text or "expand" in x.text for x in finding.labels):
+        return
+    for frame in dict.fromkeys((site.frames[-1], site.user_frame)):
+        document, node = desk.open(frame)
+        if not isinstance(node, cst.Call):
+            continue
+        more: dict[str, Any] = {"maths": _SEPARATE, "redirects": True, "open_intent": True}
+        if finding.kind == "leaf-write" and (flag := keyword(node, "requires_grad")):
+            changes = {node: without_argument(node, flag)}
+            yield document.candidate("drop `requires_grad=True`", changes, maths="it gets no `.grad`")
+        if not isinstance(document.parent(node), cst.Expr):
+            yield document.candidate(f"clone the result of `{method_name(node)}`", _cloned(document, node), **more)
+
+
+def copy_the_array(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    if finding.situation == "numpy":
+        for document in desk.mentioning("from_numpy", finding.culprit.frames if finding.culprit else ()):
+            for call in document.nodes(cst.Call):
+                if method_name(call) == "from_numpy" and call.args:
+                    array = call.args[0].value
+                    changes = {array: expression(f"{document.operand(array)}.copy()")}
+                    yield document.candidate(f"copy `{document.code(array)}` first", changes)
+
+
+def single_views(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """Slices, which may be written, instead of `chunk`, `split`, `unbind` or iteration."""
+    if finding.situation != "multi-output" or finding.origin is None:
+        return
+    document, node = desk.open(finding.origin.frames[-1])
+    if isinstance(node, cst.Call) and (code := _sliced(document, node)):
+        title = f"take slices instead of using `{method_name(node)}`"
+        yield document.candidate(title, {node: expression(code)})
+        return
+    iterated = node.iter if isinstance(node, cst.For) else node
+    if isinstance(node, cst.SimpleStatementLine) or isinstance(node, cst.Tuple):
+        iterated = getattr(document.statement(node).body[0], "value", None)
+    wrapper = method_name(iterated) in ("zip", "enumerate", "list", "reversed")
+    for part in [a.value for a in iterated.args] if wrapper else [iterated]:
+        if isinstance(part, (cst.Name, cst.Attribute)):
+            name = document.code(part)
+            rows = expression(f"[{name}[i] for i in range(len({name}))]")
+            yield document.candidate(f"index the rows of `{name}` instead of iterating", {part: rows})
+
+
+def _sliced(document: Document, call: Any) -> str | None:
+    name = method_name(call)
+    if name not in ("chunk", "split", "unbind") or not isinstance(call.func, cst.Attribute):
+        return None
+    values = [call.func.value, *(a.value for a in call.args if not a.keyword)]
+    values = values[1:] if document.code(values[0]) == "torch" else values
+    positional = [document.code(value) for value in values[1:]]
+    named = {a.keyword.value: document.code(a.value) for a in call.args if a.keyword}
+    dim = named.pop("dim", None) or (positional.pop() if len(positional) > (name != "unbind") else "0")
+    size = next(iter((*positional, *named.values())), "")
+    x = document.operand(values[0])
+    if name == "unbind":
+        once = isinstance(values[0], (cst.Name, cst.Attribute))
+        template = f"[{{0}}.select({dim}, i) for {{1}}i in range({{0}}.size({dim}))]"
+        return template.format(x, "") if once else template.format("t", f"t in [{x}] for ")
+    if name == "chunk":
+        return f"{x}.tensor_split({size}, {dim})"
+    if size.startswith(("[", "(")):
+        parts = [part.strip() for part in size[1:-1].split(",") if part.strip()]
+        bounds = (" + ".join(parts[:end]) for end in range(1, len(parts)))
+        return f"{x}.tensor_split([{', '.join(bounds)}], {dim})"
+    if not isinstance(values[0], (cst.Name, cst.Attribute)):
+        return None
+    return f"{x}.tensor_split(list(range({size}, {x}.size({dim}), {size})), {dim})"

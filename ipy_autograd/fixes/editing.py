@@ -1,0 +1,215 @@
+"""Edits to a cell or a file that keep its formatting and comments."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import libcst as cst
+from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
+
+from .. import syntax
+from ..report import Edit, Frame, Span
+from ..source import Sources, Unit
+
+Changes = Mapping[cst.CSTNode, Any]
+"""For each node to change: its replacement, a list of statements, or a function of the node as
+its own children's changes have left it."""
+_ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.BaseNumber, cst.List, cst.BaseString)
+_MASKED_MAGIC = re.compile(rf"{syntax.MAGIC_CALL}\((['\"].*['\"])\)")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    title: str
+    units: tuple[tuple[Unit, Unit], ...]
+    """Each unit that it changes, before and after."""
+    maths: str = ""
+    """How it is expected to change the maths, if it does."""
+    redirects: bool = False
+    """It sends a write to another tensor, so it must be shown not to lose the write."""
+    open_intent: bool = False
+    """Whether the write was meant to reach the old tensor is the author's to say."""
+
+    def then(self, other: Candidate) -> Candidate:
+        units = dict(self.units)
+        for before, after in other.units:
+            first = next((old for old, new in units.items() if new == before), before)
+            units[first] = after
+        title = self.title if other.title in self.title else f"{self.title}; {other.title}"
+        return Candidate(
+            title,
+            tuple(units.items()),
+            self.maths or other.maths,
+            self.redirects or other.redirects,
+            all(c.open_intent for c in (self, other) if c.redirects),
+        )
+
+    def edits(self) -> tuple[Edit, ...]:
+        ordered = sorted(self.units, key=lambda pair: pair[0].cell or 0)
+        return tuple(Edit(old.cell, old.file, new.text, _diff(old, new)) for old, new in ordered)
+
+
+def _diff(old: Unit, new: Unit) -> str:
+    lines = difflib.unified_diff(old.text.splitlines(), new.text.splitlines(), lineterm="", n=1)
+    where = f"cell {old.cell}" if old.file is None else old.file
+    return "\n".join(f"{line} {where}" if line[:2] == "@@" else line for line in list(lines)[2:])
+
+
+class _Apply(cst.CSTTransformer):
+    def __init__(self, changes: Changes) -> None:
+        self.changes = changes
+
+    def on_leave(self, original: Any, updated: Any) -> Any:
+        change = self.changes.get(original, updated)
+        change = change(updated) if callable(change) else change
+        return cst.FlattenSentinel(change) if isinstance(change, list) else change
+
+
+class Document:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        wrapper = MetadataWrapper(cst.parse_module(unit.python or ""), unsafe_skip_copy=True)
+        self.module = wrapper.module
+        self._positions = wrapper.resolve(PositionProvider)
+        self._parents = wrapper.resolve(ParentNodeProvider)
+
+    def span(self, node: cst.CSTNode) -> Span:
+        found = self._positions[node]
+        return found.start.line, found.start.column, found.end.line, found.end.column
+
+    def parent(self, node: cst.CSTNode) -> Any:
+        return self._parents.get(node)
+
+    def ancestors(self, node: cst.CSTNode) -> Iterator[Any]:
+        while (node := self.parent(node)) is not None:
+            yield node
+
+    def nodes(self, kind: Any, within: cst.CSTNode | None = None) -> list[Any]:
+        """In the order of the source."""
+        found = [node for node in self._positions if isinstance(node, kind)]
+        inside = [n for n in found if within in (None, n) or within in self.ancestors(n)]
+        return sorted(inside, key=self.span)
+
+    def at(self, frame: Frame) -> Any:
+        """The expression or small statement that a frame was running."""
+        node = self.unit.node_at(frame)
+        if node is None:
+            return None
+        wanted = self.unit.span_of(node)
+        kinds = (cst.BaseExpression, cst.BaseSmallStatement, cst.BaseCompoundStatement)
+        exact = [n for n in self.nodes(kinds) if self.span(n) == wanted and not isinstance(n, cst.Expr)]
+        return exact[0] if exact else self.statement_at(frame.line)
+
+    def statement_at(self, line: int) -> Any:
+        found = self.nodes(cst.BaseStatement)
+        return next((n for n in reversed(found) if self.span(n)[0] <= line <= self.span(n)[2]), None)
+
+    def statement(self, node: cst.CSTNode) -> Any:
+        """The whole line, or compound statement, that holds a node."""
+        return next(n for n in (node, *self.ancestors(node)) if isinstance(n, cst.BaseStatement))
+
+    def enclosing(self, node: cst.CSTNode, kind: Any) -> Any:
+        """The innermost statement of a kind around a node, within its function."""
+        for outer in self.ancestors(node):
+            if isinstance(outer, kind):
+                return outer
+            if isinstance(outer, cst.FunctionDef):
+                break
+        return None
+
+    def code(self, node: cst.CSTNode) -> str:
+        return self.module.code_for_node(node).strip()
+
+    def operand(self, node: Any) -> str:
+        """An expression's code, fit to have a method called on it."""
+        return self.code(node) if isinstance(node, _ATOMS) or node.lpar else f"({self.code(node)})"
+
+    def parse(self, code: str) -> Any:
+        return cst.parse_statement(code, self.module.config_for_parsing)
+
+    def changed(self, changes: Changes) -> tuple[Unit, Unit]:
+        text = self.module.visit(_Apply(changes)).code
+        if self.unit.cell is not None:
+            text = _unmasked(text, self.unit.text)
+        return self.unit, Unit(self.unit.cell, self.unit.file, text, self.unit.library)
+
+    def candidate(self, title: str, changes: Changes, **more: Any) -> Candidate:
+        return Candidate(title, (self.changed(changes),), **more)
+
+
+def _unmasked(text: str, original: str) -> str:
+    """Put back the magics that `syntax.as_python` turned into Python."""
+    text = _MASKED_MAGIC.sub(lambda found: ast.literal_eval(found[1]), text)
+    text = re.sub(r"(?m)^#(\s*%%(?:autograd_check|time|capture|prun)\b)", r"\1", text)
+    if re.search(r"(?m)^\s*%time ", original):
+        text = re.sub(rf"(?m)^(\s*){syntax.TIME_MASK}(?=\S)", r"\1%time ", text)
+    return text
+
+
+class Desk:
+    """The documents that a finding's fixes may edit."""
+
+    def __init__(self, sources: Sources, cells: Sequence[Unit]) -> None:
+        self.sources = sources
+        self.cells = list(cells)
+        self._documents: dict[Unit, Document | None] = {}
+
+    def document(self, unit: Unit) -> Document | None:
+        if unit not in self._documents:
+            try:
+                self._documents[unit] = Document(unit) if unit.tree else None
+            except cst.ParserSyntaxError:
+                self._documents[unit] = None
+        return self._documents[unit]
+
+    def open(self, frame: Frame) -> tuple[Any, Any]:
+        """A frame's document and node, or two Nones."""
+        document = self.document(self.sources.unit_of(frame))
+        node = document and document.at(frame)
+        return (document, node) if node is not None else (None, None)
+
+    def mentioning(self, word: str, frames: Sequence[Frame] = ()) -> Iterator[Document]:
+        """The cells, latest first, and the frames' own files, that contain a word."""
+        files = [self.sources.unit_of(f) for f in frames if f.cell is None and not f.library]
+        for unit in dict.fromkeys((*reversed(self.cells), *files)):
+            if word in unit.text and (document := self.document(unit)):
+                yield document
+
+
+def expression(code: str) -> Any:
+    return cst.parse_expression(code)
+
+
+def method_name(node: Any) -> str:
+    func = node.func if isinstance(node, cst.Call) else None
+    return func.attr.value if isinstance(func, cst.Attribute) else getattr(func, "value", "")
+
+
+def keyword(call: cst.Call, name: str) -> Any:
+    return next((a for a in call.args if a.keyword and a.keyword.value == name), None)
+
+
+def without_argument(call: cst.Call, argument: Any) -> cst.Call:
+    args = [a for a in call.args if a is not argument]
+    if args and call.args[-1] is argument:
+        last = {"comma": argument.comma, "whitespace_after_arg": argument.whitespace_after_arg}
+        args[-1] = args[-1].with_changes(**last)
+    return call.with_changes(args=args)
+
+
+def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
+    old, new = keyword(call, name), expression(f"f({name}={value})").args[0]
+    args = [a.with_changes(value=new.value) if a is old else a for a in call.args]
+    return call.with_changes(args=args if old else [*args, new])
+
+
+def wrapped(document: Document, statement: Any, header: str) -> Any:
+    """A statement inside a new `with` block. Its comments stay above."""
+    block = document.parse(f"with {header}:\n    pass\n")
+    body = cst.IndentedBlock([statement.with_changes(leading_lines=())])
+    return block.with_changes(body=body, leading_lines=statement.leading_lines)

@@ -1,0 +1,210 @@
+"""Fixes to the order of things: when the forward runs, when the step comes, what is carried on."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import libcst as cst
+
+from .. import syntax
+from ..report import Finding, Site
+from .editing import Candidate, Desk, Document, keyword, method_name, with_keyword, without_argument
+
+_LOOPS = (cst.For, cst.While)
+
+
+def _tree(document: Document, statement: Any) -> list[ast.stmt]:
+    try:
+        return ast.parse(textwrap.dedent(document.module.code_for_node(statement))).body
+    except SyntaxError:
+        return []
+
+
+def _reads(document: Document, statement: Any) -> set[str]:
+    return syntax.reads_before_binding(_tree(document, statement))
+
+
+def _binds(document: Document, statement: Any) -> set[str]:
+    return {name for node in _tree(document, statement) for name in syntax.bound_by(node)}
+
+
+def _together(desk: Desk, *sites: Site | None) -> tuple[Any, list[Any]]:
+    """The innermost function or cell that all the sites pass through, and their statements in it."""
+    stacks = [site.frames for site in sites if site is not None]
+    if len(stacks) < len(sites):
+        return None, []
+    for frames in reversed(list(zip(*stacks, strict=False))):
+        if len({(*frame.place[:2], frame.function) for frame in frames}) == 1 and not frames[0].library:
+            document = desk.open(frames[0])[0]
+            if document and len({frame.line for frame in frames}) > 1:
+                return document, [document.statement_at(frame.line) for frame in frames]
+    return None, []
+
+
+def _in_block(document: Document, statement: Any, block: Any) -> Any:
+    """The statement of `block` that holds this one."""
+    return next((n for n in (statement, *document.ancestors(statement)) if n in block.body), None)
+
+
+def _common_block(document: Document, statements: list[Any]) -> Any:
+    blocks = (n for n in document.ancestors(statements[0]) if isinstance(n, (cst.IndentedBlock, cst.Module)))
+    return next(b for b in blocks if all(_in_block(document, s, b) for s in statements))
+
+
+def _dependents(document: Document, first: Any, later: list[Any]) -> list[Any]:
+    """`first`, and those of the later statements that assign something computed from it."""
+    found, made = [first], _binds(document, first)
+    for statement in later:
+        assigns = isinstance(statement, cst.SimpleStatementLine) and _binds(document, statement)
+        if assigns and made & _reads(document, statement):
+            found.append(statement)
+            made |= _binds(document, statement)
+    return found
+
+
+def _without_retain(document: Document, statement: Any) -> dict[Any, Any]:
+    calls = [call for call in document.nodes(cst.Call, statement) if keyword(call, "retain_graph")]
+    return {call: without_argument(call, keyword(call, "retain_graph")) for call in calls}
+
+
+def _placed(document: Document, moved: list[Any], staying: list[Any]) -> dict[Any, Any]:
+    """Remove the moved statements, unless something that stays needs them."""
+    made = {name for statement in moved for name in _binds(document, statement)}
+    needed = any(made & _reads(document, statement) for statement in staying if statement not in moved)
+    return {} if needed else dict.fromkeys(moved, cst.RemovalSentinel.REMOVE)
+
+
+def _bare(statements: list[Any]) -> list[Any]:
+    return [statement.with_changes(leading_lines=()) for statement in statements]
+
+
+def forward_into_loop(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    if finding.situation != "graph-outside-loop":
+        return
+    document, statements = _together(desk, finding.origin, finding.site("needed"))
+    if document is None:
+        yield from _forward_from_cell(finding, desk)
+        return
+    forward, backward = statements
+    loop = document.enclosing(backward, _LOOPS)
+    if loop is None or loop in document.ancestors(forward):
+        return
+    block = _common_block(document, [forward, loop])
+    start, end = (block.body.index(_in_block(document, s, block)) for s in (forward, loop))
+    between = list(block.body[start + 1 : end])
+    moved = _dependents(document, forward, between)
+    changes = _without_retain(document, backward)
+    changes |= _placed(document, moved, between) if forward in block.body else {}
+    changes[loop.body] = lambda body: body.with_changes(body=[*_bare(moved), *body.body])
+    maths = "each step sees fresh weights"
+    yield document.candidate("move the forward pass into the loop", changes, maths=maths)
+
+
+def _forward_from_cell(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """The forward pass is in an earlier cell: repeat it in the failing one."""
+    needed = finding.site("needed")
+    if finding.origin is None or needed is None:
+        return
+    (source, node), (document, last) = desk.open(finding.origin.frames[0]), desk.open(needed.frames[0])
+    if source is None or document is None or source is document:
+        return
+    body = list(source.module.body)
+    forward = _in_block(source, source.statement(node), source.module)
+    index = body.index(forward)
+    moved = _dependents(source, forward, body[index + 1 :])
+    for earlier in reversed(body[:index]):
+        if _binds(source, earlier) & {name for s in moved for name in _reads(source, s)}:
+            moved.insert(0, earlier)
+    backward = document.statement(last)
+    loop = document.enclosing(backward, _LOOPS)
+    first = (loop.body if loop else document.module).body[0]
+    changes = _without_retain(document, backward)
+    changes[first] = lambda statement: [*_bare(moved), statement]
+    yield document.candidate("run the forward pass again first", changes, maths="it sees today's weights")
+
+
+def write_after_backward(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, statements = _together(desk, finding.culprit, finding.site("needed"))
+    if document is None:
+        return
+    block = _common_block(document, statements)
+    write, backward = (_in_block(document, statement, block) for statement in statements)
+    if block.body.index(write) < block.body.index(backward) and not _binds(document, write):
+        changes = {write: cst.RemovalSentinel.REMOVE, backward: [backward, *_bare([write])]}
+        what = "step" if "step(" in document.code(write) else "write"
+        maths = f"what lies between no longer sees the {what}"
+        if what == "step":
+            maths = "the step now also uses the gradients of the later backward"
+        yield document.candidate(f"move the {what} after the backward pass", changes, maths=maths)
+
+
+def forward_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    if finding.situation not in ("step-between", "fused", "data", "statistics"):
+        return
+    document, statements = _together(desk, finding.origin, finding.culprit, finding.site("needed"))
+    if document is None:
+        return
+    block = _common_block(document, statements)
+    forward, write, backward = (block.body.index(_in_block(document, s, block)) for s in statements)
+    if forward < write < backward:
+        between = list(block.body[forward + 1 : write])
+        moved, wanted = [], {n for s in block.body[write + 1 : backward + 1] for n in _reads(document, s)}
+        for statement in reversed(_dependents(document, block.body[forward], between)):
+            if _binds(document, statement) & wanted:
+                moved.insert(0, statement)
+                wanted |= _reads(document, statement)
+        changes = _placed(document, moved, between)
+        changes[block.body[write]] = [block.body[write], *_bare(moved)]
+        maths = "that loss now sees the updated weights"
+        yield document.candidate("run that forward pass after the update", changes, maths=maths)
+
+
+def view_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """A stale view that is a variable of the cell or function can simply be taken again."""
+    document, statements = _together(desk, finding.origin, finding.culprit)
+    if document is not None and finding.site("needed") and _binds(document, statements[0]):
+        write = _in_block(document, statements[1], _common_block(document, statements))
+        changes = {write: [write, *_bare(statements[:1])]}
+        yield document.candidate("take the view again after the write", changes)
+
+
+def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    needed = finding.site("needed")
+    if not finding.carriers or needed is None:
+        return
+    for frame in reversed([frame for frame in needed.frames if not frame.library]):
+        document, node = desk.open(frame)
+        if document is None:
+            continue
+        backward = document.statement(node)
+        lines = [document.parse(_detaching(carrier)) for carrier in finding.carriers]
+        names = " and ".join(f"`{carrier.removesuffix('[:]')}`" for carrier in finding.carriers)
+        more = {"maths": "gradients stop at the previous update"}
+        freed = finding.site("freed")
+        if freed and freed.frames[-1].place != needed.frames[-1].place:
+            shared, statements = _together(desk, freed, needed)
+            if shared is document:
+                yield document.candidate(f"detach {names}", {statements[0]: [statements[0], *lines]}, **more)
+        for loop in (n for n in document.ancestors(backward) if isinstance(n, _LOOPS)):
+            changes = _without_retain(document, backward)
+            changes[loop.body] = lambda body, lines=lines: body.with_changes(body=[*body.body, *lines])
+            yield document.candidate(f"detach {names} after each update", changes, **more)
+
+
+def _detaching(carrier: str) -> str:
+    """A carrier that ends in "[:]" is a tuple or a list of tensors."""
+    name = carrier.removesuffix("[:]")
+    if name == carrier:
+        return f"{name} = {name}.detach()"
+    return f"{name} = type({name})(part.detach() for part in {name})"
+
+
+def retain_the_graph(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    if finding.situation == "two-backwards" and finding.culprit:
+        document, node = desk.open(finding.culprit.user_frame)
+        if method_name(node) in ("backward", "grad", "manual_backward"):
+            changes = {node: with_keyword(node, "retain_graph", "True")}
+            yield document.candidate("keep the graph for the second backward", changes)

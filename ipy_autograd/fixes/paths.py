@@ -1,0 +1,102 @@
+"""Fixes that mend a cut path, a custom backward's return, or an op at the edge of its domain."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import libcst as cst
+
+from ..report import Finding
+from .editing import Candidate, Desk, expression, keyword, method_name, with_keyword, without_argument
+
+_FLOWS = "gradients now flow through it"
+_CLAMPS = {
+    "sqrt": "clamp_min(1e-12)",
+    "rsqrt": "clamp_min(1e-12)",
+    "log": "clamp_min(1e-12)",
+    "log2": "clamp_min(1e-12)",
+    "log10": "clamp_min(1e-12)",
+    "acos": "clamp(-1 + 1e-6, 1 - 1e-6)",
+    "asin": "clamp(-1 + 1e-6, 1 - 1e-6)",
+    "atanh": "clamp(-1 + 1e-6, 1 - 1e-6)",
+}
+
+
+def _culprit(finding: Finding, desk: Desk) -> tuple[Any, Any]:
+    return desk.open(finding.culprit.frames[-1]) if finding.culprit else (None, None)
+
+
+def keep_the_path(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, node = _culprit(finding, desk)
+    name = method_name(node)
+    if isinstance(node, cst.Attribute) and node.attr.value == "data":
+        yield document.candidate("drop `.data`", {node: node.value}, maths=_FLOWS)
+    if not isinstance(node, cst.Call):
+        return
+    if name == "grad":
+        retain = keyword(node, "retain_graph")
+        call = with_keyword(without_argument(node, retain) if retain else node, "create_graph", "True")
+        yield document.candidate("pass `create_graph=True`", {node: call}, maths=_FLOWS)
+    elif name in ("tensor", "Tensor", "FloatTensor", "as_tensor") and node.args:
+        values = document.code(node.args[0].value)
+        title = f"use `torch.stack` instead of `{document.code(node.func)}`"
+        yield document.candidate(title, {node: expression(f"torch.stack({values})")}, maths=_FLOWS)
+        copy = expression(f"{document.operand(node.args[0].value)}.clone()")
+        yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
+    elif name in ("item", "detach", "float", "clone") or finding.situation == "copy":
+        is_method = isinstance(node.func, cst.Attribute)
+        kept = node.func.value if is_method else next((a.value for a in node.args), None)
+        if kept is not None:
+            yield document.candidate(f"drop `{name}`", _replacing(document, node, kept), maths=_FLOWS)
+
+
+def _replacing(document: Any, node: Any, kept: Any) -> dict[Any, Any]:
+    """Replace a call by its subject. If that leaves `x = x`, remove the line."""
+    assignment = document.parent(node)
+    if isinstance(assignment, cst.Assign) and assignment.targets[0].target.deep_equals(kept):
+        return {assignment: cst.RemovalSentinel.REMOVE}
+    return {node: kept}
+
+
+def pad_the_return(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, node = _culprit(finding, desk)
+    counts = re.search(r"expected (\d+), got (\d+)", finding.why)
+    if isinstance(node, cst.Return) and node.value and counts and int(counts[1]) > int(counts[2]):
+        missing = ", None" * (int(counts[1]) - int(counts[2]))
+        values = document.code(node.value)
+        values = values[1:-1] if isinstance(node.value, cst.Tuple) and node.value.lpar else values
+        new = document.parse(f"return {values.rstrip(', ')}{missing}").body[0]
+        maths = "the remaining arguments get no gradient"
+        yield document.candidate("return None for the other arguments", {node: new}, maths=maths)
+
+
+def clamp_the_input(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, node = _culprit(finding, desk)
+    if (clamp := _CLAMPS.get(method_name(node))) and isinstance(node.func, cst.Attribute):
+        subject = node.args[0].value if node.args else node.func.value
+        changes = {subject: expression(f"{document.operand(subject)}.{clamp}")}
+        maths = "inputs at the edge move inside it, and get no gradient"
+        yield document.candidate(f"clamp the input of `{method_name(node)}`", changes, maths=maths)
+
+
+def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    document, node = _culprit(finding, desk)
+    situation = finding.situation
+    if situation in ("non-scalar", "numpy") and method_name(node) in ("backward", "numpy"):
+        subject = node.func.value
+        step = "mean" if situation == "non-scalar" else "detach"
+        changes = {subject: expression(f"{document.operand(subject)}.{step}()")}
+        maths = "it differentiates the mean" if step == "mean" else ""
+        yield document.candidate(f"call `.{step}()` first", changes, maths=maths)
+    elif situation == "flag" and node is not None:
+        statement = document.statement(node)
+        if found := re.match(r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))", document.code(statement.body[0])):
+            line = document.parse(f"{found[1]} = {found[1]}.detach().requires_grad_()").body[0]
+            maths = "gradients stop at the new leaf"
+            yield document.candidate("start a new leaf", {statement.body[0]: line}, maths=maths)
+    elif situation == "derivative" and isinstance(getattr(node, "operator", None), cst.FloorDivide):
+        quotient = f"torch.floor({document.operand(node.left)} / {document.operand(node.right)})"
+        maths = "its gradient is zero"
+        yield document.candidate("use `torch.floor`", {node: expression(quotient)}, maths=maths)
