@@ -98,12 +98,12 @@ def tell(story: Story, event: Overwrite, needed: Site | None, ops: int) -> int |
     if write and not silent:
         change = f"{then} -> {event.version_after(write)}"
     last = story.views(old, own_line, texts)
-    written = story.event("written", "written", f"written here: {change}", culprit, primary=True)
+    written = story.event("written", "written", f"written here: {change}", culprit, True, group=group)
     story.link(last, written)
 
     now = "as backward read it" if silent else f"version {facts.version}"
     new = story.node("tensor", title, now, [*details, ("version", facts.version)], group=group)
-    _later_writes(story, event, written, new)
+    _later_writes(story, event, written, new, group)
     text = ("read" if silent else "needed") + " here" + loops.later(culprit, needed)
     backward = story.event("needed", "backward", text, needed)
     story.link(saved, backward, f"{ops} ops to the loss" if ops > 1 else "")
@@ -115,14 +115,14 @@ def _elsewhere(site: Site | None, other: Site | None) -> bool:
     return bool(site and other and site.user_frame.place != other.user_frame.place)
 
 
-def _later_writes(story: Story, event: Overwrite, start: str, end: str) -> None:
+def _later_writes(story: Story, event: Overwrite, start: str, end: str, group: str) -> None:
     """The innocent writes after the guilty one, folded into one node that can be opened."""
     writes = event.memory.writes if event.memory else []
     later = writes[writes.index(event.write) + 1 :] if event.write in writes else []
     count = sum(1 + write.hidden for write in later) + (event.write.hidden if event.write else 0)
     if not later:
         return story.link(start, end)
-    summary = story.node("folded", f"× {count} more", "later writes", fold="summary")
+    summary = story.node("folded", f"× {count} more", "later writes", fold="summary", group=group)
     story.sequence(start, summary, end)
     shown = []
     for write in later[:_MAX_UNFOLDED]:
@@ -130,9 +130,9 @@ def _later_writes(story: Story, event: Overwrite, start: str, end: str) -> None:
         details = [("at", site and where(site)), ("iteration", site and site.iteration)]
         title = "write" if write.after == write.before else f"version {event.version_after(write)}"
         subtitle = code_at(site.user_frame) if site else ""
-        shown.append(story.node("op", title, subtitle, details, fold="detail"))
+        shown.append(story.node("op", title, subtitle, details, fold="detail", group=group))
     if count > len(shown):
-        shown.append(story.node("folded", f"× {count - len(shown)} more", fold="detail"))
+        shown.append(story.node("folded", f"× {count - len(shown)} more", fold="detail", group=group))
     return story.sequence(start, *shown, end)
 
 

@@ -127,10 +127,6 @@ def restriction(tensor: torch.Tensor) -> str:
     return "" if name == "DEFAULT" else name
 
 
-def lift_restriction(tensor: torch.Tensor) -> None:
-    _autograd._set_creation_meta(tensor, _autograd.CreationMeta.DEFAULT)
-
-
 def grad_fn(tensor: torch.Tensor) -> Node | None:
     try:
         return tensor.grad_fn
@@ -276,7 +272,8 @@ def read_saved(raw: Any, slot: str) -> Saved:
         if tensor is not None:
             raw.unpack()
     except RuntimeError as error:
-        return Saved(slot, tensor, classify(error) or _NEEDS_NODE)
+        problem = classify(error)
+        return Saved(slot, tensor, problem if problem and problem.versions else _NEEDS_NODE)
     return Saved(slot, tensor, None)
 
 

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ..report import Finding, Report
+from ..source import Unit
 from . import copies, modes, order, paths, writes
 from .editing import Candidate, Desk
 from .trial import Bench, Trials
@@ -28,9 +29,11 @@ _RULES = {
     "silent-write": _OVERWRITE,
     "forbidden-view-write": (
         writes.inplace_false,
+        writes.drop_inplace_flag,
         copies.clone_the_view,
         modes.view_with_grad_mode,
         copies.single_views,
+        copies.slice_at_the_write,
         writes.out_of_place,
         order.view_after_write,
         copies.clone_the_argument,
@@ -60,10 +63,14 @@ def propose(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     seen = set()
     for rule in _REORDERING if outlived else _RULES.get(finding.kind, ()):
         for candidate in rule(finding, desk):
-            valid = all(new.tree is not None and new != old for old, new in candidate.units)
+            valid = all(_acceptable(old.text, new) for old, new in candidate.units)
             if valid and candidate.units not in seen:
                 seen.add(candidate.units)
                 yield candidate
+
+
+def _acceptable(old: str, new: Unit) -> bool:
+    return new.tree is not None and new.text != old and new.text.count(".data") <= old.count(".data")
 
 
 def attach(report: Report, bench: Bench) -> tuple[Finding, ...]:

@@ -134,7 +134,28 @@ def single_views(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             yield document.candidate(f"index the rows of `{name}` instead of iterating", {part: rows})
 
 
-def _sliced(document: Document, call: Any) -> str | None:
+def slice_at_the_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """For `parts[i].copy_(x)`, take that one part from the base right there."""
+    if finding.situation != "multi-output" or not (finding.origin and finding.culprit):
+        return
+    document, call = desk.open(finding.origin.frames[-1])
+    other, write = desk.open(finding.culprit.frames[-1])
+    assignment = document.parent(call) if isinstance(call, cst.Call) else None
+    if other is not document or not isinstance(assignment, cst.Assign):
+        return
+    parts = _splitting(document, call)
+    for use in document.nodes(cst.Subscript, document.statement(write)) if parts else ():
+        if parts and use.value.deep_equals(assignment.targets[0].target):
+            name, base, size, dim = parts
+            index = document.operand(getattr(use.slice[0].slice, "value", None) or cst.Name("None"))
+            start = index if size == "1" else f"{index} * {size}"
+            view = f"select({dim}, {index})" if name == "unbind" else f"narrow({dim}, {start}, {size})"
+            changes = {use: expression(f"{document.operand(base)}.{view}")}
+            yield document.candidate(f"slice `{document.code(base)}` where it is written", changes)
+
+
+def _splitting(document: Document, call: Any) -> tuple[str, Any, str, str] | None:
+    """Of a call of `chunk`, `split` or `unbind`: its name, tensor, size and dimension."""
     name = method_name(call)
     if name not in ("chunk", "split", "unbind") or not isinstance(call.func, cst.Attribute):
         return None
@@ -142,11 +163,18 @@ def _sliced(document: Document, call: Any) -> str | None:
     values = values[1:] if document.code(values[0]) == "torch" else values
     positional = [document.code(value) for value in values[1:]]
     named = {a.keyword.value: document.code(a.value) for a in call.args if a.keyword}
-    dim = named.pop("dim", None) or (positional.pop() if len(positional) > (name != "unbind") else "0")
-    size = next(iter((*positional, *named.values())), "")
-    x = document.operand(values[0])
+    has_dim = len(positional) > (name != "unbind")
+    dim = named.pop("dim", None) or (positional.pop() if has_dim else "0")
+    return (name, values[0], next(iter((*positional, *named.values())), ""), dim) if values else None
+
+
+def _sliced(document: Document, call: Any) -> str | None:
+    if (parts := _splitting(document, call)) is None:
+        return None
+    name, base, size, dim = parts
+    x = document.operand(base)
     if name == "unbind":
-        once = isinstance(values[0], (cst.Name, cst.Attribute))
+        once = isinstance(base, (cst.Name, cst.Attribute))
         template = f"[{{0}}.select({dim}, i) for {{1}}i in range({{0}}.size({dim}))]"
         return template.format(x, "") if once else template.format("t", f"t in [{x}] for ")
     if name == "chunk":
@@ -155,6 +183,6 @@ def _sliced(document: Document, call: Any) -> str | None:
         parts = [part.strip() for part in size[1:-1].split(",") if part.strip()]
         bounds = (" + ".join(parts[:end]) for end in range(1, len(parts)))
         return f"{x}.tensor_split([{', '.join(bounds)}], {dim})"
-    if not isinstance(values[0], (cst.Name, cst.Attribute)):
+    if not isinstance(base, (cst.Name, cst.Attribute)):
         return None
     return f"{x}.tensor_split(list(range({size}, {x}.size({dim}), {size})), {dim})"

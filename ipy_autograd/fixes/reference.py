@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..evidence import internals
 from ..evidence.calls import METADATA_WRITES, describe, targets_of, tensors_in
 from ..evidence.layout import Layout
+from ..evidence.recorder import current_recorder
 from ..patches import Patches
 
 MEANINGFUL = (
@@ -31,45 +32,72 @@ MEANINGFUL = (
 
 
 class _AsWritten(TorchFunctionMode):
+    def __init__(self, situation: str) -> None:
+        super().__init__()
+        self.situation = situation
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         call = describe(func)
-        if call.passive:
+        if call.passive or call.special:
             return func(*args, **kwargs)
         with internals.unobserved():
-            inputs = list(tensors_in((*args, *kwargs.values())))
-            for tensor in inputs:
-                _free(tensor)
             targets = [] if call.name in METADATA_WRITES else targets_of(call, args, kwargs)
-            writes_first = bool(targets and args) and targets[0] is args[0]
-            memory = internals.storage_of(args[0]) if writes_first else None
-            overlapping = [t for t in inputs[1:] if memory is not None and internals.storage_of(t) is memory]
-            on_leaf = writes_first and torch.is_grad_enabled() and _is_on_leaf(args[0])
-            is_update = on_leaf and not any(t.requires_grad and t is not args[0] for t in inputs)
-            is_update = is_update and (isinstance(_base(args[0]), torch.nn.Parameter) or _base(args[0]).grad is not None)
-        if overlapping:
-            args = (args[0], *(a.clone() if any(a is t for t in overlapping) else a for a in args[1:]))
-        if is_update:
-            with torch.no_grad():
-                return func(*args, **kwargs)
-        if on_leaf:
-            return self._write_to_copy(func, args, kwargs)
-        return func(*args, **kwargs)
+        writes = bool(targets and args) and targets[0] is args[0]
+        if self.situation in ("multi-output", "no-grad", "inference") and torch.is_grad_enabled():
+            args = tuple(_ordinary(a, writes and index == 0) for index, a in enumerate(args))
+        if writes:
+            return _write(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if self.situation == "self" and call.name in ("expand", "expand_as", "unfold", "broadcast_to"):
+            return result.clone()  # each index can take a value of its own
+        return result
 
-    def _write_to_copy(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The variable takes the new value, and the leaf keeps its place in the graph."""
-        target, leaf = args[0], _base(args[0])
-        with internals.unobserved():
-            layout = Layout.of(target)
-        copy = leaf.clone()
-        place = tuple(layout.shape), tuple(layout.stride), layout.offset
-        result = func(copy if target is leaf else copy.as_strided(*place), *args[1:], **kwargs)
-        if target is leaf and result is not None:
-            return result
-        if target is not leaf:
-            internals.swap(target, copy.as_strided(*place))
-        internals.swap(leaf, copy)
-        return None if result is None else target
+
+def _ordinary(value: Any, is_written: bool) -> Any:
+    """For a view that torch restricts, an ordinary view of the same elements."""
+    if type(value) in (list, tuple):
+        return type(value)(_ordinary(item, False) for item in value)
+    with internals.unobserved():
+        restriction = internals.restriction(value) if internals.is_tensor(value) else ""
+        follows_base = restriction == "MULTI_OUTPUT_NODE" or is_written
+        if not restriction or not (follows_base or internals.is_stale_view(value)):
+            return value
+        base, layout = _base(value), Layout.of(value)
+    return base.as_strided(tuple(layout.shape), tuple(layout.stride), layout.offset)
+
+
+def _write(func: Any, args: Any, kwargs: Any) -> Any:
+    target, operands = args[0], args[1:]
+    with internals.unobserved():
+        memory, leaf = internals.storage_of(target), _base(target)
+        overlaps = [internals.is_tensor(a) and internals.storage_of(a) is memory for a in operands]
+        on_leaf = torch.is_grad_enabled() and leaf.requires_grad and internals.grad_fn(leaf) is None
+        learns = on_leaf and (isinstance(leaf, torch.nn.Parameter) or leaf.grad is not None)
+        is_update = learns and not any(internals.grad_fn(t) for t in tensors_in(operands))
+    operands = [a.clone() if shared else a for a, shared in zip(operands, overlaps, strict=True)]
+    if on_leaf and not is_update:
+        return _write_to_copy(func, target, operands, kwargs)
+    with torch.no_grad() if is_update else contextlib.nullcontext():
+        return func(target, *operands, **kwargs)
+
+
+def _write_to_copy(func: Any, target: torch.Tensor, operands: Any, kwargs: Any) -> Any:
+    """The variable takes the new value, and the leaf keeps its place in the graph."""
+    with internals.unobserved():
+        leaf, layout, recorder = _base(target), Layout.of(target), current_recorder()
+        memory = recorder and recorder.ledger.find(leaf)
+    copy = leaf.clone()
+    place = tuple(layout.shape), tuple(layout.stride), layout.offset
+    result = func(copy if target is leaf else copy.as_strided(*place), *operands, **kwargs)
+    if target is leaf and result is not None:
+        return result
+    if not (memory and memory.born):
+        raise RuntimeError("an older leaf cannot be given a history")  # no rollback would undo it
+    if target is not leaf:
+        internals.swap(target, copy.as_strided(*place))
+    internals.swap(leaf, copy)
+    return None if result is None else target
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,19 +105,9 @@ def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
-def _is_on_leaf(tensor: torch.Tensor) -> bool:
-    return _base(tensor).requires_grad and internals.grad_fn(_base(tensor)) is None
-
-
-def _free(tensor: torch.Tensor) -> None:
-    """Let a view be written like any other, and follow its base."""
-    if internals.restriction(tensor):
-        internals.lift_restriction(tensor)
-
-
-def _own_memory(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    """A custom Function's outputs are tensors of their own, with its backward."""
-    result = original(function, *args, **kwargs)
+def _own_memory(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a custom Function or a backward hook returns is a tensor of its own, with its backward."""
+    result = original(*args, **kwargs)
 
     def own(value: Any) -> Any:
         with internals.unobserved():
@@ -115,12 +133,14 @@ def as_written(kind: str, situation: str) -> Iterator[None]:
         patches.wrap(*internals.ENGINE, keep_graph, lambda: kind == "backward-twice")
         for name in ("__enter__", "__exit__"):
             patches.wrap(torch.inference_mode, name, no_grad_instead, lambda: True)
-        if situation in ("custom-function", "backward-hook"):
+        for name in ("setup_input_hook", "setup_output_hook"):
+            patches.wrap(torch.utils.hooks.BackwardHook, name, _own_memory, lambda: True)
+        if situation == "custom-function":
             apply = vars(torch.autograd.Function)["apply"].__func__
             own = classmethod(lambda *args, **kwargs: _own_memory(apply, *args, **kwargs))
             patches.set(torch.autograd.Function, "apply", own)
         patches.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy, _copy))
-        mode = _AsWritten()
+        mode = _AsWritten(situation)
         internals.push_mode(mode)
         patches.callback(internals.remove_mode, mode)
         yield

@@ -112,7 +112,7 @@ class Trials:
         if not left:
             return None if run.failed else self._grade(candidate, cells, run.outcome)
         faults = faults or (_identity(self.finding),)
-        if depth >= _MAX_EDITS or _identity(left[0]) in faults or not left[0].culprit:
+        if depth >= _MAX_EDITS or not left[0].culprit or _seen_before(left[0], faults, candidate):
             return None
         if left[0].kind in _CUT_PATHS and self.finding.kind not in _CUT_PATHS:
             return None  # the edit itself has cut the graph
@@ -169,6 +169,17 @@ _STOP_IN_BACKWARD = (
     *("modified-after-save", "backward-twice", "nan-gradient", "bad-custom-backward"),
     *("checkpoint-mismatch", "silent-write"),
 )
+
+
+def _seen_before(finding: Finding, faults: tuple[Any, ...], candidate: Candidate) -> bool:
+    """Whether a fault is one of the earlier ones. A line that was edited may be any of theirs."""
+    edited = {
+        line.strip()
+        for old, new in candidate.units
+        for line in set(new.text.splitlines()) - set(old.text.splitlines())
+    }
+    parts = _identity(finding)
+    return any(all(a == b or a in edited for a, b in zip(parts, fault, strict=True)) for fault in faults)
 
 
 def _identity(finding: Finding) -> Any:

@@ -65,6 +65,10 @@ def out_of_place(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     yield document.candidate(title, changes, **more)
 
 
+def drop_inplace_flag(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    return (candidate for candidate in out_of_place(finding, desk) if "inplace" in candidate.title)
+
+
 def _is_output_hook(function: cst.FunctionDef, target: cst.Name) -> bool:
     """A forward hook must return its new output, or the write is lost."""
     names = [parameter.name.value for parameter in function.params.params]

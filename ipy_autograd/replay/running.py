@@ -77,7 +77,7 @@ class Program:
             with internals.unobserved():
                 if cell.random is not None:
                     cell.random.restore()
-                if cell.grad_mode is not None:
+                if cell.grad_mode is not None and cell is self.plan.cells[0]:
                     torch.set_grad_enabled(cell.grad_mode)
             try:
                 self._run_cell(code)

@@ -1,0 +1,126 @@
+"""Graphs as DOT, and their layout as SVG."""
+
+from __future__ import annotations
+
+import collections
+import html
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import graphviz
+
+from ..report import Graph, Node
+from .words import printable
+
+# Fill, outline, shape and meaning, by role. The page's style sheet recolours them for dark themes.
+STYLES = {
+    "tensor": ("#f3f4f6", "#6b7280", "box", "tensor"),
+    "viewed": ("#e0f2fe", "#0369a1", "parallelogram", "view"),
+    "saved": ("#ede9fe", "#6d28d9", "note", "saved for backward"),
+    "made": ("#e0f2fe", "#0369a1", "tab", "made"),
+    "needed": ("#fef3c7", "#b45309", "ellipse", "needed"),
+    "guilty": ("#fee2e2", "#c81e1e", "octagon", "the cause"),
+    "op": ("#ffffff", "#6b7280", "box", "op"),
+    "folded": ("#ffffff", "#6b7280", "folder", "folded"),
+}
+_SHAPES = {"parallelogram": "box", "ellipse": "box"}
+_INK = "#1f2937"
+_WORKER = """
+import json, sys
+sys.path[:] = sys.argv[1:]
+import pygraphviz
+drawn = [pygraphviz.AGraph(string=dot).draw(format="svg", prog="dot") for dot in json.load(sys.stdin)]
+print(json.dumps([svg.decode() for svg in drawn]))
+"""
+_TIMEOUT = 10
+NO_ENGINE = "To see the graph, install Graphviz's `dot` (apt, brew or conda: graphviz) or pygraphviz 2."
+
+_laid_out: collections.OrderedDict[str, str] = collections.OrderedDict()
+
+
+def style_of(node: Node, guilty: set[int]) -> str:
+    return "guilty" if node.label in guilty or node.role not in STYLES else node.role
+
+
+def _text(text: str, limit: int = 34) -> str:
+    text = printable(text)
+    # Graphviz expands backslash sequences even in HTML labels.
+    return html.escape(text if len(text) <= limit else text[: limit - 1] + "…").replace("\\", "\\\\")
+
+
+def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
+    """`guilty` holds the indices of the primary labels. Nodes whose fold is `hidden` are left out."""
+    dot = graphviz.Digraph(
+        graph_attr={"rankdir": "LR", "nodesep": "0.22", "ranksep": "0.3", "bgcolor": "transparent", "fontname": "Helvetica", "pad": "0.06"},
+        node_attr={"fontname": "Helvetica", "fontsize": "11", "fontcolor": _INK, "margin": "0.11,0.05", "height": "0.4"},
+        edge_attr={"fontname": "Helvetica", "fontsize": "9.5", "color": "#6b7280", "fontcolor": _INK, "arrowsize": "0.7"},
+    )
+    nodes = [node for node in graph.nodes if node.fold != hidden]
+    for node in nodes:
+        style = style_of(node, guilty)
+        fill, line, shape, _ = STYLES[style]
+        label = f"<b>{_text(node.title or '?')}</b>"
+        if node.subtitle:
+            label += f'<br/><font face="Courier" point-size="9.5">{_text(node.subtitle)}</font>'
+        look = {"parallelogram": "filled,dashed", "ellipse": "filled,rounded"}.get(shape, "filled")
+        width = "2.2" if style == "guilty" else "1"
+        shape = _SHAPES.get(shape, shape)
+        dot.node(node.id, f"<{label}>", shape=shape, style=look, fillcolor=fill, color=line, penwidth=width, id=node.id, **{"class": f"ag-{style}"})
+    for index, group in enumerate(dict.fromkeys(node.group for node in nodes if node.group)):
+        with dot.subgraph(name=f"cluster{index}") as box:
+            box.attr(label=f"<{_text(group, 48)}>", fontsize="9.5", fontcolor="#6b7280", color="#9ca3af", style="rounded,dotted", labeljust="l")
+            for node in nodes:
+                if node.group == group:
+                    box.node(node.id)
+    shown = {node.id for node in nodes}
+    for edge in graph.edges:
+        if edge.source in shown and edge.target in shown:
+            text = ("✗ " * edge.broken + edge.text).strip()
+            broken = {"style": "dashed", "color": STYLES["guilty"][1], "class": "ag-broken"}
+            dot.edge(edge.source, edge.target, f"<{_text(text)}>" if text else None, **(broken if edge.broken else {}))
+    return dot.source
+
+
+def lay_out(sources: list[str]) -> list[str] | None:
+    """An SVG for each DOT source, or None if no layout engine loads."""
+    missing = [source for source in dict.fromkeys(sources) if source not in _laid_out]
+    if missing:
+        drawn = _with_pygraphviz(missing) or _with_dot(missing)
+        if drawn is None:
+            return None
+        _laid_out.update(zip(missing, map(_tidy, drawn), strict=True))
+    found = [_laid_out[source] for source in sources]
+    while len(_laid_out) > 24:
+        _laid_out.popitem(last=False)
+    return found
+
+
+def _run(command: list[str], text: str) -> str | None:
+    try:
+        done = subprocess.run(command, input=text.encode(), capture_output=True, timeout=_TIMEOUT)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.decode(errors="replace") if done.returncode == 0 else None
+
+
+def _with_pygraphviz(sources: list[str]) -> list[str] | None:
+    """In a process of its own: it prints font warnings, and a crash must not take the kernel."""
+    command = [sys.executable, "-I", "-S", "-c", _WORKER, *filter(None, sys.path)]
+    output = _run(command, json.dumps(sources))
+    return json.loads(output) if output else None
+
+
+def _with_dot(sources: list[str]) -> list[str] | None:
+    program = shutil.which("dot")
+    drawn = [_run([program, "-Tsvg"], source) or "" for source in sources] if program else [""]
+    return drawn if all("<svg" in svg for svg in drawn) else None
+
+
+def _tidy(svg: str) -> str:
+    """No ids, which several panels on a page would share, and nodes that can take the focus."""
+    svg = re.sub(r"(?s)<!--.*?-->\n?|<title>.*?</title>\n?", "", svg[svg.index("<svg") :])
+    svg = re.sub(r'<g id="(\w+)" class="node', r'<g data-node="\1" tabindex="0" role="button" class="node', svg)
+    return re.sub(r'<g id="\w+"', "<g", svg).replace("\n", "")

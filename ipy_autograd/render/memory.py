@@ -1,0 +1,46 @@
+"""The memory map as SVG: one grid of the storage's elements for each tensor on it."""
+
+from __future__ import annotations
+
+import math
+
+from ..report import MemoryMap, Region
+
+
+def _blocks(runs: tuple[tuple[int, int], ...], columns: int, size: int) -> str:
+    """Path data for the rectangles that some runs of cells make."""
+    parts = []
+    for start, stop in runs:
+        while start < stop:
+            row, column = divmod(start, columns)
+            count = min(stop - start, columns - column)
+            parts.append(f"M{column * size} {row * size}h{count * size}v{size}h{-count * size}z")
+            start += count
+    return "".join(parts)
+
+
+def shared_runs(memory: MemoryMap) -> tuple[tuple[int, int], ...]:
+    if len(memory.regions) != 2:
+        return ()
+    first, second = (region.runs for region in memory.regions)
+    pairs = ((max(a, c), min(b, d)) for a, b in first for c, d in second)
+    return tuple(pair for pair in pairs if pair[0] < pair[1])
+
+
+def to_svg(memory: MemoryMap, region: Region) -> str:
+    """Cells that the other tensor covers too are crossed."""
+    size = 16 if memory.columns <= 24 else 8 if memory.columns > 40 else 12
+    rows = math.ceil(memory.cells / memory.columns)
+    width, height = memory.columns * size, rows * size
+    grid = "".join(f"M{x} 0v{height}" for x in range(0, width + 1, size))
+    grid += "".join(f"M0 {y}h{width}" for y in range(0, height + 1, size))
+    crosses = "".join(
+        f"M{cell % memory.columns * size + 2} {cell // memory.columns * size + 2}l{size - 4} {size - 4}m0 {4 - size}l{4 - size} {size - 4}"
+        for start, stop in shared_runs(memory)
+        for cell in range(start, stop)
+    )
+    return (
+        f'<svg width="{width + 2}" height="{height + 2}" viewBox="-1 -1 {width + 2} {height + 2}">'
+        f'<path class="ag-cells ag-{region.role}" d="{_blocks(region.runs, memory.columns, size)}"/>'
+        f'<path class="ag-grid" d="{grid}"/><path class="ag-cross" d="{crosses}"/></svg>'
+    )
