@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+from .kernel import Kernel
+
+os.environ["IPY_AUTOGRAD_STRICT"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+RESET = """
+get_ipython().run_line_magic("unload_ext", "ipy_autograd")
+get_ipython().reset(new_session=True)
+import gc, os, random, sys, numpy, torch
+sys.last_value = sys.last_traceback = sys.last_exc = None
+torch.set_grad_enabled(True)
+torch.autograd.set_detect_anomaly(False)
+torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+get_ipython().config.pop("AutogradCheck", None)
+get_ipython().run_line_magic("xmode", "Context")
+os.chdir({folder!r})
+"""
+
+
+@pytest.fixture(scope="session")
+def shared_kernel(tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    kernel.ok("import torch, torch._dynamo")
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def bare(shared_kernel, tmp_path):
+    """A kernel without the extension, emptied, in the test's own folder."""
+    shared_kernel.ok(RESET.format(folder=str(tmp_path)), silent=True)
+    return shared_kernel
+
+
+@pytest.fixture
+def kernel(bare):
+    bare.ok("%load_ext ipy_autograd\nimport numpy as np\nimport torch\nfrom torch import nn")
+    return bare
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """A kernel of the test's own, in which nothing has been imported."""
+    kernel = Kernel(tmp_path)
+    yield kernel
+    kernel.close()

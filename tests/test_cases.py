@@ -1,0 +1,39 @@
+"""Every case, through a real kernel: the kind, the blamed lines, and an untouched session."""
+
+import pytest
+
+from .kernel import place_of
+from .notebooks import all_cases
+
+QUIET = ("clean", "not-autograd")
+CASES = [
+    pytest.param(case, id=case.name, marks=[pytest.mark.frameworks] * bool(case.needs))
+    for case in all_cases()
+]
+
+
+@pytest.mark.parametrize("magic", [False, True], ids=["hook", "magic"])
+@pytest.mark.parametrize("case", CASES)
+def test_case(kernel, case, magic):
+    if not magic and case.kind in ("clean", "silent-write"):
+        magic = True
+        kernel.ok("%config AutogradCheck.auto_replay = False")
+    kernel.ok("%config AutogradCheck.try_fixes = False")
+    numbers = [kernel.ok(cell).number for cell in case.cells[:-1]]
+    reply = kernel.run("%%autograd_check\n" * magic + case.cells[-1])
+    numbers.append(reply.number)
+    assert reply.status == ("ok" if case.kind in ("clean", "silent-write") else "error")
+    if case.kind in QUIET:
+        assert len(reply.panels) == (case.kind == "clean")
+        assert all("no faults found" in panel["text/plain"] for panel in reply.panels)
+        return
+    (finding,) = kernel.report()["findings"]
+    assert finding["kind"] == case.kind
+    assert " ".join(finding["headline"].split()) in reply.text
+    assert finding["why"] and finding["advice"] and 2 <= len(finding["chain"]["nodes"]) <= 12
+    assert "<svg" in reply.panels[-1]["text/html"]
+    for role, marks in case.marks.items():
+        if marks:
+            last = len(numbers) - 1
+            wanted = {(numbers[cell], line + (magic and cell == last)) for cell, line in marks}
+            assert finding[role] and place_of(finding[role]) in wanted, reply.text
