@@ -153,5 +153,5 @@ def _finding(
         unknown="" if origin else "The line that made the overlapping view is not known.",
         notes=[ranges, *notes],
         tensors=(facts_of(name, None, **shape),) if shape else (),
-        memory=pictures.memory_map(name, base, parts, ranges) if base else None,
+        memory=pictures.memory_map(name, base, parts) if base else None,
     )

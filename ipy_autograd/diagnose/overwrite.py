@@ -141,8 +141,6 @@ def memory_map(event: Overwrite) -> MemoryMap | None:
     if write is None or saved is None:
         return None
     base = write.target.lineage()[0].layout
-    if saved.numel == write.layout.numel >= base.numel:
-        return None  # all of it was saved, and all of it written
     note = "The two are disjoint: they share only a version counter." * disjoint(saved, write)
     parts = [("saved", "saved for backward", saved), ("written", "written", write.layout)]
     return pictures.memory_map(event.facts.name, base, parts, note)

@@ -57,6 +57,8 @@ def memory_map(
     size = max(layout.end for layout in (base, *(part[2] for part in parts)))
     if size < 2 or any(layout.dtype != base.dtype for *_, layout in parts):
         return None
+    if all(layout.numel == size == layout.end for *_, layout in parts):
+        return None  # each covers all of it
     scale = math.ceil(size / _MAX_CELLS)
     cells = math.ceil(size / scale)
     row = base.shape[-1] if base.shape and scale == 1 and base.stride[-1] == 1 else _MAX_COLUMNS
@@ -73,4 +75,4 @@ def memory_map(
         covered[offsets // scale + 1] = 1
         edges = numpy.flatnonzero(numpy.diff(covered)).tolist()
         regions.append(Region(role, title, tuple(zip(edges[::2], edges[1::2], strict=True))))
-    return MemoryMap(name or "the storage", cells, min(row, cells), scale, tuple(regions), note)
+    return MemoryMap(name or "", cells, min(row, cells), scale, tuple(regions), note)

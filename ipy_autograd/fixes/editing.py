@@ -55,9 +55,12 @@ class Candidate:
 
 
 def _diff(old: Unit, new: Unit) -> str:
-    lines = difflib.unified_diff(old.text.splitlines(), new.text.splitlines(), lineterm="", n=1)
+    texts = old.text.splitlines(), new.text.splitlines()
+    lines = list(difflib.unified_diff(*texts, lineterm="", n=1))[2:]
+    if len(lines) > 8:
+        lines = list(difflib.unified_diff(*texts, lineterm="", n=0))[2:]
     where = f"cell {old.cell}" if old.file is None else old.file
-    return "\n".join(f"{line} {where}" if line[:2] == "@@" else line for line in list(lines)[2:])
+    return "\n".join(f"{line} {where}" if line[:2] == "@@" else line for line in lines)
 
 
 class _Apply(cst.CSTTransformer):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import libcst as cst
+import torch
 
 from ..report import Finding
 from ..syntax import is_inplace_name
@@ -147,7 +148,8 @@ def inplace_false(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     for document in desk.mentioning(layer[0], site.frames):
         changes = {}
         for call in document.nodes(cst.Call):
-            flag = keyword(call, "inplace") or (call.args[-1] if call.args else None)
+            unnamed = [a for a in call.args[-1:] if not a.keyword and hasattr(torch.nn, layer[0])]
+            flag = keyword(call, "inplace") or next(iter(unnamed), None)
             if method_name(call) == layer[0] and flag and document.code(flag.value) == "True":
                 changes[flag.value] = cst.Name("False")
         title = f"build `{layer[0]}` with `inplace=False`"

@@ -9,24 +9,33 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import NamedTuple
 
 import graphviz
 
 from ..report import Graph, Node
 from .words import printable
 
-# Fill, outline, shape and meaning, by role. The page's style sheet recolours them for dark themes.
+
+class Style(NamedTuple):
+    """The page's style sheet replaces the colours in dark themes. Shapes differ too."""
+
+    fill: str
+    outline: str
+    meaning: str
+    shape: dict[str, str]
+
+
 STYLES = {
-    "tensor": ("#f3f4f6", "#6b7280", "box", "tensor"),
-    "viewed": ("#e0f2fe", "#0369a1", "parallelogram", "view"),
-    "saved": ("#ede9fe", "#6d28d9", "note", "saved for backward"),
-    "made": ("#e0f2fe", "#0369a1", "tab", "made"),
-    "needed": ("#fef3c7", "#b45309", "ellipse", "needed"),
-    "guilty": ("#fee2e2", "#c81e1e", "octagon", "the cause"),
-    "op": ("#ffffff", "#6b7280", "box", "op"),
-    "folded": ("#ffffff", "#6b7280", "folder", "folded"),
+    "tensor": Style("#f3f4f6", "#6b7280", "tensor", {}),
+    "viewed": Style("#e0f2fe", "#0369a1", "view", {"style": "filled,dashed"}),
+    "saved": Style("#ede9fe", "#6d28d9", "saved for backward", {"shape": "note"}),
+    "made": Style("#e0f2fe", "#0369a1", "made", {"shape": "tab"}),
+    "needed": Style("#fef3c7", "#b45309", "needed", {"style": "filled,rounded"}),
+    "guilty": Style("#fee2e2", "#c81e1e", "the cause", {"peripheries": "2", "penwidth": "1.3"}),
+    "op": Style("#ffffff", "#6b7280", "op", {}),
+    "folded": Style("#ffffff", "#6b7280", "folded", {"shape": "folder"}),
 }
-_SHAPES = {"parallelogram": "box", "ellipse": "box"}
 _INK = "#1f2937"
 _WORKER = """
 import json, sys
@@ -55,20 +64,18 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
     """`guilty` holds the indices of the primary labels. Nodes whose fold is `hidden` are left out."""
     dot = graphviz.Digraph(
         graph_attr={"rankdir": "LR", "nodesep": "0.22", "ranksep": "0.3", "bgcolor": "transparent", "fontname": "Helvetica", "pad": "0.06"},
-        node_attr={"fontname": "Helvetica", "fontsize": "11", "fontcolor": _INK, "margin": "0.11,0.05", "height": "0.4"},
+        node_attr={"fontname": "Helvetica", "fontsize": "11", "fontcolor": _INK, "margin": "0.11,0.05", "height": "0.4", "shape": "box", "style": "filled"},
         edge_attr={"fontname": "Helvetica", "fontsize": "9.5", "color": "#6b7280", "fontcolor": _INK, "arrowsize": "0.7"},
     )
     nodes = [node for node in graph.nodes if node.fold != hidden]
     for node in nodes:
         style = style_of(node, guilty)
-        fill, line, shape, _ = STYLES[style]
+        fill, outline, _, shape = STYLES[style]
         label = f"<b>{_text(node.title or '?')}</b>"
         if node.subtitle:
             label += f'<br/><font face="Courier" point-size="9.5">{_text(node.subtitle)}</font>'
-        look = {"parallelogram": "filled,dashed", "ellipse": "filled,rounded"}.get(shape, "filled")
-        width = "2.2" if style == "guilty" else "1"
-        shape = _SHAPES.get(shape, shape)
-        dot.node(node.id, f"<{label}>", shape=shape, style=look, fillcolor=fill, color=line, penwidth=width, id=node.id, **{"class": f"ag-{style}"})
+        look = {"fillcolor": fill, "color": outline, "id": node.id, "class": f"ag-{style}", **shape}
+        dot.node(node.id, f"<{label}>", **look)
     for index, group in enumerate(dict.fromkeys(node.group for node in nodes if node.group)):
         with dot.subgraph(name=f"cluster{index}") as box:
             box.attr(label=f"<{_text(group, 48)}>", fontsize="9.5", fontcolor="#6b7280", color="#9ca3af", style="rounded,dotted", labeljust="l")
@@ -79,7 +86,7 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
     for edge in graph.edges:
         if edge.source in shown and edge.target in shown:
             text = ("✗ " * edge.broken + edge.text).strip()
-            broken = {"style": "dashed", "color": STYLES["guilty"][1], "class": "ag-broken"}
+            broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
             dot.edge(edge.source, edge.target, f"<{_text(text)}>" if text else None, **(broken if edge.broken else {}))
     return dot.source
 

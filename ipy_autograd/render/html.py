@@ -76,7 +76,8 @@ def _source(finding: Finding) -> str:
 
 
 def _stack(label: Label) -> str:
-    frames = label.site.frames
+    """Innermost first: a card has room for only a few lines."""
+    frames = label.site.frames[::-1]
     lines = [
         f"{words.place_of(frame)}, line {frame.line}: {words.printable(frame.source.strip())[:160]}"
         for frame in frames
@@ -103,7 +104,7 @@ def _card(node: Node, finding: Finding) -> str:
 
 def _legend(finding: Finding, guilty: set[int]) -> str:
     used = {graph.style_of(node, guilty) for node in finding.chain.nodes}
-    keys = (f'<span class="ag-key ag-{name}">{graph.STYLES[name][3]}</span>' for name in graph.STYLES if name in used)
+    keys = (f'<span class="ag-key ag-{name}">{graph.STYLES[name].meaning}</span>' for name in graph.STYLES if name in used)
     return f'<span class="ag-legend">{"".join(keys)}<span>✗ where it breaks</span></span>'
 
 
@@ -152,7 +153,7 @@ def _memory(picture: MemoryMap) -> str:
     )
     unit = "one element" if picture.scale == 1 else f"{picture.scale} elements"
     crossed = " Crossed cells are in both." * bool(memory.shared_runs(picture))
-    caption = f"Memory of `{picture.name}`, {unit} a cell.{crossed} {picture.note}"
+    caption = f"Memory{f' of `{picture.name}`' * bool(picture.name)}, {unit} a cell.{crossed} {picture.note}"
     return f'<div class="ag-live ag-memory" {_LIVE}><div>{grids}<p>{_prose(caption)}</p></div></div>'
 
 
@@ -164,10 +165,16 @@ def _copy(text: str, content: str) -> str:
 def _fix(number: int, fix: Fix, is_open: bool) -> str:
     kinds = {"+": "ag-add", "-": "ag-del", "@": "ag-at"}
     lines = [line for edit in fix.edits for line in edit.diff.splitlines()]
-    diff = "".join(
-        f'<span class="{kinds.get(line[:1], "")}">{_escape(words.printable(line.rpartition("@@ ")[2] if line[:1] == "@" else line)[:300])}\n</span>'
-        for line in lines[:60]
-    )
+    diff, unit = "", None
+    for line in lines[:60]:
+        if line.startswith("@@"):  # name the cell or the file once, and mark the gaps after it
+            place = line.rpartition("@@ ")[2]
+            if place == unit:
+                diff += '<span class="ag-gap"></span>'
+                continue
+            unit, line = place, "@" + place
+        text = _escape(words.printable(line.removeprefix("@"))[:300])
+        diff += f'<span class="{kinds.get(line[:1], "")}">{text}\n</span>'
     code = fix_as_cell(fix)[0] or "\n".join(lines)
     how = f"`%autograd_fix {number}` puts it into a new cell. " * any(edit.cell for edit in fix.edits)
     return (
