@@ -40,6 +40,11 @@ class Budget:
     """If given, what cannot be put back is used after saying so through this."""
     started: float = dataclasses.field(default_factory=time.monotonic)
     interrupted: bool = False
+    out_of_memory: bool = False
+
+    def note(self, stop: Stop | None) -> None:
+        self.interrupted |= stop is not None and stop.cause == "interrupt"
+        self.out_of_memory |= stop is not None and stop.cause == "memory"
 
     @property
     def left(self) -> float | None:
@@ -120,7 +125,7 @@ class Investigation:
                 setback = result
             elif result.offer and outcome is not None and plan.piece is None:
                 setback = result
-            if not budget.covers(0):
+            if not budget.covers(0) or budget.out_of_memory:
                 setback = setback or result
                 break
         if outcome and setback and self.report.findings[0].unknown:
@@ -162,7 +167,7 @@ class Investigation:
         self.update(notes=(*self.report.notes, *harm))
         if stop is not None or attempt.seen is None:
             assert stop is not None
-            budget.interrupted |= stop.cause == "interrupt"
+            budget.note(stop)
             return Replay("stopped", stop.reason, cells, seconds, _offer(stop))
         sources = self.workspace.sources
         reason = disagreement(self._first, attempt.seen)
@@ -208,11 +213,11 @@ class Investigation:
                 for cell in self.workspace.cells
                 if cell.number in numbers
             ]
-            plan = Plan(cells)
-            if not budget.covers(plan.seconds):
+            plan = Plan(cells, size=self._planner.size_of(numbers))
+            if not budget.covers(plan.seconds) or budget.out_of_memory:
                 return None
             attempt = replayer.attempt(plan, budget.limits("Trying fixes"), observe, setup)
-            budget.interrupted |= attempt.stop is not None and attempt.stop.cause == "interrupt"
+            budget.note(attempt.stop)
             return attempt.seen
 
         units = [cell.unit for cell in self.workspace.cells]

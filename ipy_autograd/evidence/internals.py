@@ -75,7 +75,7 @@ def storage_of(tensor: torch.Tensor) -> Any:
             return None
         storage = tensor.untyped_storage()
         return storage if storage.data_ptr() and not tensor.is_nested else None
-    except RuntimeError:
+    except (RuntimeError, ValueError):  # the latter from a lazy module's parameter
         return None
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
+
+import libcst as cst
 
 from ..report import Finding, Report
 from ..source import Unit
@@ -62,11 +66,20 @@ def propose(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     outlived = finding.situation in ("graph-outside-loop", "carried-state")
     seen = set()
     for rule in _REORDERING if outlived else _RULES.get(finding.kind, ()):
-        for candidate in rule(finding, desk):
+        for candidate in _candidates(rule, finding, desk):
             valid = all(_acceptable(old.text, new) for old, new in candidate.units)
             if valid and candidate.units not in seen:
                 seen.add(candidate.units)
                 yield candidate
+
+
+def _candidates(rule: Any, finding: Finding, desk: Desk) -> list[Candidate]:
+    """A rule that meets syntax for which it can write no valid code has nothing more to offer."""
+    found = []
+    with contextlib.suppress(cst.ParserSyntaxError, cst.CSTValidationError):
+        for candidate in rule(finding, desk):
+            found.append(candidate)
+    return found
 
 
 def _acceptable(old: str, new: Unit) -> bool:

@@ -60,10 +60,10 @@ def clone_what_is_saved(finding: Finding, desk: Desk) -> Iterator[Candidate]:
 
 def copy_the_weights(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     """Run the module on copies of its weights, which the update then leaves alone."""
-    if finding.situation not in ("step-between", "fused", "data", "alias"):
+    if finding.situation not in ("step-between", "fused", "data"):
         return
     document, node = _users_node(finding.origin, desk)
-    if isinstance(node, cst.Call) and not any(a.keyword or a.star for a in node.args):
+    if isinstance(node, cst.Call) and node.args and not any(a.keyword or a.star for a in node.args):
         module = document.code(node.func)
         copies = f"{{n: p.clone() for n, p in {module}.named_parameters()}}"
         arguments = ", ".join(document.code(argument.value) for argument in node.args)

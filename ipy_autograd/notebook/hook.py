@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -162,6 +163,8 @@ class Hook:
         finally:
             publish(investigation.report)
             panel.fixes(investigation.report)
+        if may_run and investigation.report.findings and gc.isenabled():
+            gc.collect()  # replays collect only their own garbage, which resets Python's schedule
 
     def _note_moved_on(self, investigation: Investigation) -> None:
         failed = investigation.workspace.cells[-1]

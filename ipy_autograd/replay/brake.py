@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ..evidence import internals
@@ -77,7 +77,7 @@ class Brake:
             install(signal.SIGINT, signal.default_int_handler if before is None else before)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def watched(self, shortage: Callable[[], str | None]) -> Iterator[None]:
         """Keep time in a thread, which also breaks into loops that never call torch."""
         done = threading.Event()
         on_main = threading.current_thread() is threading.main_thread()
@@ -89,6 +89,8 @@ class Brake:
                 if elapsed - shown >= 1:
                     shown = elapsed
                     self.limits.progress(elapsed)
+                if self.stop is None and (reason := shortage()):
+                    self.stop = Stop(reason, "memory")
                 try:
                     self.check()
                 except Stop:

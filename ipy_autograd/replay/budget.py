@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -12,6 +13,7 @@ from .brake import Brake
 
 _WORTH_ASKING = 16 << 20
 """Free memory is looked up once in this many bytes."""
+_PRECAUTIONS = 128 << 20
 _SHARE_OF_FREE = 0.5
 """The replay's own activations need room too."""
 
@@ -39,12 +41,13 @@ class MemoryBudget:
         self.brake = brake
         self.used = 0
         self._unchecked = 0
+        self._precautions = 0
 
-    def spend(self, size: int, device: Any = "cpu") -> None:
+    def spend(self, size: int, device: Any = "cpu", what: str = "its snapshot") -> None:
         limit = self.brake.limits.memory
         if self.used + size > limit:
             self.brake.pull(
-                f"its snapshot would need {size_text(self.used + size)}, over the memory budget of "
+                f"{what} would need {size_text(self.used + size)}, over the memory budget of "
                 f"{size_text(limit)}",
                 "memory",
             )
@@ -54,12 +57,22 @@ class MemoryBudget:
             free = free_memory(torch.device(device))
             if size > free * _SHARE_OF_FREE:
                 self.brake.pull(
-                    f"its snapshot would need {size_text(size)} more, and {device} has only "
+                    f"{what} would need {size_text(size)} more, and {device} has only "
                     f"{size_text(free)} free",
                     "memory",
                 )
         self.used += size
 
     def has_room(self, size: int) -> bool:
-        """Whether a copy that is only a precaution leaves enough for those that are needed."""
-        return self.used + size <= min(self.brake.limits.memory // 4, 128 << 20)
+        """Whether to make a copy that is only a precaution. If so, it counts as made."""
+        limit = self.brake.limits.memory
+        if self._precautions + size > min(limit // 4, _PRECAUTIONS) or self.used + size > limit:
+            return False
+        self._precautions += size
+        return True
+
+    def watch_host(self) -> Callable[[], str | None]:
+        """A check for the watchdog: running out of host memory would kill the kernel."""
+        host = torch.device("cpu")
+        reserve = min(free_memory(host) // 4, 2 << 30)
+        return lambda: "the machine was running out of memory" if free_memory(host) < reserve else None

@@ -95,10 +95,11 @@ class Overlay:
         return mirror
 
     def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("opener") is None:  # an opener calls `os.open`, which is diverted too
-            writes = not set(mode).isdisjoint("wax+")
-            keep = "+" in mode and "w" not in mode
-            file = self.for_writing(file, keep) if writes else self.for_reading(file)
+        if opener := kwargs.get("opener"):  # it calls `os.open`, which is diverted too
+            kwargs["opener"] = lambda _, flags: opener(file, flags)
+            return original(os.devnull, mode, *args, **kwargs)
+        writes, keep = not set(mode).isdisjoint("wax+"), "+" in mode and "w" not in mode
+        file = self.for_writing(file, keep) if writes else self.for_reading(file)
         return original(file, mode, *args, **kwargs)
 
     def _os_open(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ..evidence import internals
 from ..evidence.scene import Leads
 from .running import Plan
-from .usage import Usage, is_definition, usage_of
+from .usage import Usage, is_definition, size_of, usage_of
 from .workspace import CellRun, Workspace
 
 _MAX_BUILDERS = 6
+_LARGE = 256 << 20
 
 
 class Planner:
@@ -22,6 +23,7 @@ class Planner:
         self.namespace = workspace.namespace
         self.leads = leads
         self.last = len(self.cells) - 1
+        self._sizes: dict[int, int] = {}
         self._usages: dict[str, Usage] = {}
 
     def usage(self, index: int) -> Usage:
@@ -64,8 +66,20 @@ class Planner:
         return self._plan(everything)
 
     def _plan(self, chosen: set[int]) -> Plan:
-        closed = self._closure(chosen) == chosen and all(self.cells[i].random for i in chosen)
-        return Plan([self.cells[index] for index in sorted(chosen)], closed)
+        whole = self._closure(chosen, at_any_size=True) == chosen
+        closed = whole and all(self.cells[index].random for index in chosen)
+        cells = [self.cells[index] for index in sorted(chosen)]
+        return Plan(cells, closed, self.size_of([cell.number for cell in cells]))
+
+    def size_of(self, numbers: Collection[int]) -> int:
+        return sum(self._size(i) for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers)
+
+    def _size(self, index: int) -> int:
+        if index not in self._sizes:
+            with internals.unobserved():
+                values = (self.namespace.get(name) for name in self.usage(index).binds)
+                self._sizes[index] = size_of(values)
+        return self._sizes[index]
 
     def _usable(self, index: int) -> bool:
         cell: CellRun = self.cells[index]
@@ -123,8 +137,11 @@ class Planner:
                     makers.add(self._binder(name, index))
         return self._bridged(chosen | {index for index in makers if index is not None})
 
-    def _closure(self, chosen: set[int]) -> set[int]:
-        """Add every cell that made or changed something that the chosen ones use."""
+    def _closure(self, chosen: set[int], at_any_size: bool = False) -> set[int]:
+        """Add every cell that made or changed something that the chosen ones use.
+
+        What a cell made at great size, such as a data set, is used as it is.
+        """
         chosen, needed = set(chosen), set[str]()
         rebound: set[str] = set()
         for index in range(self.last, -1, -1):
@@ -132,7 +149,8 @@ class Planner:
                 continue
             usage = self.usage(index)
             data = {n for n in needed if n in rebound or not is_definition(self.namespace.get(n))}
-            if index in chosen or usage.affects & data:
+            wanted = usage.affects & data and (at_any_size or self._size(index) < _LARGE)
+            if index in chosen or wanted:
                 chosen.add(index)
                 needed = (needed - usage.binds) | usage.reads
             elif usage.binds & needed:

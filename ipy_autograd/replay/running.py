@@ -30,6 +30,8 @@ class Plan:
     cells: list[CellRun]
     closed: bool = False
     """The cells make everything that they use, so they start from the same values as before."""
+    size: int = 0
+    """Bytes of today's variables that the earlier cells would make a second time."""
     piece: Callable[[], Any] | None = None
     description: str = ""
     """What the piece is."""

@@ -38,7 +38,7 @@ def plans(error: BaseException, workspace: Workspace) -> Iterator[Plan]:
         pieces = _loop_bodies(frame, sources.line_of(frame.f_code, entry.tb_lasti), sources)
         for description, function, arguments, keywords in itertools.chain(pieces, _call(frame)):
             piece = functools.partial(function, *arguments, **keywords)
-            yield Plan(workspace.cells[-1:], False, piece, description, [piece], outer, _MAX_PASSES)
+            yield Plan(workspace.cells[-1:], False, 0, piece, description, [piece], outer, _MAX_PASSES)
 
 
 def _loop_bodies(frame: types.FrameType, line: int, sources: Sources) -> Iterator[Any]:

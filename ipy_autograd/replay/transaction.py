@@ -83,7 +83,7 @@ class Replayer:
         # Undone in reverse: state first, then the replay's garbage, and only then the guards.
         with contextlib.ExitStack() as undo, contextlib.suppress(Stop):
             undo.enter_context(brake.interrupts_deferred())
-            undo.enter_context(brake.watched())
+            undo.enter_context(brake.watched(budget.watch_host()))
             undo.enter_context(process.preserved())
             undo.callback(setattr, brake, "engaged", False)
             patches = undo.enter_context(Patches())
@@ -96,6 +96,7 @@ class Replayer:
                 undo.callback(step)
             undo.callback(arrays.undo.close)
             undo.callback(_unobserved, tensors.restore)
+            budget.spend(plan.size, what="making its variables again")
             with internals.unobserved():
                 self._take(snapshot, program)
                 files.mute_open_files([*(self._files or ()), *snapshot.files], patches, brake)

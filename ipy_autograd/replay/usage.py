@@ -5,13 +5,17 @@ from __future__ import annotations
 import ast
 import builtins
 import dis
+import itertools
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from .. import syntax
+from ..evidence import internals
 from ..evidence.names import attributes
 from ..source import Role, Unit, role_of
 
@@ -63,6 +67,31 @@ def usage_of(unit: Unit, namespace: dict[str, Any]) -> Usage:
 def is_definition(value: Any) -> bool:
     kinds = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
     return issubclass(type(value), kinds)
+
+
+def size_of(values: Iterable[Any]) -> int:
+    """Roughly the bytes of the tensors and arrays in some values."""
+    total, seen = 0.0, set()
+    pending = [(value, 1.0, 0) for value in values]
+    while pending and len(seen) < 20_000:
+        value, weight, depth = pending.pop()
+        kind = type(value)
+        if id(value) in seen or is_definition(value) or depth > 12:
+            continue
+        seen.add(id(value))
+        if issubclass(kind, torch.Tensor):
+            storage = internals.storage_of(value)
+            if storage is not None and id(storage) not in seen:
+                seen.add(id(storage))
+                total += weight * storage.nbytes()
+        elif issubclass(kind, numpy.ndarray):
+            total += weight * value.nbytes
+        elif kind in (list, tuple, dict):  # a long one is judged by its first items
+            items = list(itertools.islice(value.values() if kind is dict else value, 16))
+            pending += [(item, weight * len(value) / len(items), depth + 1) for item in items]
+        else:
+            pending += [(item, weight, depth + 1) for item in list(attributes(value).values())]
+    return int(total)
 
 
 def _may_change_things(call: ast.Call, namespace: dict[str, Any]) -> bool:

@@ -1,0 +1,124 @@
+"""Which code a replay runs, and when it is believed."""
+
+import pytest
+
+from .kernel import line_of, place_of
+
+LEAF = "x = torch.ones(3, requires_grad=True)"
+
+
+def test_three_cells_with_others_between(kernel):
+    kernel.ok(LEAF + "; counter = []")
+    forward = kernel.ok("y = x.exp(); loss = y.sum()").number
+    kernel.ok("counter.append(1)")
+    kernel.ok("print(y.shape, y.mean().item())")
+    write = kernel.ok("part = y.detach()[:2]\npart *= 2").number
+    kernel.ok("z = torch.ones(2); z += 1")
+    reply = kernel.fail("loss.backward()")
+    assert reply.replay["cells"] == [forward, write, reply.number]
+    assert place_of(reply.finding["culprit"]) == (write, 2)
+
+
+def test_an_edited_cell_counts_in_its_last_form(kernel):
+    kernel.ok(LEAF + "\ndef spoil():\n    y.add_(1)")
+    kernel.ok("y = x.exp()\ny.mul_(2);")
+    forward = kernel.ok("y = x.sigmoid()").number
+    write = kernel.ok("spoil()").number
+    reply = kernel.fail("y.sum().backward()")
+    assert reply.replay["cells"] == [forward, write, reply.number]
+    assert line_of(reply.finding["culprit"]) == "y.add_(1)"
+
+
+def test_a_cell_that_rebinds_its_input(kernel):
+    kernel.ok(LEAF + "\ndef step(s):\n    h = s.exp()\n    h += 1\n    return h[:2]")
+    start = kernel.ok("state = x * 1").number
+    reply = kernel.fail("state = step(state)\nstate.sum().backward()")
+    assert reply.replay["cells"] == [start, reply.number]
+    assert line_of(reply.finding["culprit"]) == "h += 1"
+
+
+def test_loaded_after_the_error(bare):
+    bare.ok("import torch\n" + LEAF)
+    bare.ok("y = x.exp()")
+    bare.ok("y += 1")
+    bare.run("y.sum().backward()")
+    bare.ok("%load_ext ipy_autograd")
+    bare.ok("%autograd_replay")
+    assert place_of(bare.report()["findings"][0]["culprit"]) == (3, 1)
+
+
+def test_a_replay_that_ends_differently_claims_nothing(kernel):
+    kernel.ok(LEAF)
+    reply = kernel.fail("""
+        y = x.exp()
+        if not os.path.exists("done"):
+            y += 1
+        open("done", "w").close()
+        y.sum().backward()
+        """)
+    assert (reply.replay["status"], reply.finding["culprit"]) == ("not-reproduced", None)
+    assert "Not reproduced" in reply.text
+
+
+def test_a_later_replay_says_that_the_variables_have_moved_on(kernel):
+    kernel.ok("%config AutogradCheck.auto_replay = False\n" + LEAF)
+    kernel.fail("y = x.exp()\ny += 1\ny.sum().backward()")
+    kernel.ok("x = torch.zeros(3, requires_grad=True)")
+    assert "used today's variables" in kernel.ok("%autograd_replay").text
+
+
+SLOW = """
+    import time
+    net = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+    opt = torch.optim.SGD(net.parameters(), lr=0.1)
+    batches = [torch.randn(2, 3) for _ in range(30)]
+    def loss_of(batch, step):
+        time.sleep(0.06)
+        out = net(batch)
+        if step == 28:
+            out *= 2
+        return out.sum()
+    class Trainer:
+        def fit(self):
+            for step, batch in enumerate(batches):
+                opt.zero_grad()
+                loss_of(batch, step).backward()
+                opt.step()
+    %config AutogradCheck.time_budget = 1.6
+    """
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for step, batch in enumerate(batches):\n    opt.zero_grad()\n    loss_of(batch, step).backward()\n    opt.step()",
+        "Trainer().fit()",
+    ],
+)
+def test_a_late_failure_is_found_from_its_last_iteration(kernel, cell):
+    kernel.ok(SLOW)
+    reply = kernel.fail(cell)
+    assert line_of(reply.finding["culprit"]) == "out *= 2"
+    assert reply.finding["culprit"]["frames"][0]["cell"] == reply.number
+    assert "Replayed the last iteration of the loop" in reply.text and "(step=28)" in reply.text
+    assert {fix["grade"] for fix in reply.finding["fixes"]} == {"untried"}
+
+
+@pytest.mark.parametrize(
+    "writers",
+    [
+        "if calls % 2:\n        y += 1\n    else:\n        y += 2",
+        "if calls % 2:\n        one(y)\n    else:\n        two(y)",
+        "[two, one][calls % 2](y)",
+    ],
+)
+def test_a_shortcut_does_not_blame_the_other_writer(kernel, writers):
+    kernel.ok(f"import time\n{LEAF}\ndef one(t):\n    t += 1\ndef two(t):\n    t += 2\ncalls = 0")
+    kernel.ok("%config AutogradCheck.time_budget = 1.2")
+    reply = kernel.fail(
+        f"time.sleep(1.3)\nfor i in range(3):\n    calls += 1\n    y = x.exp()\n    {writers}\n    y.sum().backward()"
+    )
+    assert reply.finding["culprit"] is None
+    assert "`%autograd_replay` will run it, for about 1 s" in reply.text
+    kernel.ok("%autograd_replay")
+    assert line_of(kernel.report()["findings"][0]["culprit"]).endswith("+= 1")

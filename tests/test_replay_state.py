@@ -1,0 +1,160 @@
+"""After a replay, everything is as the failed run left it."""
+
+import pytest
+
+from .kernel import line_of
+
+BUG = "\ny = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
+
+# What an earlier cell makes, what the failing cell does to it, and how to look at it.
+STATE = {
+    "names": ("a, gone = 1, 2", "a += 1\nnew = a\nif a == 3: del gone; extra = 1", "[a, new, gone, 'extra' in globals()]"),
+    "containers": (
+        "import collections as c\nbox = [[0], {'k': 0}, {0}, c.deque([0], 2), c.OrderedDict(a=0, b=1), bytearray(1), ([0],)]",
+        "box[0].append(1); box[1]['k'] += 1; box[2].add(len(box[2])); box[3].append(box[3][-1] + 1)\n"
+        "box[4].move_to_end(next(iter(box[4]))); box[5][0] += 1; box[6][0][0] += 1",
+        "repr(box)",
+    ),
+    "objects": (
+        "class A:\n    __slots__ = ('n', 'm')\nclass B:\n    total = 0\n    def bump(self):\n        B.total += 1; self.n = B.total\n"
+        "a, b = A(), B(); a.n = 0",
+        "a.n += 1; b.bump()\nif a.n == 2: a.m = B.late = 1",
+        "[a.n, b.n, B.total, hasattr(a, 'm'), hasattr(B, 'late')]",
+    ),
+    "closures and defaults": (
+        "def make():\n    n = 0\n    def f(seen=[]):\n        nonlocal n\n        global calls\n        n += 1; calls += 1; seen.append(n)\n    return f\nf, calls = make(), 0",
+        "f()",
+        "[f.__closure__[0].cell_contents, calls, f.__defaults__]",
+    ),
+    "tensor values and versions": (
+        "t = torch.zeros(4); part = t[:2]; alias = t.numpy(); big = torch.zeros(1_000_000)",
+        "part += 1; t.data.mul_(3); big[7] += 1; alias[3] += 1; t.unsqueeze_(0)",
+        "[t.tolist(), t._version, alias.tolist(), big[7].item(), big._version, part._base is t]",
+    ),
+    "flags, data and grads": (
+        "p = nn.Parameter(torch.ones(2)); q = torch.ones(2); n = 0",
+        "n += 1; (p * n).sum().backward(); q.requires_grad_(n == 2); p.data = p.data + 1",
+        "[p.grad.tolist(), p.grad._version, q.requires_grad, p.tolist()]",
+    ),
+    "training state": (
+        "net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout())\nopt = torch.optim.Adam(net.parameters())\n"
+        "plan = torch.optim.lr_scheduler.StepLR(opt, 1); scaler = torch.amp.GradScaler('cpu', growth_interval=1)",
+        "scaler.scale(net(torch.randn(4, 3)).sum()).backward(); scaler.step(opt); scaler.update(); plan.step(); net.train(not net.training)",
+        "repr([net.state_dict(), opt.state_dict(), plan.state_dict(), scaler.state_dict(), net.training])",
+    ),
+    "fused optimizer on large weights": (
+        "w = nn.Parameter(torch.ones(600, 600)); opt = torch.optim.Adam([w], fused=True); w.sum().backward(); opt.step()",
+        "w.sum().backward(); opt.step()",
+        "[w.sum().item(), w.grad.sum().item(), opt.state[w]['exp_avg'].sum().item(), opt.state[w]['step'].item()]",
+    ),
+    "hooks": (
+        "net = nn.Linear(2, 2); h = net.weight * 2; seen = []",
+        "net.register_forward_hook(lambda *a: seen.append('f')); net.bias.register_hook(lambda g: seen.append('b'))\nh.register_hook(lambda g: seen.append('h'))",
+        "[(net(torch.ones(2)).sum() + h.sum()).backward(), sorted(seen)]",
+    ),
+    "numpy": (
+        "small, large = np.zeros(3), np.zeros(3_000_000); view = large[:5]",
+        "small += 1; view[0] += 1; torch.from_numpy(large)[1] += 1",
+        "[small.tolist(), large[:2].tolist(), large.flags.writeable, view.flags.writeable]",
+    ),
+    "generators of numbers": (
+        "g, r, old, own = torch.Generator().manual_seed(1), np.random.default_rng(1), np.random.RandomState(1), random.Random(1)",
+        "torch.rand(1, generator=g), r.random(), old.rand(), own.random(), torch.rand(1), np.random.rand(), random.random()",
+        "[torch.rand(1, generator=g).item(), r.random(), old.rand(), own.random(), torch.rand(1).item(), np.random.rand(), random.random()]",
+    ),
+    "modes and the process": (
+        "n = 0; os.makedirs('a/a', exist_ok=True); start = os.getcwd()",
+        "n += 1; os.chdir('a'); os.environ['RUNS'] = str(n)\nif n == 2: torch.set_default_dtype(torch.float64); torch.set_autocast_enabled('cpu', True); sys.path.append('x')",
+        "[os.path.relpath(os.getcwd(), start), os.environ['RUNS'], str(torch.get_default_dtype()), torch.is_autocast_enabled('cpu'), 'x' in sys.path, torch.is_anomaly_enabled()]",
+    ),
+    "streams": (
+        "import io\nopen('in.txt', 'w').write('abcdef')\nb, s, f = io.BytesIO(b'abcdef'), io.StringIO(), open('in.txt'); it = iter([1, 2, 3])",
+        "b.read(1); s.write('x'); f.read(1); next(it)",
+        "[b.tell(), s.getvalue(), f.read(), list(it)]",
+    ),
+    "an older graph": (
+        "w = torch.tensor([1.0, 2.0], requires_grad=True); h = w * 3; view = h[:1]; other = (w.exp() * w).sum(); buffer = torch.zeros(2)",
+        "h.mul_(2); view += 1; buffer += w; h.sum().backward(retain_graph=True)",
+        "[torch.autograd.grad(t.sum(), w, retain_graph=True)[0].tolist() for t in (h, view, other, buffer)]",
+    ),
+    "a graph that only the replay would free": (
+        "w = torch.ones(2, requires_grad=True); old = w.exp().sum(); n = 0",
+        "n += 1\nif n == 2: old.backward()",
+        "[old.backward(), w.grad.tolist()]",
+    ),
+    "a cache": (
+        "import functools\n@functools.lru_cache\ndef f(n): return n\nn = 0",
+        "n += 1; f(n)",
+        "f.cache_info().currsize",
+    ),
+    "torchscript": (
+        "net = torch.jit.script(nn.BatchNorm1d(2))",
+        "net(torch.randn(4, 2))",
+        "net.running_mean.tolist()",
+    ),
+    "history": ("5", "6", "[len(In), len(Out), _]"),
+}
+
+
+@pytest.mark.parametrize("name", STATE)
+def test_state_is_as_without_the_extension(bare, tmp_path, name):
+    from .conftest import RESET
+
+    setup, change, look = STATE[name]
+    seen = []
+    for loading in ("pass", "%load_ext ipy_autograd"):
+        bare.ok(RESET.format(folder=str(tmp_path)), silent=True)
+        bare.ok(f"{loading}\nimport numpy as np\nfrom torch import nn")
+        bare.ok(setup)
+        reply = bare.run(change + BUG)
+        assert "inplace operation" in reply.traceback
+        seen.append(bare.value(look))
+    assert seen[0] == seen[1]
+    report = bare.report()
+    assert report["replay"]["status"] == "reproduced", report["replay"]
+    assert line_of(report["findings"][0]["culprit"]) == "y += 1"
+
+
+def test_state_is_restored_when_our_code_crashes_in_the_replay(kernel):
+    kernel.ok("""
+        from unittest import mock
+        import ipy_autograd.replay.transaction
+        t, items = torch.zeros(2), []
+        broken = mock.patch("ipy_autograd.replay.transaction.Scene", side_effect=KeyError("oops"))
+        lenient = mock.patch.dict(os.environ, IPY_AUTOGRAD_STRICT="")
+        broken.start(), lenient.start()
+        """)
+    reply = kernel.run("t += 1; items.append(1)" + BUG)
+    kernel.ok("broken.stop(), lenient.stop()")
+    assert "hit a bug of its own" in reply.printed and reply.panels
+    assert kernel.value("[t.tolist(), items, torch._C._len_torch_function_stack()]") == [[1, 1], [1], 0]
+
+
+@pytest.mark.parametrize("check", ["", "%%autograd_check\n"])
+def test_del_frees_at_once(kernel, check):
+    kernel.ok("import weakref\nbig = nn.Linear(9, 9); data = torch.ones(9); refs = [weakref.ref(big.weight), weakref.ref(data)]")
+    kernel.ok("gc.disable()")
+    try:
+        kernel.fail(check + "big(data).sum().backward()" + BUG)
+        kernel.ok(check + "big(data).sum().backward()\ndel big, data\nassert [r() for r in refs] == [None, None]")
+    finally:
+        kernel.ok("gc.enable()")
+
+
+def test_the_failed_graph_is_not_kept(kernel):
+    kernel.ok("import weakref")
+    kernel.fail("x = torch.ones(3, requires_grad=True); ref = weakref.ref(x.untyped_storage())\ny = x.exp()\ny += 1\ny.sum().backward()")
+    kernel.run("1 / 0")  # IPython itself keeps the last error
+    kernel.ok("del x, y; gc.collect()")
+    assert kernel.value("ref() is None")
+
+
+def test_memory_is_flat_over_200_failures(kernel):
+    kernel.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal\nimport psutil")
+    cell = "y = torch.ones(250_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
+    sizes = []
+    for count in (20, 180):
+        for _ in range(count):
+            assert kernel.run(cell).panels
+        sizes.append(kernel.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
+    assert sizes[1] - sizes[0] < 25e6  # one failure's tensors alone are 2 MB
