@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import textwrap
 import time
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ class Reply:
 class Kernel:
     def __init__(self, folder):
         self.manager = KernelManager()
-        self.manager.start_kernel(cwd=str(folder), env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")})
+        self.manager.start_kernel(stderr=subprocess.DEVNULL, cwd=str(folder), env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")})
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
@@ -72,7 +73,7 @@ class Kernel:
         code = textwrap.dedent(code).lstrip("\n") if code.startswith("\n ") else code
         options = {"stop_on_error": False, "allow_stdin": answer is not None} | options
         done = self.client.execute_interactive(
-            code, output_hook=collect, stdin_hook=prompt, timeout=240, **options
+            code, output_hook=collect, stdin_hook=prompt, timeout=120, **options
         )["content"]
         reply.status, reply.number = done["status"], done.get("execution_count")
         reply.payload, reply.content = done.get("payload"), done

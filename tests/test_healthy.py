@@ -200,13 +200,13 @@ def test_the_recorder_keeps_no_activation_alive():
     assert error is None and scope["finished"]
 
 
-def test_a_graph_of_30000_nodes_gives_a_small_panel():
+def test_a_graph_of_100000_nodes_gives_a_small_panel_and_is_freed_without_a_crash():
     from ipy_autograd.render.html import to_html
 
     report, _, _ = run("""
         first = torch.ones(2, requires_grad=True).exp()
         h = first
-        for _ in range(30_000):
+        for _ in range(100_000):
             h = h + 1
         first += 1
         h.sum().backward()""")

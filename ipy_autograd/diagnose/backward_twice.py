@@ -48,12 +48,13 @@ def explain(scene: Scene) -> list[Finding]:
         same_call = culprit.frames[-1].source.strip() == needed.frames[-1].source.strip()
         renewed = _new_forward(scene, freed)
         outside = loops.built_outside_loop(scene, origin, needed)
-        if renewed and not outside:
-            carriers = loops.carriers(scene, node, origin, culprit)
         repeated = same_call or bool(loops.later(culprit, needed))
+        if renewed and not outside and (repeated or _updated_since(scene, freed)):
+            carriers = loops.carriers(scene, node, origin, culprit)
         situation = "carried-state" if carriers else "" if repeated else "two-backwards"
         if repeated and not carriers and (outside or not renewed):
-            situation = "graph-outside-loop"
+            # Rows of a Jacobian share one forward pass on purpose. Training steps do not.
+            situation = "graph-outside-loop" if _updated_since(scene, freed) else "two-backwards"
     _leave_leads(scene, node)
 
     story = Story(scene)
@@ -105,6 +106,12 @@ def _is_freed(scene: Scene, node: Any) -> bool:
 def _new_forward(scene: Scene, freed: Moment) -> bool:
     """Whether the failing graph has work that was done after the earlier backward."""
     return any((made := scene.moment_of(n)) and made.clock > freed.clock for n in scene.graph)
+
+
+def _updated_since(scene: Scene, freed: Moment) -> bool:
+    """Whether a leaf of the graph has been written since the earlier backward."""
+    memories = (scene.memory(internals.leaf_of(node)) for node in scene.graph)
+    return any(m and m.writes and m.writes[-1].moment.clock > freed.clock for m in memories)
 
 
 def _leave_leads(scene: Scene, node: Any) -> None:

@@ -59,13 +59,14 @@ def judge(scene: Scene, cuts: Iterable[Cut], behind: int | None = None) -> Verdi
     for keep in (lambda cut: cut.kind != "frozen", lambda cut: not cut.discrete):
         cuts = [cut for cut in cuts if keep(cut)] or cuts
     for cut in cuts:
-        scene.leads.grad_mode |= cut.kind == "mode" and cut.moment is None
+        scene.leads.earlier |= cut.kind == "mode" and cut.moment is None
         scene.follow(cut.subject)
     sites = [_site(scene, cut) for cut in cuts]
     places = {site and site.user_frame.place for site in sites}
     if len(places) > 1:
         known = "; ".join(dict.fromkeys(where(site) for site in sites if site))
-        return Verdict(None, unknown=f"Several lines cut it, and any may be meant to: {known}.")
+        why = "Everything that it was computed from has been cut off from the graph."
+        return Verdict(None, why=why, unknown=f"Several lines cut it, and any may be meant to: {known}.")
     if not cuts:
         return Verdict(None)
     op = op_words(cuts[0].moment.op) if cuts[0].moment else ""
@@ -79,7 +80,7 @@ def _situation(cut: Cut, op: str) -> str:
         return cut.kind
     if op == "autograd.grad":
         return "gradient"
-    if op in ("detach", ".data"):
+    if op in ("detach", ".data", "nn.Parameter"):
         return "detach"
     return "discrete" if cut.discrete else "rebuilt"
 

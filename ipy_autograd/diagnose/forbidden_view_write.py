@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -148,8 +149,8 @@ def _maker(
         # A view of an older restricted view inherits the restriction, and is not its origin.
         if not older or base is None or restricted.parent.layout == Layout.of(base):  # type: ignore[union-attr]
             return restricted.moment, op_words(restricted.moment.op)
-    name = scene.message.function.rpartition("::")[2].partition("Backward0")[0]
-    return None, (name.lower() if "multiple views" in scene.message.text else name) or None
+    name = re.sub(r"Backward\d*$", "", scene.message.function.rpartition("::")[2])
+    return None, (name.lower() if name in ("Split", "Unbind") else name) or None
 
 
 def _custom_node(view: torch.Tensor, node: Any) -> Any:

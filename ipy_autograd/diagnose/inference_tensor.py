@@ -30,6 +30,7 @@ def explain(scene: Scene) -> list[Finding]:
     culprit = scene.site(lineage[0].moment if lineage else None)
     name = scene.name(tensor) or scene.result_text(culprit)
     if culprit is None and scene.recorder:  # what made it may only show through its inputs
+        scene.leads.earlier = True
         for other in scene.names.tensors:
             if other.value.is_inference():
                 scene.follow(other.value)

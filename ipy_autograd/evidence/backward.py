@@ -135,6 +135,7 @@ class BackwardWatch:
                 target = Birth(None, Layout.of(gradient))
                 recorder.ledger.add_write(memory, Write(state.moment, before, after, target))
         if not retain:
+            recorder.shared.graph_freed()
             for made in state.nodes.values():
                 if made is not None and made.watches:
                     made.watches = ()

@@ -65,7 +65,7 @@ def _borrow_anomaly_mode(patches: Patches) -> None:
 def _see_parameters(recorder: Recorder, patches: Patches) -> None:
     def new(original: Any, *args: Any, **kwargs: Any) -> Any:
         parameter = original(*args, **kwargs)
-        recorder.contained(recorder.note_flag, parameter)
+        recorder.contained(recorder.note_parameter, parameter, (*args[1:], kwargs.get("data"))[0])
         return parameter
 
     patches.wrap(torch.nn.Parameter, "__new__", new, recorder.is_mine)
@@ -101,14 +101,14 @@ def _spare_fast_paths(recorder: Recorder, patches: Patches) -> None:
 
 def _spare_compiled_code(recorder: Recorder, patches: Patches) -> None:
     """Dynamo would trace the mode into the graph and recompile, so it never meets it."""
-    removed = [False]
+    inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
 
     def switch(original: Any, callback: Any) -> Any:
-        if callback is not None and not removed[0]:
-            removed[0] = internals.remove_mode(recorder)
+        caller = id(sys._getframe(2))
+        if not inside and callback is not None:
+            inside.append((caller, internals.remove_mode(recorder)))
             recorder.unseen["Ops inside torch.compile were not seen."] = None
-        elif callback is None and removed[0]:
-            removed[0] = False
+        elif inside and inside[0][0] == caller and inside.pop()[1]:
             internals.push_mode(recorder)
         return original(callback)
 

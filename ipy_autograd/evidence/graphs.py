@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from . import internals
 from .internals import Node
+
+_DEEP = 1000
+_STRETCH = 128
 
 # For these nodes, a saved tensor is read only for the gradients of the listed inputs.
 _READ_FOR = {
@@ -42,7 +45,44 @@ def walk(roots: Iterable[Node | None], limit: int | None = None) -> dict[Node, N
             if child is not None and child not in reached:
                 reached[child] = node
                 queue.append(child)
+    if len(reached) > _DEEP:
+        _free_iteratively(reached)
     return reached
+
+
+class _Relay:
+    """Holds some of a node's children a little longer, and hands them to one loop to be freed."""
+
+    _waiting: ClassVar[list[Node]] = []
+    _freeing = False
+
+    def __init__(self, children: list[Node]) -> None:
+        self.children = children
+
+    def __del__(self) -> None:
+        relay = type(self)
+        relay._waiting.append(vars(self).pop("children"))
+        if not relay._freeing:
+            relay._freeing = True
+            try:
+                while relay._waiting:
+                    relay._waiting.pop()
+            finally:
+                relay._freeing = False
+
+
+def _free_iteratively(nodes: Iterable[Node]) -> None:
+    """Torch 2.13 frees nodes recursively once Python has seen them, and a deep graph then crashes
+    the process. So every edge between two stretches of nodes gets a relay."""
+    for node in nodes:
+        stretch = (internals.sequence_nr(node) or 0) // _STRETCH
+        children = [
+            child
+            for child, _ in node.next_functions
+            if child is not None and (number := internals.sequence_nr(child)) and number // _STRETCH != stretch
+        ]
+        if children and "ipy_autograd.relay" not in node.metadata:
+            node.metadata["ipy_autograd.relay"] = _Relay(children)
 
 
 def path_to_root(graph: dict[Node, Node | None], node: Node | None) -> list[Node]:
@@ -85,7 +125,7 @@ def leading_to(graph: Iterable[Node], goals: Iterable[Node]) -> set[Node]:
 def is_read(node: Node, slot: str, wanted: Any) -> bool:
     """Whether a saved tensor enters a gradient that flows on to a node in `wanted`."""
     if slot.startswith("running_"):
-        return not getattr(node, "_saved_training", False)
+        return not internals.trains(node)
     edges = _READ_FOR.get(node.name(), {}).get(slot)
     return edges is None or any(node.next_functions[index][0] in wanted for index in edges)
 

@@ -56,9 +56,24 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
-def running_node_trains() -> bool:
-    """Whether the node that backward is running is a batch norm in training mode."""
-    return getattr(_C._current_autograd_node(), "_saved_training", False)
+def trains(node: Node | None = None) -> bool:
+    """Whether a node, by default the running one, is a batch norm's in training mode."""
+    node = node or _C._current_autograd_node()
+    return getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False)
+
+
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keep our own look at shapes out of the graph that `torch.jit.trace` is building."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
 
 
 # Tensors

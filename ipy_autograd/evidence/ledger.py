@@ -103,7 +103,7 @@ class Ledger:
 
     def find(self, tensor: torch.Tensor) -> Memory | None:
         try:
-            return self.memories.get(id(tensor.untyped_storage()))
+            return None if tensor.is_nested else self.memories.get(id(tensor.untyped_storage()))
         except RuntimeError:
             return None
 

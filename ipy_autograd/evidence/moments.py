@@ -73,6 +73,10 @@ class Moment:
             line = next((n for start, end, n in code.co_lines() if start <= lasti < end), 0)
             yield f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
 
+    def copy(self) -> list[str]:
+        """`torch.compile` treats the "stack" as a list."""
+        return []
+
 
 class Timeline:
     """Makes the moments of one recording."""

@@ -133,7 +133,10 @@ class Recorder(TorchFunctionMode):
         """Run one of our steps unobserved. A bug in it ends the recording, not the user's code."""
         try:
             with unobserved():
-                return step(*args)
+                if not internals.is_jit_tracing():
+                    return step(*args)
+                with internals.untraced():
+                    return step(*args)
         except Exception as bug:
             if strict() or self.overseer:
                 raise
@@ -252,14 +255,24 @@ class Recorder(TorchFunctionMode):
             self.note_flag(args[0])
         elif call.name in ESCAPES:
             self.cuts.escape(call.name, args[0], sys._getframe(4))
-            if self.overseer is not None and call.name in ("numpy", "__array__"):
-                self.overseer.exported(args[0], result)
+            if call.name in ("numpy", "__array__"):
+                self.shared.watch_export(args[0], result)
+                if self.overseer is not None:
+                    self.overseer.exported(args[0], result)
         return call.name != "data="
 
     def note_flag(self, tensor: torch.Tensor) -> None:
         """`requires_grad` was just set."""
         if memory := self.ledger.memory(tensor):
             self.ledger.birth(memory, tensor).flagged = self.timeline.now(sys._getframe())
+
+    def note_parameter(self, parameter: torch.Tensor, data: Any) -> None:
+        """`nn.Parameter(data)` makes a leaf, which cuts any history that `data` has."""
+        self.note_flag(parameter)
+        birth = self.ledger.find_birth(parameter)
+        if birth and birth.flagged and internals.is_tensor(data) and data.requires_grad:
+            birth.flagged.op = "nn.Parameter"
+            birth.cuts = (self.cuts.cut("op", birth.flagged, [data]),)
 
     def _note_operands(self, moment: Moment, inputs: Any, outputs: Any, wrote: bool) -> None:
         for tensor in inputs:

@@ -116,6 +116,6 @@ class HookWatch:
         packed = moment if found is memory else found.packs.get(internals.identity(tensor))
         if packed is None or not (write := self.silent.find_write(tensor, packed, None)):
             return
-        if write.cause != "statistics" or not internals.running_node_trains():
+        if write.cause != "statistics" or not internals.trains():
             needed = self.ledger.timeline.backward or moment
             self.silent.report(tensor, write, packed, "this op", needed, None)

@@ -33,8 +33,8 @@ class Leads:
     sequence_nrs: set[int] = field(default_factory=set)
     """Nodes that the replay must build again."""
     variables: set[str] = field(default_factory=set)
-    grad_mode: bool = False
-    """Grad mode was off, and nobody was seen to turn it off."""
+    earlier: bool = False
+    """The cause is known to be older than the recording."""
     subject: str = ""
     """The global name of the tensor at fault, if it has one."""
     values: tuple[float, ...] | None = None

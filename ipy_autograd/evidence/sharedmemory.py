@@ -63,34 +63,46 @@ class SharedMemoryWatch:
         self.ledger = ledger
         self.silent = silent
         self._watches: weakref.WeakValueDictionary[Any, Watch] = weakref.WeakValueDictionary()
+        self._exports: list[tuple[weakref.ref[Any], Watch]] = []
         self._tracing = False
         self._roles: dict[str, bool] = {}
 
     def watch(self, tensor: torch.Tensor, moment: Moment) -> None:
+        """A node has just used this tensor."""
         try:
             if tensor.untyped_storage().resizable():  # torch owns it alone
                 return
         except RuntimeError:
             return
+        if watch := self._watch(tensor, moment.clock):
+            moment.watches += (watch,)
+
+    def watch_export(self, tensor: torch.Tensor, array: Any) -> None:
+        """Numpy has just got hold of a tensor that a node may have saved already."""
+        if watch := self._watch(tensor, self.ledger.timeline.clock):
+            self._exports = [*self._exports[-7:], (weakref.ref(array), watch)]
+
+    def _watch(self, tensor: torch.Tensor, clock: int) -> Watch | None:
         memory = self.ledger.memory(tensor)
         if memory is None or not tensor.is_cpu or tensor.is_quantized or not tensor.numel():
-            return
+            return None
         layout = Layout.of(tensor)
         key = id(memory), layout.offset, layout.end
         watch = self._watches.get(key)
-        if watch is None:
-            if len(self._watches) >= 64:
-                return
+        if watch is None and len(self._watches) < 64:
             used = sum(other.length for other in self._watches.values() if other.by_line)
             fits = used + (layout.end - layout.offset) * tensor.element_size() <= LINE_BUDGET
             watch = self._watches[key] = Watch(memory, tensor, fits and self._start())
-        elif not watch.by_line:  # an earlier change must not count against this node
-            self._compare(watch, None, moment.clock - 1)
-        moment.watches += (watch,)
+        elif watch is not None and not watch.by_line:
+            self._compare(watch, None, clock - 1)  # an earlier change must not count as a later one
+        return watch
 
     def before_backward(self) -> None:
         for watch in list(self._watches.values()):
             self._compare(watch, None)
+
+    def graph_freed(self) -> None:
+        self._exports = []
 
     def _compare(self, watch: Watch, ran: Any, clock: int | None = None) -> None:
         """`ran` is the frame, and the instruction, whose line has just run."""
@@ -157,5 +169,6 @@ class SharedMemoryWatch:
         watches = [watch for watch in self._watches.values() if watch.by_line]
         for watch in watches:
             self._compare(watch, (frame, lasti))
+        self._exports = [(a, w) for a, w in self._exports if a() is not None or not w.by_line]
         if not watches:
             self.stop()

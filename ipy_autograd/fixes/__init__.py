@@ -17,7 +17,7 @@ from .trial import Bench, Trials
 
 __all__ = ["Bench", "attach"]
 
-_REORDERING = (order.forward_into_loop, order.detach_carried_state)
+_REORDERING = (order.forward_into_loop, order.detach_carried_state, order.detach_a_constant)
 _OVERWRITE = (
     writes.out_of_place,
     writes.inplace_false,
@@ -40,6 +40,7 @@ _RULES = {
         copies.slice_at_the_write,
         writes.out_of_place,
         order.view_after_write,
+        order.argument_after_write,
         copies.clone_the_argument,
         order.write_after_backward,
     ),
@@ -50,7 +51,7 @@ _RULES = {
         writes.out_of_place,
         copies.clone_the_argument,
     ),
-    "memory-overlap": (writes.clone_what_is_read, copies.clone_the_view),
+    "memory-overlap": (writes.clone_what_is_read, copies.clone_the_view, writes.rebind_the_overlapping),
     "inference-tensor": (modes.no_grad_for_inference_mode,),
     "backward-twice": (order.retain_the_graph,),
     "no-grad-path": (paths.keep_the_path, modes.grad_mode_on),

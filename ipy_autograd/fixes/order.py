@@ -11,7 +11,7 @@ import libcst as cst
 
 from .. import syntax
 from ..report import Finding, Site
-from .editing import Candidate, Desk, Document, keyword, method_name, with_keyword, without_argument
+from .editing import Candidate, Desk, Document, expression, keyword, method_name, with_keyword, without_argument
 
 _LOOPS = (cst.For, cst.While)
 
@@ -171,6 +171,27 @@ def view_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         yield document.candidate("take the view again after the write", changes)
 
 
+def argument_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """The stale view came in as an argument, as in `step(replicate(model))`: make that again."""
+    if not (finding.origin and finding.culprit and finding.site("needed")):
+        return
+    frames = finding.culprit.frames
+    for made, calling, writing in zip(finding.origin.frames, frames, frames[1:], strict=False):
+        if made.place != calling.place or writing.library:
+            break
+        (outer, argument), (_, call) = desk.open(made), desk.open(calling)
+        document, write = desk.open(writing)
+        values = [a.value for a in getattr(call, "args", ())]
+        function = document and document.enclosing(write, cst.FunctionDef)
+        if function and argument in values:
+            names = [p.name.value for p in function.params.params if p.name.value != "self"]
+            statement = document.statement(write)
+            for name in names[values.index(argument) :][:1]:
+                changes = {statement: [statement, document.parse(f"{name} = {outer.code(argument)}")]}
+                maths = "what follows sees the new values"
+                yield document.candidate(f"make `{name}` again after the write", changes, maths=maths)
+
+
 def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     needed = finding.site("needed")
     if not finding.carriers or needed is None:
@@ -200,6 +221,22 @@ def _detaching(carrier: str) -> str:
     if name == carrier:
         return f"{name} = {name}.detach()"
     return f"{name} = type({name})(part.detach() for part in {name})"
+
+
+def detach_a_constant(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """What is computed once, before the loop, is often a target that is not meant to learn."""
+    if finding.kind == "backward-twice" and finding.situation == "graph-outside-loop" and finding.origin:
+        document, node = desk.open(finding.origin.frames[0])
+        line = document.statement(node) if document else None
+        assignment = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
+        needed = finding.site("needed")
+        is_loss = needed and isinstance(assignment, cst.Assign) and (
+            f"{document.code(assignment.targets[0].target)}.backward" in needed.user_frame.source
+        )
+        if isinstance(assignment, cst.Assign) and not is_loss:
+            changes = {assignment.value: expression(f"{document.operand(assignment.value)}.detach()")}
+            maths = "it becomes a constant, and what made it no longer learns from this loss"
+            yield document.candidate("detach what is computed once", changes, maths=maths)
 
 
 def retain_the_graph(finding: Finding, desk: Desk) -> Iterator[Candidate]:

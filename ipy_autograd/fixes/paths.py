@@ -14,6 +14,7 @@ from .editing import Candidate, Desk, expression, keyword, method_name, with_key
 _FLOWS = "gradients now flow through it"
 _CLAMPS = {
     "sqrt": "clamp_min(1e-12)",
+    "pow": "clamp_min(1e-12)",
     "rsqrt": "clamp_min(1e-12)",
     "log": "clamp_min(1e-12)",
     "log2": "clamp_min(1e-12)",
@@ -35,7 +36,10 @@ def keep_the_path(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         yield document.candidate("drop `.data`", {node: node.value}, maths=_FLOWS)
     if not isinstance(node, cst.Call):
         return
-    if name == "grad":
+    if name == "sample":
+        new = node.func.with_changes(attr=cst.Name("rsample"))
+        yield document.candidate("draw with `rsample`", {node.func: new}, maths=_FLOWS)
+    elif name == "grad":
         retain = keyword(node, "retain_graph")
         call = with_keyword(without_argument(node, retain) if retain else node, "create_graph", "True")
         yield document.candidate("pass `create_graph=True`", {node: call}, maths=_FLOWS)
@@ -66,19 +70,32 @@ def pad_the_return(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     if isinstance(node, cst.Return) and node.value and counts and int(counts[1]) > int(counts[2]):
         missing = ", None" * (int(counts[1]) - int(counts[2]))
         values = document.code(node.value)
-        values = values[1:-1] if isinstance(node.value, cst.Tuple) and node.value.lpar else values
-        new = document.parse(f"return {values.rstrip(', ')}{missing}").body[0]
-        maths = "the remaining arguments get no gradient"
-        yield document.candidate("return None for the other arguments", {node: new}, maths=maths)
+        if isinstance(node.value, cst.Tuple):
+            values = values[1:-1] if node.value.lpar else values
+        elif method_name(node.value) == "tuple":
+            values = "*" + values
+        values = values.rstrip(", ")
+        maths = "the arguments that are given None get no gradient"
+        for place, code in (("last", values + missing), ("first", f"{missing[2:]}, {values}")):
+            changes = {node: document.parse(f"return {code}").body[0]}
+            yield document.candidate(f"return None for the {place} arguments", changes, maths=maths)
 
 
 def clamp_the_input(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     document, node = _culprit(finding, desk)
-    if (clamp := _CLAMPS.get(method_name(node))) and isinstance(node.func, cst.Attribute):
-        subject = node.args[0].value if node.args else node.func.value
+    if (clamp := _CLAMPS.get(finding.situation)) and (subject := _first_operand(document, node)):
         changes = {subject: expression(f"{document.operand(subject)}.{clamp}")}
         maths = "inputs at the edge move inside it, and get no gradient"
-        yield document.candidate(f"clamp the input of `{method_name(node)}`", changes, maths=maths)
+        yield document.candidate(f"clamp the input of `{finding.situation}`", changes, maths=maths)
+
+
+def _first_operand(document: Any, node: Any) -> Any:
+    if isinstance(node, cst.BinaryOperation):
+        return node.left
+    if not (isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute)):
+        return None
+    is_function = document.code(node.func.value) == "torch" and node.args
+    return node.args[0].value if is_function else node.func.value
 
 
 def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -96,7 +113,22 @@ def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             line = document.parse(f"{found[1]} = {found[1]}.detach().requires_grad_()").body[0]
             maths = "gradients stop at the new leaf"
             yield document.candidate("start a new leaf", {statement.body[0]: line}, maths=maths)
+    elif situation == "optimize" and isinstance(node, cst.BaseExpression):
+        leaf = expression(f"{document.operand(node)}.detach().requires_grad_()")
+        yield document.candidate("make the result the leaf", {node: leaf}, maths="it is what now learns")
+    elif situation == "deepcopy" and finding.tensors:
+        yield from _store_detached(finding.tensors[0].name.rpartition(".")[2], finding, desk)
     elif situation == "derivative" and isinstance(getattr(node, "operator", None), cst.FloorDivide):
         quotient = f"torch.floor({document.operand(node.left)} / {document.operand(node.right)})"
         maths = "its gradient is zero"
         yield document.candidate("use `torch.floor`", {node: expression(quotient)}, maths=maths)
+
+
+def _store_detached(attribute: str, finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    frames = finding.culprit.frames if finding.culprit else ()
+    for document in desk.mentioning(f".{attribute} =", frames) if attribute else ():
+        for assignment in document.nodes(cst.Assign):
+            if document.code(assignment.targets[0].target).endswith("." + attribute):
+                changes = {assignment.value: expression(f"{document.operand(assignment.value)}.detach()")}
+                maths = f"no gradient flows through `{attribute}`"
+                yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)

@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from ..evidence import internals
 from ..evidence.calls import METADATA_WRITES, describe, targets_of, tensors_in
 from ..evidence.layout import Layout
-from ..evidence.recorder import current_recorder
 from ..patches import Patches
 
 MEANINGFUL = (
@@ -35,6 +34,8 @@ class _AsWritten(TorchFunctionMode):
     def __init__(self, situation: str) -> None:
         super().__init__()
         self.situation = situation
+        self._written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each leaf that was written in the graph, with the copy that took the write."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,12 +47,51 @@ class _AsWritten(TorchFunctionMode):
         writes = bool(targets and args) and targets[0] is args[0]
         if self.situation in ("multi-output", "no-grad", "inference") and torch.is_grad_enabled():
             args = tuple(_ordinary(a, writes and index == 0) for index, a in enumerate(args))
+        args = tuple(map(self._latest, args)) if self._written else args
         if writes:
-            return _write(func, args, kwargs)
+            return self._write(func, args[0], args[1:], kwargs)
         result = func(*args, **kwargs)
-        if self.situation == "self" and call.name in ("expand", "expand_as", "unfold", "broadcast_to"):
-            return result.clone()  # each index can take a value of its own
-        return result
+        return _spread(result) if self.situation == "self" else result
+
+    def _latest(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._latest, value))
+        with internals.unobserved():
+            leaf = _base(value) if internals.is_tensor(value) else None
+        if leaf is None or id(leaf) not in self._written:
+            return value
+        copy = self._written[id(leaf)][1]
+        return copy if value is leaf else _like(value, copy)
+
+    def _write(self, func: Any, target: torch.Tensor, operands: Any, kwargs: Any) -> Any:
+        with internals.unobserved():
+            memory, leaf = internals.storage_of(target), _base(target)
+            shared = [internals.is_tensor(a) and internals.storage_of(a) is memory for a in operands]
+            on_leaf = torch.is_grad_enabled() and leaf.requires_grad and not internals.grad_fn(leaf)
+            learns = on_leaf and (isinstance(leaf, torch.nn.Parameter) or leaf.grad is not None)
+            is_update = learns and not any(internals.grad_fn(t) for t in tensors_in(operands))
+        operands = [a.clone() if copy else a for a, copy in zip(operands, shared, strict=True)]
+        if on_leaf and not is_update:  # later ops see the write, and the leaf keeps its gradient
+            self._written[id(leaf)] = leaf, leaf.clone()
+            target = self._latest(target)
+        with torch.no_grad() if is_update else contextlib.nullcontext():
+            return func(target, *operands, **kwargs)
+
+
+def _spread(result: Any) -> Any:
+    """Give each index of a view that overlaps itself a value of its own."""
+    if type(result) in (list, tuple):
+        return type(result)(map(_spread, result))
+    with internals.unobserved():
+        is_view = internals.is_tensor(result) and internals.base_of(result) is not None
+        overlaps = is_view and Layout.of(result).overlaps_itself()
+    return result.clone() if overlaps else result
+
+
+def _like(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    with internals.unobserved():
+        layout = Layout.of(view)
+    return base.as_strided(tuple(layout.shape), tuple(layout.stride), layout.offset)
 
 
 def _ordinary(value: Any, is_written: bool) -> Any:
@@ -63,41 +103,8 @@ def _ordinary(value: Any, is_written: bool) -> Any:
         follows_base = restriction == "MULTI_OUTPUT_NODE" or is_written
         if not restriction or not (follows_base or internals.is_stale_view(value)):
             return value
-        base, layout = _base(value), Layout.of(value)
-    return base.as_strided(tuple(layout.shape), tuple(layout.stride), layout.offset)
-
-
-def _write(func: Any, args: Any, kwargs: Any) -> Any:
-    target, operands = args[0], args[1:]
-    with internals.unobserved():
-        memory, leaf = internals.storage_of(target), _base(target)
-        overlaps = [internals.is_tensor(a) and internals.storage_of(a) is memory for a in operands]
-        on_leaf = torch.is_grad_enabled() and leaf.requires_grad and internals.grad_fn(leaf) is None
-        learns = on_leaf and (isinstance(leaf, torch.nn.Parameter) or leaf.grad is not None)
-        is_update = learns and not any(internals.grad_fn(t) for t in tensors_in(operands))
-    operands = [a.clone() if shared else a for a, shared in zip(operands, overlaps, strict=True)]
-    if on_leaf and not is_update:
-        return _write_to_copy(func, target, operands, kwargs)
-    with torch.no_grad() if is_update else contextlib.nullcontext():
-        return func(target, *operands, **kwargs)
-
-
-def _write_to_copy(func: Any, target: torch.Tensor, operands: Any, kwargs: Any) -> Any:
-    """The variable takes the new value, and the leaf keeps its place in the graph."""
-    with internals.unobserved():
-        leaf, layout, recorder = _base(target), Layout.of(target), current_recorder()
-        memory = recorder and recorder.ledger.find(leaf)
-    copy = leaf.clone()
-    place = tuple(layout.shape), tuple(layout.stride), layout.offset
-    result = func(copy if target is leaf else copy.as_strided(*place), *operands, **kwargs)
-    if target is leaf and result is not None:
-        return result
-    if not (memory and memory.born):
-        raise RuntimeError("an older leaf cannot be given a history")  # no rollback would undo it
-    if target is not leaf:
-        internals.swap(target, copy.as_strided(*place))
-    internals.swap(leaf, copy)
-    return None if result is None else target
+        base = _base(value)
+    return _like(value, base)
 
 
 def _base(tensor: torch.Tensor) -> torch.Tensor:

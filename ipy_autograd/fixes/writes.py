@@ -34,9 +34,9 @@ def _is_variable(node: Any) -> bool:
 
 def _intent_is_open(document: Document, target: Any, statement: Any, finding: Finding) -> bool:
     """A plain variable that is read afterwards, and is no slice of something else."""
-    if not isinstance(target, cst.Name) or finding.kind == "leaf-write":
+    if not isinstance(target, cst.Name) or finding.situation == "update":
         return False
-    if any(label.role == "viewed" for label in finding.labels):
+    if finding.situation != "self" and any(label.role == "viewed" for label in finding.labels):
         return False
     scope = document.enclosing(statement, cst.FunctionDef) or document.module
     end = document.span(statement)[2]
@@ -64,6 +64,10 @@ def out_of_place(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         returned = document.parse(f"return {target.value}")
         changes[function.body] = lambda block: block.with_changes(body=[*block.body, returned])
     yield document.candidate(title, changes, **more)
+
+
+def rebind_the_overlapping(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    return out_of_place(finding, desk) if finding.situation == "self" else iter(())
 
 
 def drop_inplace_flag(finding: Finding, desk: Desk) -> Iterator[Candidate]:

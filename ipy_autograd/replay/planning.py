@@ -44,7 +44,7 @@ class Planner:
     def starts_earlier(self) -> bool:
         """Whether the leads point at anything from before the failing cell."""
         built = any(self._builder(number) < self.last for number in self.leads.sequence_nrs)
-        return built or self.leads.grad_mode or bool(self.leads.variables & self.usage(self.last).reads)
+        return built or self.leads.earlier or bool(self.leads.variables & self.usage(self.last).reads)
 
     def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
         """By number: the edited cells, the later ones that use their results, and the failing one."""

@@ -1,0 +1,153 @@
+"""`python -m benchmarks`: measures the figures of docs/performance.md in real kernels.
+
+Ratios are of medians over rounds that alternate between the variants, so both see the same machine.
+"""
+
+import contextlib
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.kernel import Kernel
+from tests.notebooks import ROOT
+
+ROUNDS = 9
+TIMED = "started = time.perf_counter()\nfor _ in range({}):\n    step()\nseconds = time.perf_counter() - started"
+ANOMALY = TIMED.replace("for _ in range({}):\n    step()", "with torch.autograd.detect_anomaly():\n    for _ in range({}):\n        step()")
+CHECK = "%%autograd_check\n"
+SMALL_BUG = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())\ny = model(torch.ones(2, 4))\ny += 1\ny.sum().backward()"
+LATE = """
+model = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+optimizer = torch.optim.Adam(model.parameters())
+def train(seconds):
+    end = time.time() + seconds
+    for step in range(10**9):
+        odd = time.time() > end
+        yield step, odd
+def fit():
+    for step, odd in train(60):
+        optimizer.zero_grad()
+        y = model(torch.randn(8, 32))
+        if odd:
+            y *= 2
+        y.sum().backward()
+        optimizer.step()
+"""
+
+
+@contextlib.contextmanager
+def kernel(load=True):
+    with tempfile.TemporaryDirectory() as folder:
+        made = Kernel(Path(folder))
+        try:
+            made.ok(f"import sys, time, torch, psutil\nfrom torch import nn\nsys.path.append({str(ROOT)!r})")
+            made.ok("from benchmarks import workloads\ntorch.set_num_threads(1)")
+            made.ok("%load_ext ipy_autograd" if load else "pass")
+            yield made
+        finally:
+            made.close()
+
+
+def row(what, measured, target):
+    print(f"| {what} | {measured} | {target} |", flush=True)
+
+
+def medians(k, variants, rounds=ROUNDS):
+    """Each variant is a list of cells, whose last sets `seconds`."""
+    times = [[] for _ in variants]
+    for _ in range(rounds + 1):
+        for cells, found in zip(variants, times, strict=True):
+            for cell in cells:
+                k.ok(cell)
+            found.append(k.value("seconds"))
+    return [statistics.median(found[1:]) for found in times]
+
+
+def idle():
+    with kernel() as k:
+        k.ok("step = workloads.mlp()")
+        variants = [["%unload_ext ipy_autograd", TIMED.format(500)], ["%load_ext ipy_autograd", TIMED.format(500)]]
+        off, on = medians(k, variants, 25)
+        row("Idle: MLP step, against no extension", f"{on / off:.2f}x", "1.00x")
+        k.ok("""
+            globals().update({f"name{i}": torch.ones(1) for i in range(10_000)})
+            hook = get_ipython().magics_manager.registry["AutogradCheck"].hook
+            from IPython.core.interactiveshell import ExecutionResult
+            result = ExecutionResult(get_ipython().last_execution_result.info)
+            running, hook._running = hook._running, []
+            started = time.perf_counter()
+            for _ in range(500):
+                hook.pre_run_cell(result.info), hook.post_run_cell(result)
+            seconds, hook._running = (time.perf_counter() - started) / 500, running
+            """)
+        row("Idle: added to each cell, 10,000 names", f"{k.value('seconds') * 1e3:.2f} ms", "0.5 ms")
+    with kernel(load=False) as k:
+        k.ok("started = time.perf_counter()\n%load_ext ipy_autograd\nseconds = time.perf_counter() - started")
+        row("`%load_ext`", f"{k.value('seconds'):.2f} s", "0.15 s")
+
+
+def check():
+    with kernel() as k:
+        for name, steps, target in (("mlp", 200, 0.5), ("rnn", 8, 0.3), ("transformer", 3, None)):
+            k.ok(f"step = workloads.{name}()")
+            cells = TIMED.format(steps), ANOMALY.format(steps), CHECK + TIMED.format(steps)
+            plain, anomaly, checked = medians(k, [[cell] for cell in cells])
+            against = f"{checked / anomaly:.2f}x anomaly mode, {checked / plain:.2f}x plain"
+            row(f"Check: {name}", against, f"{target}x anomaly mode" if target else "1.15x plain")
+        sizes = [[f"step = workloads.chain({nodes})", CHECK + TIMED.format(1)] for nodes in (10_000, 100_000)]
+        small, large = medians(k, sizes, 3)
+        row("Check: 100,000 nodes, against 10,000", f"{large / small:.1f}x", "10x")
+
+
+def memory():
+    peak = "__import__('resource').getrusage(0).ru_maxrss"
+    peaks = []
+    for head in ("", CHECK):
+        with kernel() as k:
+            k.ok("step = workloads.transformer()")
+            k.ok(head + TIMED.format(10))
+            peaks.append(k.value(peak))
+    row("Check: peak memory, transformer", f"{peaks[1] / peaks[0]:.2f}x plain", "1.15x plain")
+    with kernel() as k:
+        k.ok("step = workloads.mlp(); sizes = []")
+        k.ok(CHECK + "for i in range(1, 20_001):\n    step()\n    if i in (2_000, 20_000):\n        sizes.append(psutil.Process().memory_info().rss)")
+        early, late = k.value("sizes")
+        row("Check: memory at step 20,000, against 2,000", f"{late / early:.3f}x", "flat")
+
+
+def seconds_to(reply, wanted):
+    """From the error's message to the first panel that contains a text."""
+    error = next(m for m in reply.messages if m["msg_type"] == "error")
+    shown = (m for m in reply.messages if wanted in m["content"].get("data", {}).get("text/plain", ""))
+    return next(shown)["received"] - error["received"]
+
+
+def answer():
+    found = []
+    for _ in range(5):
+        with kernel() as k:
+            reply = k.fail(SMALL_BUG)
+            found.append([seconds_to(reply, text) for text in ("autograd:", "written here", "Fix 1")])
+    first, diagnosis, fixes = map(statistics.median, zip(*found, strict=True))
+    row("A kernel's first error: first facts", f"{first:.2f} s", "0.3 s")
+    row("A kernel's first error: diagnosis with graph", f"{diagnosis:.2f} s", "1 s")
+    row("A kernel's first error: tried fixes", f"{fixes:.2f} s", "")
+
+
+def late():
+    with kernel() as k:
+        k.ok(LATE)
+        row("Culprit after 60 s of training", f"{seconds_to(k.fail('fit()'), 'written here'):.2f} s", "3 s")
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
+    parts = {part.__name__: part for part in (idle, check, memory, answer, late)}
+    print(f"{platform.platform()}, {os.cpu_count()} cores, {time.strftime('%Y-%m-%d')}\n")
+    print("| figure | measured | target |\n|---|---|---|")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

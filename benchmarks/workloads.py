@@ -1,0 +1,52 @@
+"""What the benchmarks run inside the kernel. Each `make` returns a function that takes one step."""
+
+import torch
+from torch import nn
+
+
+def _trainer(model, loss_of):
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        loss_of().backward()
+        optimizer.step()
+
+    return step
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+    x = torch.randn(32, 4)
+    return _trainer(model, lambda: nn.functional.mse_loss(model(x), x))
+
+
+def rnn():
+    """Written out, as researchers do: four small ops for each of the 100 time steps."""
+    model = nn.ModuleList([nn.Linear(32, 32), nn.Linear(32, 32)])
+    inputs = torch.randn(100, 8, 32)
+
+    def loss_of():
+        feed, recur = model
+        state = torch.zeros(8, 32)
+        for t in range(100):
+            state = torch.tanh(feed(inputs[t]) + recur(state))
+        return state.square().mean()
+
+    return _trainer(model, loss_of)
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 256)
+    return _trainer(model, lambda: model(x).square().mean())
+
+
+def chain(nodes):
+    def step():
+        value = torch.ones(2, requires_grad=True)
+        for _ in range(nodes):
+            value = value + 1
+        value.sum().backward()
+
+    return step
