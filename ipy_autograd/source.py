@@ -121,7 +121,7 @@ class Sources:
         self._virtual: dict[str, Unit] = {}
         self._located: dict[int, tuple[types.CodeType, Unit, int]] = {}
         self._files: dict[str, Unit] = {}
-        self._units: dict[tuple[int | None, str | None, int, str], Unit] = {}
+        self._units: dict[int, tuple[Frame, Unit]] = {}  # by id: an edited cell has equal frames
 
     def filename_for(self, unit: Unit) -> str:
         """A name under which to compile a unit, so that its frames lead back to exactly it."""
@@ -152,7 +152,7 @@ class Sources:
 
     def unit_of(self, frame: Frame) -> Unit:
         """The unit that a frame made by `frames` came from."""
-        return self._units[(*frame.place, frame.source)]
+        return self._units[id(frame)][1]
 
     def node_at(self, frame: Frame) -> ast.AST | None:
         return self.unit_of(frame).node_at(frame)
@@ -193,7 +193,7 @@ class Sources:
     def _frame(self, unit: Unit, line: int, name: str, span: Span | None, loop: Any) -> Frame:
         name = "<module>" if name.startswith("<cell line") else name
         frame = Frame(unit.cell, unit.file, line, name, unit.line(line), span, unit.library, loop)
-        self._units[(*frame.place, frame.source)] = unit
+        self._units[id(frame)] = frame, unit
         return frame
 
     def stack_of(self, traceback: types.TracebackType | None) -> Stack:

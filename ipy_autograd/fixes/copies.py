@@ -143,10 +143,11 @@ def slice_at_the_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     assignment = document.parent(call) if isinstance(call, cst.Call) else None
     if other is not document or not isinstance(assignment, cst.Assign):
         return
-    parts = _splitting(document, call)
-    for use in document.nodes(cst.Subscript, document.statement(write)) if parts else ():
-        if parts and use.value.deep_equals(assignment.targets[0].target):
-            name, base, size, dim = parts
+    if (parts := _splitting(document, call)) is None or parts[0] == "chunk":
+        return
+    name, base, size, dim = parts
+    for use in document.nodes(cst.Subscript, document.statement(write)):
+        if use.value.deep_equals(assignment.targets[0].target):
             index = document.operand(getattr(use.slice[0].slice, "value", None) or cst.Name("None"))
             start = index if size == "1" else f"{index} * {size}"
             view = f"select({dim}, {index})" if name == "unbind" else f"narrow({dim}, {start}, {size})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,18 @@ from ..patches import Patches
 from ..source import pruned
 
 _ANOMALY_WARNINGS = ("Error detected in ", "Previous calculation was induced by ")
+
+
+def _store_short(store: Any, error: BaseException, *args: Any, **kwargs: Any) -> Any:
+    """IPython 9 formats each error again for its history, and torch's files take it 0.25 s."""
+    full = error.__traceback__
+    short = pruned(full)[0] if full and classify(error) else None
+    if full and short:  # it skips the first frame, which it takes to be its own
+        error.__traceback__ = types.TracebackType(short, full.tb_frame, full.tb_lasti, full.tb_lineno)
+    try:
+        return store(error, *args, **kwargs)
+    finally:
+        error.__traceback__ = full
 
 
 class Tracebacks:
@@ -25,6 +38,7 @@ class Tracebacks:
 
     def install(self, patches: Patches) -> None:
         patches.wrap(self.shell, "showtraceback", self._show, lambda: True)
+        patches.wrap(self.shell, "_format_exception_for_storage", _store_short, lambda: True)
         patches.wrap(warnings, "showwarning", self._hold, self._in_cell)
 
     def end_cell(self) -> tuple[BaseException | None, str]:
