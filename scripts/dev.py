@@ -1,0 +1,73 @@
+"""Sets up a virtual environment in the checkout, then runs one task in it.
+
+    python scripts/dev.py tour                  open the tour in JupyterLab
+    python scripts/dev.py test [PYTEST ARGS]    the tests
+    python scripts/dev.py lint                  ruff and mypy
+    python scripts/dev.py test-colab [ARGS]     the tests on Colab's IPython, ipykernel and ipywidgets
+    python scripts/dev.py test-versions [ARGS]  the tests on the oldest stack and on the newest;
+                                                needs python3.10, and downloads several GB of torch
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = "torch==2.13.0"
+OLD_IPYTHON = ["ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1"]
+OLD_TORCH = ["torch==2.4.1", "numpy<2.1"]
+CORE_ONLY = ["-m", "not browser and not frameworks and not packaging"]
+
+
+def run(*command: object) -> None:
+    if status := subprocess.run([str(part) for part in command], cwd=ROOT).returncode:
+        sys.exit(status)
+
+
+def environment(name: str, extra: str, pins: list[str], python: str = sys.executable) -> Path:
+    """The Python of an environment, which is installed anew whenever the requirements change."""
+    folder = ROOT / name
+    interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    stamp, wanted = folder / "installed.txt", f"{pins}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {name}", flush=True)
+        run(python, "-m", "venv", folder)
+        run(interpreter, "-m", "pip", "install", "--quiet", *pins, "--editable", f".[{extra}]")
+        stamp.write_text(wanted)
+    return interpreter
+
+
+def pytest(python: Path, *arguments: str) -> None:
+    run(python, "-m", "pytest", "-q", "-n2", "--dist=loadgroup", *arguments)
+
+
+def main(task: str = "", *arguments: str) -> None:
+    if task == "tour":
+        python = environment(".venv-tour", "tour", [TORCH])
+        as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+        run(python, "-m", "jupyterlab", *as_root, *arguments, "example_notebooks/tour.ipynb")
+    elif task == "test":
+        python = environment(".venv", "dev", [TORCH])
+        if not (shutil.which("chromium") or shutil.which("chromium-browser")):
+            run(python, "-m", "playwright", "install", "chromium")
+        pytest(python, *arguments)
+    elif task == "lint":
+        python = environment(".venv", "dev", [TORCH])
+        for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+            run(python, "-m", *tool)
+    elif task == "test-colab":
+        pytest(environment(".venv-colab", "test", [TORCH, *OLD_IPYTHON]), *CORE_ONLY, *arguments)
+    elif task == "test-versions":
+        old = os.environ.get("OLDEST_PYTHON") or shutil.which("python3.10")
+        if old is None:
+            sys.exit("The oldest stack needs python3.10 on PATH, or its path in OLDEST_PYTHON.")
+        pytest(environment(".venv-oldest", "test", OLD_TORCH + OLD_IPYTHON, old), *CORE_ONLY, *arguments)
+        pytest(environment(".venv-newest", "test", []), *CORE_ONLY, *arguments)
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

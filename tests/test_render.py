@@ -1,0 +1,111 @@
+"""Text, HTML, Markdown, DOT and JSON."""
+
+import json
+import os
+import re
+import xml.dom.minidom
+from pathlib import Path
+
+import pytest
+from wcwidth import wcswidth
+
+from ipy_autograd import Report
+from ipy_autograd.render import graph, html, markdown, text
+
+from .kernel import ANSI
+from .notebooks import read_case
+from .programs import run
+
+GOLDEN = Path(__file__).parent / "golden"
+AWKWARD = '''
+bag = {"</script><b>&'\\"`$x$": torch.ones(3, requires_grad=True).exp()}
+隐藏 = lambda: "```\\\\N</style>" and [t.add_(1) for t in bag.values()]\t# <img src=x onerror=alert(1)> \x1b[31m
+隐藏()
+sum(bag.values()).sum().backward()  # ''' + "long " * 200
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    return run(AWKWARD)[0]
+
+
+@pytest.mark.parametrize("name", ["time_stepping_reuses_graph", "padding_mask_overlap_on_last_batch"])
+def test_whole_text(kernel, name):
+    """Set UPDATE_GOLDEN=1 to write the files anew."""
+    for cell in read_case(name).cells:
+        reply = kernel.run(cell)
+    shown = re.sub(r"in \d+\.\d s", "in 0.1 s", reply.panels[-1]["text/plain"]) + "\n"
+    if os.environ.get("UPDATE_GOLDEN"):
+        (GOLDEN / f"{name}.txt").write_text(shown)
+    assert 12 <= shown.count("\n") <= 25
+    if kernel.value("sys.version_info >= (3, 11) and not __import__('ipy_autograd').last_report().notes"):
+        assert shown == (GOLDEN / f"{name}.txt").read_text()
+
+
+def test_a_saved_report_of_schema_1_opens_whole():
+    data = json.loads((GOLDEN / "schema1.json").read_text())
+    report = Report.from_dict(data)
+    assert report.to_dict() == data
+    assert "optimizer.step()" in str(report) and "<svg" in html.to_page(report)
+
+
+@pytest.mark.parametrize("data", [{}, [], {"schema": 2}, {"schema": 1, "findings": [{}]}, {"schema": 1, "replay": 3}])
+def test_other_data_is_refused(data):
+    with pytest.raises(ValueError, match="ipy_autograd report"):
+        Report.from_dict(data)
+
+
+def test_awkward_source_stays_text(awkward):
+    page = html.to_html(awkward)
+    assert page.count("</script>") == page.count("</style>") == 1 and "<img src=x" not in page
+    finding = awkward.findings[0]
+    (svg,) = graph.lay_out([graph.to_dot(finding.chain, set(), "detail")])
+    words = "".join(n.firstChild.data for n in xml.dom.minidom.parseString(svg).getElementsByTagName("text"))
+    assert "</script><b>&" in words and "t.add_(1)" in words
+    assert "\x1b" not in text.to_text(awkward)
+    lines = markdown.to_markdown(awkward).splitlines()
+    assert lines[2] == "````text" and "````" in lines[3:]
+
+
+@pytest.mark.parametrize("columns", [40, 70, 120])
+def test_lines_fit_and_underlines_align(awkward, columns):
+    lines = text.to_text(awkward, columns).splitlines()
+    assert max(map(wcswidth, lines)) <= columns
+    index = next(i for i, line in enumerate(lines) if "^^^" in line)
+    assert lines[index].index("^") == wcswidth(lines[index - 1].partition("t.add_(1)")[0])
+
+
+def test_colour_only_on_a_terminal_that_wants_it(awkward, monkeypatch):
+    class Terminal:
+        encoding = "ascii"
+
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    coloured = text.for_stream(awkward, Terminal())
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert coloured != text.for_stream(awkward, Terminal()) == ANSI.sub("", coloured)
+    assert coloured.isascii()
+
+
+def test_without_a_layout_engine_it_says_what_to_install(awkward, monkeypatch):
+    monkeypatch.setattr(graph, "_WORKER", "import no_such_engine")
+    monkeypatch.setenv("PATH", "")
+    graph._laid_out.clear()
+    page = html.to_html(awkward)
+    assert "install Graphviz" in page and "<svg" not in page and "add_" in page
+
+
+def test_autograd_report(kernel, tmp_path):
+    first = kernel.fail("y = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()")
+    assert kernel.ok("%autograd_report").text == first.text
+    for name in ("r.html", "r.md", '"my r.JSON"'):
+        assert "Saved" in kernel.ok(f"%autograd_report {name}").printed
+    assert json.loads((tmp_path / "my r.JSON").read_text()) == first.report
+    assert "+y = y + 1" in (tmp_path / "r.md").read_text()
+    assert not re.search(r'(src|href)="http', (tmp_path / "r.html").read_text())
+    (tmp_path / "folder.md").mkdir()
+    for name, said in (("r.pdf", "end it in"), ("no/r.md", "does not exist"), ("folder.md", "cannot write")):
+        assert said in kernel.run(f"%autograd_report {name}").printed

@@ -1,0 +1,132 @@
+"""`check()`, the command line, and distributed runs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ipy_autograd
+
+BUG = "import torch\nx = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()\n"
+
+
+def command(folder, *arguments, launcher=()):
+    line = [sys.executable, *launcher, "-m", "ipy_autograd", *arguments]
+    return subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=200)
+
+
+def test_check_in_pytest():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="inplace operation") as caught, ipy_autograd.check() as run:
+        y = x.exp()
+        y += 1
+        y.sum().backward()
+    assert run.report is ipy_autograd.last_report() is caught.value.autograd_report
+    (frame,) = run.report.findings[0].culprit.frames
+    assert (frame.file, frame.source.strip()) == (__file__, "y += 1")
+    assert "`y` was overwritten" in str(run.report)
+    assert sys.version_info < (3, 11) or "y += 1" in caught.value.__notes__[0]
+
+
+def test_nested_checks_share_one_recording():
+    with ipy_autograd.check() as outer:
+        with ipy_autograd.check() as inner:
+            torch.ones(2).add_(1)
+        torch.ones(2).add_(1)
+    assert "1 in-place write " in inner.report.checked and "2 in-place writes" in outer.report.checked
+
+
+def test_a_failing_script(tmp_path):
+    (tmp_path / "my café").mkdir()
+    source = "# -*- coding: latin-1 -*-\n" + BUG.replace("y += 1", "é = 'é'; y += 1")
+    (tmp_path / "my café" / "train.py").write_bytes(source.replace("\n", "\r\n").encode("latin-1"))
+    done = command(tmp_path, "--report", "r.json", "--report", "r.html", "my café/train.py")
+    assert done.returncode == 1 and "run_backward" not in done.stderr
+    assert done.stderr.count("autograd: `y` was overwritten") == 1 and "é = 'é'; y += 1" in done.stderr
+    frame = json.loads((tmp_path / "r.json").read_text())["findings"][0]["culprit"]["frames"][-1]
+    assert (frame["line"], frame["file"]) == (5, str(tmp_path / "my café" / "train.py"))
+    assert sys.version_info < (3, 11) or frame["span"] == [5, 9, 5, 15]
+    assert "<svg" in (tmp_path / "r.html").read_text()
+
+
+def test_a_script_runs_as_python_would_run_it(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "helper.py").write_text("")
+    source = "import helper, pickle, sys\nclass A: pass\npickle.dumps(A())\nprint(__name__, sys.argv, sys.path[0])\nsys.exit(7)"
+    (tmp_path / "src" / "s.py").write_bytes(b"\xef\xbb\xbf" + source.encode())
+    done = command(tmp_path, "src/s.py", "--report", "-x")
+    assert done.stdout == f"__main__ ['src/s.py', '--report', '-x'] {tmp_path / 'src'}\n"
+    assert done.returncode == 7 and "no faults found" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "said"),
+    [(BUG.replace("y += 1", "y.data += 1"), 1, "the gradient is wrong"), ("pass", 0, "no faults"), ("1 / 0", 1, "ZeroDivisionError")],
+)
+def test_exit_status(tmp_path, source, status, said):
+    (tmp_path / "s.py").write_text(source)
+    done = command(tmp_path, "s.py")
+    assert done.returncode == status and said in done.stderr and "ipy_autograd/" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["gone.py"], "cannot read gone.py"),
+        (["."], "cannot read ."),
+        (["bad.py"], "bad.py, line 1 is not valid Python"),
+        (["binary.py"], "is not valid Python"),
+        (["--report", "r.pdf", "good.py"], "end it in .html, .md or .json"),
+        (["--report", "no/r.md", "good.py"], "does not exist"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, arguments, said):
+    (tmp_path / "bad.py").write_text("def (")
+    (tmp_path / "binary.py").write_bytes(b"\xff\0\xfe")
+    (tmp_path / "good.py").write_text("print('ran')")
+    done = command(tmp_path, *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and said in done.stderr
+
+
+DISTRIBUTED = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()))
+for step in range(3):
+    y = model(torch.ones(1, 2))
+    if step == 1 and dist.get_rank() == 0:
+        y += 1
+    if step == 1 and dist.get_rank() == 1 and BOTH:
+        y *= 2
+    y.sum().backward()
+"""
+
+
+@pytest.mark.parametrize("both", [True, False])
+def test_each_rank_reports_its_own_failure(tmp_path, monkeypatch, both):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (tmp_path / "train.py").write_text(DISTRIBUTED.replace("BOTH", str(both)))
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = command(tmp_path, "--report", "r.json", "train.py", launcher=launcher)
+    assert done.returncode != 0
+    for rank, line in enumerate(["y += 1", "y *= 2"][: 1 + both]):
+        report = json.loads((tmp_path / f"r.rank{rank}.json").read_text())
+        assert report["findings"][0]["culprit"]["frames"][-1]["source"].strip() == line
+        assert f"[rank{rank}] autograd: `y` was overwritten" in done.stderr
+    ranks = [line[:7] for line in done.stderr.splitlines() if line.startswith(("[rank0] ", "[rank1] "))]
+    assert sum(a != b for a, b in zip(ranks, ranks[1:], strict=False)) <= 1
+
+
+def test_no_replay_inside_a_process_group(kernel):
+    kernel.ok("os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\ntorch.distributed.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=0, world_size=1)")
+    reply = kernel.fail(BUG)
+    kernel.ok("torch.distributed.destroy_process_group()")
+    assert reply.replay["status"] == "skipped" and "distributed group" in reply.replay["reason"]
+
+
+def test_terminal_ipython(tmp_path):
+    line = [sys.executable, "-m", "IPython", "--ext=ipy_autograd", "--no-banner", "--simple-prompt", "--HistoryManager.enabled=False", f"--ipython-dir={tmp_path}"]
+    done = subprocess.run(line, input=BUG, capture_output=True, text=True, timeout=200)
+    assert "Replayed cells 3, 4, 5" in done.stdout and "Fix 1 (same result)" in done.stdout
