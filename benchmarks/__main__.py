@@ -17,7 +17,10 @@ from tests.notebooks import ROOT
 
 ROUNDS = 9
 TIMED = "started = time.perf_counter()\nfor _ in range({}):\n    step()\nseconds = time.perf_counter() - started"
-ANOMALY = TIMED.replace("for _ in range({}):\n    step()", "with torch.autograd.detect_anomaly():\n    for _ in range({}):\n        step()")
+ANOMALY = TIMED.replace(
+    "for _ in range({}):\n    step()",
+    "with torch.autograd.detect_anomaly():\n    for _ in range({}):\n        step()",
+)
 CHECK = "%%autograd_check\n"
 SMALL_BUG = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())\ny = model(torch.ones(2, 4))\ny += 1\ny.sum().backward()"
 LATE = """
@@ -44,7 +47,9 @@ def kernel(load=True):
     with tempfile.TemporaryDirectory() as folder:
         made = Kernel(Path(folder))
         try:
-            made.ok(f"import sys, time, torch, psutil\nfrom torch import nn\nsys.path.append({str(ROOT)!r})")
+            made.ok(
+                f"import sys, time, torch, psutil\nfrom torch import nn\nsys.path.append({str(ROOT)!r})"
+            )
             made.ok("from benchmarks import workloads\ntorch.set_num_threads(1)")
             made.ok("%load_ext ipy_autograd" if load else "pass")
             yield made
@@ -70,7 +75,10 @@ def medians(k, variants, rounds=ROUNDS):
 def idle():
     with kernel() as k:
         k.ok("step = workloads.mlp()")
-        variants = [["%unload_ext ipy_autograd", TIMED.format(500)], ["%load_ext ipy_autograd", TIMED.format(500)]]
+        variants = [
+            ["%unload_ext ipy_autograd", TIMED.format(500)],
+            ["%load_ext ipy_autograd", TIMED.format(500)],
+        ]
         off, on = medians(k, variants, 25)
         row("Idle: MLP step, against no extension", f"{on / off:.2f}x", "1.00x")
         k.ok("""
@@ -84,9 +92,13 @@ def idle():
                 hook.pre_run_cell(result.info), hook.post_run_cell(result)
             seconds, hook._running = (time.perf_counter() - started) / 500, running
             """)
-        row("Idle: added to each cell, 10,000 names", f"{k.value('seconds') * 1e3:.2f} ms", "0.5 ms")
+        row(
+            "Idle: added to each cell, 10,000 names", f"{k.value('seconds') * 1e3:.2f} ms", "0.5 ms"
+        )
     with kernel(load=False) as k:
-        k.ok("started = time.perf_counter()\n%load_ext ipy_autograd\nseconds = time.perf_counter() - started")
+        k.ok(
+            "started = time.perf_counter()\n%load_ext ipy_autograd\nseconds = time.perf_counter() - started"
+        )
         row("`%load_ext`", f"{k.value('seconds'):.2f} s", "0.15 s")
 
 
@@ -98,7 +110,10 @@ def check():
             plain, anomaly, checked = medians(k, [[cell] for cell in cells])
             against = f"{checked / anomaly:.2f}x anomaly mode, {checked / plain:.2f}x plain"
             row(f"Check: {name}", against, f"{target}x anomaly mode" if target else "1.15x plain")
-        sizes = [[f"step = workloads.chain({nodes})", CHECK + TIMED.format(1)] for nodes in (10_000, 100_000)]
+        sizes = [
+            [f"step = workloads.chain({nodes})", CHECK + TIMED.format(1)]
+            for nodes in (10_000, 100_000)
+        ]
         small, large = medians(k, sizes, 3)
         row("Check: 100,000 nodes, against 10,000", f"{large / small:.1f}x", "10x")
 
@@ -114,7 +129,10 @@ def memory():
     row("Check: peak memory, transformer", f"{peaks[1] / peaks[0]:.2f}x plain", "1.15x plain")
     with kernel() as k:
         k.ok("step = workloads.mlp(); sizes = []")
-        k.ok(CHECK + "for i in range(1, 20_001):\n    step()\n    if i in (2_000, 20_000):\n        sizes.append(psutil.Process().memory_info().rss)")
+        k.ok(
+            CHECK
+            + "for i in range(1, 20_001):\n    step()\n    if i in (2_000, 20_000):\n        sizes.append(psutil.Process().memory_info().rss)"
+        )
         early, late = k.value("sizes")
         row("Check: memory at step 20,000, against 2,000", f"{late / early:.3f}x", "flat")
 
@@ -122,7 +140,9 @@ def memory():
 def seconds_to(reply, wanted):
     """From the error's message to the first panel that contains a text."""
     error = next(m for m in reply.messages if m["msg_type"] == "error")
-    shown = (m for m in reply.messages if wanted in m["content"].get("data", {}).get("text/plain", ""))
+    shown = (
+        m for m in reply.messages if wanted in m["content"].get("data", {}).get("text/plain", "")
+    )
     return next(shown)["received"] - error["received"]
 
 
@@ -131,7 +151,9 @@ def answer():
     for _ in range(5):
         with kernel() as k:
             reply = k.fail(SMALL_BUG)
-            found.append([seconds_to(reply, text) for text in ("autograd:", "written here", "Fix 1")])
+            found.append(
+                [seconds_to(reply, text) for text in ("autograd:", "written here", "Fix 1")]
+            )
     first, diagnosis, fixes = map(statistics.median, zip(*found, strict=True))
     row("A kernel's first error: first facts", f"{first:.2f} s", "0.3 s")
     row("A kernel's first error: diagnosis with graph", f"{diagnosis:.2f} s", "1 s")
@@ -141,7 +163,11 @@ def answer():
 def late():
     with kernel() as k:
         k.ok(LATE)
-        row("Culprit after 60 s of training", f"{seconds_to(k.fail('fit()'), 'written here'):.2f} s", "3 s")
+        row(
+            "Culprit after 60 s of training",
+            f"{seconds_to(k.fail('fit()'), 'written here'):.2f} s",
+            "3 s",
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ def _trainer(model, loss_of):
 
 
 def mlp():
-    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4))
+    model = nn.Sequential(
+        nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    )
     x = torch.randn(32, 4)
     return _trainer(model, lambda: nn.functional.mse_loss(model(x), x))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import builtins
-import contextlib
 import os
 import sys
 import traceback
@@ -71,8 +70,7 @@ def _traceback(error: BaseException) -> str:
     if not classify(error):
         frames = error.__traceback__ and error.__traceback__.tb_next
         return "".join(traceback.format_exception(type(error), error, frames))
-    with contextlib.suppress(AttributeError):
-        error.__notes__.pop()  # type: ignore[attr-defined]  # the report is printed below
+    del getattr(error, "__notes__", [])[-1:]  # the report, which is printed below
     short, hidden = pruned(error.__traceback__)
     return "".join(traceback.format_exception(type(error), error, short)) + (
         f"({hidden} frames of torch plumbing hidden)\n\n"
@@ -84,7 +82,9 @@ def main() -> int:
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
     try:
         code = _compile(options.script)
-        targets = [files.checked_path(name, f".rank{rank}" if rank else "") for name in options.report]
+        targets = [
+            files.checked_path(name, f".rank{rank}" if rank else "") for name in options.report
+        ]
     except ValueError as problem:
         print(f"ipy_autograd: {problem}", file=sys.stderr)
         return 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -114,44 +115,45 @@ class Investigation:
                 return self.update(replay=Replay("skipped", risk, offer="run it all the same"))
             budget.announce(risk)
         replayer = Replayer(self.workspace)
-        outcome, setback = None, None
-        for plan in self._plans(error, lambda: outcome is not None):
+        successes: list[Replay] = []
+        setbacks: list[Replay] = []
+        for plan in self._plans(error):
+            if plan.piece and successes:
+                continue
             result = self._replay_plan(replayer, plan, budget)
+            last_try = not budget.covers(0) or budget.out_of_memory
             if result.status == "reproduced":
-                outcome = result
-                if not self.report.findings[0].unknown:
-                    break
-            elif plan.piece is None and (setback is None or budget.interrupted):
-                setback = result
-            elif result.offer and outcome is not None and plan.piece is None:
-                setback = result
-            if not budget.covers(0) or budget.out_of_memory:
-                setback = setback or result
+                successes.append(result)
+            elif plan.piece is None or last_try:  # a shortcut that fails is not worth a word
+                setbacks.append(result)
+            if last_try or (successes and not self.report.findings[0].unknown):
                 break
-        if outcome and setback and self.report.findings[0].unknown:
-            outcome = dataclasses.replace(outcome, offer=setback.offer)
-        return self.update(replay=outcome or setback or Replay("skipped", "no earlier cell is known"))
+        return self.update(replay=self._outcome(successes, setbacks, budget))
 
-    def _plans(self, error: BaseException | None, found: Callable[[], bool]) -> Iterator[Plan]:
+    def _outcome(self, successes: list[Replay], setbacks: list[Replay], budget: Budget) -> Replay:
+        offer = next((setback.offer for setback in setbacks if setback.offer), "")
+        if successes:
+            return dataclasses.replace(
+                successes[-1], offer=offer * bool(self.report.findings[0].unknown)
+            )
+        if not setbacks:
+            return Replay("skipped", "no earlier cell is known")
+        return dataclasses.replace(setbacks[-1 if budget.interrupted else 0], offer=offer)
+
+    def _plans(self, error: BaseException | None) -> Iterator[Plan]:
         from .replay import shortcuts
 
         whole = (plan for plan in self._planner.plans() if len(plan.cells) > 1 or not self.recorded)
-        usable = error is not None and not self.recorded
-        pieces = shortcuts.plans(error, self.workspace) if error and usable else iter(())
-        if self.workspace.cells[-1].seconds > _SLOW:
-            for piece in pieces:
-                if not found():
-                    yield piece
-        yield from whole
-        for piece in pieces:
-            if not found():
-                yield piece
+        pieces = shortcuts.plans(error, self.workspace) if error and not self.recorded else iter(())
+        is_slow = self.workspace.cells[-1].seconds > _SLOW
+        return itertools.chain(pieces, whole) if is_slow else itertools.chain(whole, pieces)
 
     def _replay_plan(self, replayer: Replayer, plan: Plan, budget: Budget) -> Replay:
         cells = plan.numbers
         if not budget.covers(plan.seconds):
-            reason = f"it would take about {plan.seconds:.0f} s, more than the time budget"
-            return Replay("skipped", reason, cells, offer=f"run it, for about {plan.seconds:.0f} s")
+            estimate = f"about {max(plan.seconds, 1):.0f} s"
+            excuse = f"it would take {estimate}, more than the time budget"
+            return Replay("skipped", excuse, cells, offer=f"run it, for {estimate}")
         started, allowed, risks = time.monotonic(), frozenset[int](), []
         doing = f"Replaying {plan.description or 'cell ' + ', '.join(map(str, cells))}"
         while True:
@@ -204,7 +206,9 @@ class Investigation:
             allowance = None if budget.left is None else budget.left / _RUNS_PER_TRIAL
             plan = self._planner.from_scratch({*numbers, *self.report.replay.cells}, allowance)
             runnable = all(cell.unit.tree for cell in plan.cells)
-            return plan.numbers if runnable and budget.covers(plan.seconds * _RUNS_PER_TRIAL) else None
+            return (
+                plan.numbers if runnable and budget.covers(plan.seconds * _RUNS_PER_TRIAL) else None
+            )
 
         def run(numbers: tuple[int, ...], edits: dict[int, Unit], observe: Any, setup: Any) -> Any:
             assert budget is not None
@@ -221,7 +225,9 @@ class Investigation:
             return attempt.seen
 
         units = [cell.unit for cell in self.workspace.cells]
-        bench = fixes.Bench(self.workspace.sources, units, plan_for, run, diagnose, self._planner.dependents)
+        bench = fixes.Bench(
+            self.workspace.sources, units, plan_for, run, diagnose, self._planner.dependents
+        )
         self.update(findings=fixes.attach(self.report, bench))
 
 
@@ -230,7 +236,11 @@ def _known_sites(finding: Finding) -> int:
 
 
 def _offer(stop: Stop) -> str:
-    offers = {"obstacle": "go ahead all the same", "time": "run it to the end", "interrupt": "try again"}
+    offers = {
+        "obstacle": "go ahead all the same",
+        "time": "run it to the end",
+        "interrupt": "try again",
+    }
     return offers.get(stop.cause, "")
 
 

@@ -92,7 +92,12 @@ class Unit:
 
     def span_of(self, node: Any) -> Span:
         start, end = node.lineno, node.end_lineno
-        return start, self.column(start, node.col_offset), end, self.column(end, node.end_col_offset)
+        return (
+            start,
+            self.column(start, node.col_offset),
+            end,
+            self.column(end, node.end_col_offset),
+        )
 
     def node_at(self, frame: Frame) -> ast.AST | None:
         """The expression or statement that a frame was running."""
@@ -236,7 +241,7 @@ def loop_values(names: tuple[str, ...], variables: Any) -> tuple[tuple[str, Any]
 
 def _span(code: types.CodeType, lasti: int, unit: Unit, shift: int) -> Span | None:
     if hasattr(code, "co_positions"):
-        position = next(itertools.islice(code.co_positions(), lasti // 2, None), (None,))
+        position: Any = next(itertools.islice(code.co_positions(), lasti // 2, None), (None,))
         if None in position:
             return None
         first, last, start, end = position

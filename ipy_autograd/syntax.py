@@ -148,7 +148,7 @@ def reads_before_binding(statements: list[ast.stmt]) -> set[str]:
     def run(block: list[ast.stmt], bound: set[str]) -> set[str]:
         for statement in block:
             if isinstance(statement, (*SCOPES, ast.ClassDef)):
-                for part in (*statement.decorator_list, *getattr(statement, "bases", ())):  # type: ignore[union-attr]
+                for part in (*statement.decorator_list, *getattr(statement, "bases", ())):
                     use(part, bound)
                 bound |= bound_by(statement)
                 continue

@@ -1,11 +1,11 @@
 """Sets up a virtual environment in the checkout, then runs one task in it.
 
-    python scripts/dev.py tour                  open the tour in JupyterLab
-    python scripts/dev.py test [PYTEST ARGS]    the tests
-    python scripts/dev.py lint                  ruff and mypy
-    python scripts/dev.py test-colab [ARGS]     the tests on Colab's IPython, ipykernel and ipywidgets
-    python scripts/dev.py test-versions [ARGS]  the tests on the oldest stack and on the newest;
-                                                needs python3.10, and downloads several GB of torch
+python scripts/dev.py tour                  open the tour in JupyterLab
+python scripts/dev.py test [PYTEST ARGS]    the tests
+python scripts/dev.py lint                  ruff and mypy
+python scripts/dev.py test-colab [ARGS]     the tests on Colab's IPython, ipykernel and ipywidgets
+python scripts/dev.py test-versions [ARGS]  the tests on the oldest stack and on the newest;
+                                            needs python3.10, and downloads several GB of torch
 """
 
 import os
@@ -63,7 +63,11 @@ def main(task: str = "", *arguments: str) -> None:
         old = os.environ.get("OLDEST_PYTHON") or shutil.which("python3.10")
         if old is None:
             sys.exit("The oldest stack needs python3.10 on PATH, or its path in OLDEST_PYTHON.")
-        pytest(environment(".venv-oldest", "test", OLD_TORCH + OLD_IPYTHON, old), *CORE_ONLY, *arguments)
+        pytest(
+            environment(".venv-oldest", "test", OLD_TORCH + OLD_IPYTHON, old),
+            *CORE_ONLY,
+            *arguments,
+        )
         pytest(environment(".venv-newest", "test", []), *CORE_ONLY, *arguments)
     else:
         sys.exit(__doc__)

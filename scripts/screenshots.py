@@ -1,7 +1,7 @@
 """Screenshots of the panel in real JupyterLab.
 
-    python -m scripts.screenshots                  the README's picture, docs/panel.png
-    python -m scripts.screenshots FOLDER CASE...   these cases of tests/cases, in both themes
+python -m scripts.screenshots                  the README's picture, docs/panel.png
+python -m scripts.screenshots FOLDER CASE...   these cases of tests/cases, in both themes
 """
 
 import sys

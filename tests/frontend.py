@@ -50,7 +50,12 @@ class Server:
             path = home / "settings" / (plugin.replace(":", "/") + ".jupyterlab-settings")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values))
-        places = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+        places = (
+            "JUPYTER_CONFIG_DIR",
+            "JUPYTER_DATA_DIR",
+            "JUPYTERLAB_WORKSPACES_DIR",
+            "IPYTHONDIR",
+        )
         self.environment = os.environ | {name: str(home / name) for name in places}
         self.environment["JUPYTERLAB_SETTINGS_DIR"] = str(home / "settings")
 
@@ -60,6 +65,7 @@ class Server:
             f"--IdentityProvider.token={self.token}",
             f"--ServerApp.root_dir={self.folder}",
             "--LabApp.expose_app_in_browser=True",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.news_url=",
             "--LabApp.extension_manager=readonly",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -83,7 +89,9 @@ class Server:
 
     def request(self, path, method="GET"):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(self.url(path), method=method), timeout=30) as reply:
+        with opener.open(
+            urllib.request.Request(self.url(path), method=method), timeout=30
+        ) as reply:
             return json.loads(reply.read() or "null")
 
     def stop_kernels(self):
@@ -97,8 +105,12 @@ class Server:
         context = browser.new_context(viewport={"width": 1280, "height": height})
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         page = context.new_page()
-        page.set_default_timeout(90_000)
-        path = f"lab/workspaces/{secrets.token_hex(4)}/tree/{name}" if app == "lab" else f"notebooks/{name}"
+        page.set_default_timeout(60_000)
+        path = (
+            f"lab/workspaces/{secrets.token_hex(4)}/tree/{name}"
+            if app == "lab"
+            else f"notebooks/{name}"
+        )
         page.goto(self.url(path))
         page.wait_for_selector(".jp-Notebook .jp-Cell")
         page.wait_for_function(
@@ -108,7 +120,10 @@ class Server:
 
 
 def command(page, name, **arguments):
-    page.evaluate("([name, args]) => window.jupyterapp.commands.execute(name, args).then(() => 0)", [name, arguments])
+    page.evaluate(
+        "([name, args]) => window.jupyterapp.commands.execute(name, args).then(() => 0)",
+        [name, arguments],
+    )
 
 
 def run_all(page):
@@ -123,5 +138,7 @@ def run_all(page):
 
 def use_theme(page, theme):
     command(page, "apputils:change-theme", theme=f"JupyterLab {theme.title()}")
-    page.wait_for_selector(f"body[data-jp-theme-light={str(theme == 'light').lower()}]", state="attached")
+    page.wait_for_selector(
+        f"body[data-jp-theme-light={str(theme == 'light').lower()}]", state="attached"
+    )
     page.wait_for_selector("#jupyterlab-splash", state="detached")

@@ -28,7 +28,9 @@ class Reply:
 
     @property
     def traceback(self):
-        return ANSI.sub("", "\n".join(line for error in self.of("error") for line in error["traceback"]))
+        return ANSI.sub(
+            "", "\n".join(line for error in self.of("error") for line in error["traceback"])
+        )
 
     @property
     def panels(self):
@@ -44,7 +46,11 @@ class Reply:
 class Kernel:
     def __init__(self, folder):
         self.manager = KernelManager()
-        self.manager.start_kernel(stderr=subprocess.DEVNULL, cwd=str(folder), env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")})
+        self.manager.start_kernel(
+            stderr=subprocess.DEVNULL,
+            cwd=str(folder),
+            env=os.environ | {"IPYTHONDIR": str(folder / ".ipython")},
+        )
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
@@ -77,7 +83,9 @@ class Kernel:
         )["content"]
         reply.status, reply.number = done["status"], done.get("execution_count")
         reply.payload, reply.content = done.get("payload"), done
-        assert "ipy_autograd" not in reply.traceback or options.get("silent") or "%" in code, reply.traceback
+        assert "ipy_autograd" not in reply.traceback or options.get("silent") or "%" in code, (
+            reply.traceback
+        )
         assert "Error in callback" not in reply.printed, reply.printed + reply.traceback
         return reply
 

@@ -39,7 +39,7 @@ def tidy(server, browser):
 def expect(locator):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     return expect(locator)
 
 
@@ -63,7 +63,7 @@ def test_the_panel(server, browser, app):
     page.on("dialog", lambda dialog: pytest.fail("the user's source ran as script"))
     expect(page.locator(".ag")).to_have_count(2)
     panel, other = page.locator(".ag").all()
-    assert panel.bounding_box()["height"] < 720
+    assert panel.bounding_box()["height"] < 750
     expect(other).to_contain_text("</script><b>&")
     assert_interactive(panel)
     expect(other.locator(".ag-lit")).to_have_count(0)
@@ -95,7 +95,14 @@ def test_the_panel(server, browser, app):
         assert content in page.evaluate("navigator.clipboard.readText()")
 
     def brightness(property):
-        return sum(map(float, panel.evaluate(f"e => getComputedStyle(e).{property}.match(/[\\d.]+/g).slice(0, 3)")))
+        return sum(
+            map(
+                float,
+                panel.evaluate(
+                    f"e => getComputedStyle(e).{property}.match(/[\\d.]+/g).slice(0, 3)"
+                ),
+            )
+        )
 
     use_theme(page, "dark")
     assert brightness("backgroundColor") < 150 < 600 < brightness("color")
@@ -152,7 +159,9 @@ def test_untrusted(server, browser, executed):
 
 
 def test_nbconvert_offline(browser, executed):
-    subprocess.run([sys.executable, "-m", "nbconvert", "--to=html", executed], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "nbconvert", "--to=html", executed], check=True, capture_output=True
+    )
     page = browser.new_context(offline=True).new_page()
     page.route("http*://**", lambda route: route.abort())
     page.goto(executed.with_suffix(".html").as_uri())

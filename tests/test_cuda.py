@@ -14,7 +14,9 @@ def test_foreach_step_is_found_and_rolled_back(kernel):
         net = nn.Sequential(nn.Linear(600, 600), nn.Dropout(), nn.Linear(600, 1)).cuda()
         opt = torch.optim.Adam(net.parameters())
         """)
-    kernel.fail("loss = net(torch.rand(4, 600, device='cuda')).sum()\nloss.backward(retain_graph=True)\nopt.step()\nloss.backward()")
+    kernel.fail(
+        "loss = net(torch.rand(4, 600, device='cuda')).sum()\nloss.backward(retain_graph=True)\nopt.step()\nloss.backward()"
+    )
     state = "[torch.cuda.get_rng_state().tolist(), [(p.sum().item(), p.grad.sum().item(), p._version) for p in net.parameters()]]"
     before = kernel.value(state)
     kernel.ok("%autograd_replay")

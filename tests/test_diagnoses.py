@@ -14,103 +14,168 @@ SETUP = """
     early_alias = net[2].weight.data
     """
 FAULTS = {
-    "disjoint slices": ("modified-after-save", """
+    "disjoint slices": (
+        "modified-after-save",
+        """
         loss = (x[:2] * w).sum()  # origin
         x[2:] = 0  # culprit
-        loss.backward()"""),
-    "saved by a write through a view": ("modified-after-save", """
+        loss.backward()""",
+    ),
+    "saved by a write through a view": (
+        "modified-after-save",
+        """
         h = x * w
         h[0].sigmoid_()  # origin
         h[1].sigmoid_()  # culprit
-        h.sum().backward()"""),
-    "a gradient that accumulates": ("modified-after-save", """
+        h.sum().backward()""",
+    ),
+    "a gradient that accumulates": (
+        "modified-after-save",
+        """
         w.sum().backward()
         loss = (w * w.grad).sum()  # origin
         w.sum().backward()  # culprit
-        loss.backward()"""),
-    "the first of a thousand writes": ("modified-after-save", """
+        loss.backward()""",
+    ),
+    "the first of a thousand writes": (
+        "modified-after-save",
+        """
         for _ in range(300): x += 1
         loss = (x * w).sum()  # origin
         x *= 1  # culprit
         for _ in range(1000): x -= 1
-        loss.backward()"""),
-    "a view of a chunk": ("forbidden-view-write", """
+        loss.backward()""",
+    ),
+    "a view of a chunk": (
+        "forbidden-view-write",
+        """
         a, b = (x * w).chunk(2)  # origin
         flat = a.view(-1)
-        flat += 1  # culprit"""),
-    "a parameter made from a tensor": ("leaf-write", """
+        flat += 1  # culprit""",
+    ),
+    "a parameter made from a tensor": (
+        "leaf-write",
+        """
         start = torch.zeros(3)
         p = nn.Parameter(start)  # origin
-        p -= 1  # culprit"""),
-    "overlap that torch misses": ("memory-overlap", """
+        p -= 1  # culprit""",
+    ),
+    "overlap that torch misses": (
+        "memory-overlap",
+        """
         m = torch.rand(2, 9)
-        m[:, 3:].add_(m[:, :-3])  # culprit origin"""),
-    "an alias from before the recording": ("silent-write", """
+        m[:, 3:].add_(m[:, :-3])  # culprit origin""",
+    ),
+    "an alias from before the recording": (
+        "silent-write",
+        """
         loss = net(x).sum()  # origin
         early_alias.mul_(2)  # culprit
-        loss.backward()"""),
-    "assigning .data": ("silent-write", """
+        loss.backward()""",
+    ),
+    "assigning .data": (
+        "silent-write",
+        """
         loss = (w * w).sum()  # origin
         w.data = w.data * 2  # culprit
-        loss.backward()"""),
-    "saved-tensor hooks": ("silent-write", """
+        loss.backward()""",
+    ),
+    "saved-tensor hooks": (
+        "silent-write",
+        """
         with torch.autograd.graph.save_on_cpu():
             h = (x * w).exp()  # origin
         h += 1  # culprit
-        h.sum().backward()"""),
-    "inside a non-reentrant checkpoint": ("silent-write", """
+        h.sum().backward()""",
+    ),
+    "inside a non-reentrant checkpoint": (
+        "silent-write",
+        """
         def block(t):
             h = t.sigmoid()  # origin
             h *= 2  # culprit
             return h.sin()
-        checkpoint(block, x * w, use_reentrant=False).sum().backward()"""),
-    "weights that change under a checkpoint": ("silent-write", """
+        checkpoint(block, x * w, use_reentrant=False).sum().backward()""",
+    ),
+    "weights that change under a checkpoint": (
+        "silent-write",
+        """
         loss = checkpoint(net, x * w, use_reentrant=False).sum()  # origin
         with torch.no_grad():
             net[0].weight.mul_(2)  # culprit
-        loss.backward()"""),
-    "numpy through .numpy()": ("silent-write", """
+        loss.backward()""",
+    ),
+    "numpy through .numpy()": (
+        "silent-write",
+        """
         array = x.numpy()
         loss = (x * w).sum()  # origin
         total = array.sum()
         array *= 2  # culprit
         print(total)
-        loss.backward()"""),
-    "nan without anomaly mode": ("nan-gradient", """
+        loss.backward()""",
+    ),
+    "nan without anomaly mode": (
+        "nan-gradient",
+        """
         masked = (x * w).masked_fill(x > 1.2, float("-inf")).exp()
         loss = (w - 1).abs().sqrt().sum() + masked.sum()  # culprit
-        loss.backward()"""),
-    "a harmless infinity before the harmful one": ("nan-gradient", """
+        loss.backward()""",
+    ),
+    "a harmless infinity before the harmful one": (
+        "nan-gradient",
+        """
         safe = (w - 2).relu().sqrt()
         bad = (w - 1).log()  # culprit
-        (safe + bad).sum().backward()"""),
-    "entropy of a masked distribution": ("nan-gradient", """
+        (safe + bad).sum().backward()""",
+    ),
+    "entropy of a masked distribution": (
+        "nan-gradient",
+        """
         logp = (x * w).masked_fill(torch.eye(4, 3).bool(), float("-inf")).log_softmax(1)
         entropy = logp.exp() * logp  # culprit
-        entropy.sum().backward()"""),
-    "floats summed in Python": ("no-grad-path", """
+        entropy.sum().backward()""",
+    ),
+    "floats summed in Python": (
+        "no-grad-path",
+        """
         total = 0
         for row in x:
             print(net(row).mean().item())
             total += net(row).sum().item()  # culprit
-        torch.tensor(total / 4).backward()"""),
-    "frozen": ("no-grad-path", """
+        torch.tensor(total / 4).backward()""",
+    ),
+    "frozen": (
+        "no-grad-path",
+        """
         for p in net.parameters():
             p.requires_grad = False  # culprit
-        net(x).sum().backward()"""),
-    "a decorator": ("no-grad-path", """
+        net(x).sum().backward()""",
+    ),
+    "a decorator": (
+        "no-grad-path",
+        """
         @torch.no_grad()  # culprit
         def predict(t):
             return net(t)
-        F.mse_loss(predict(x), net(x).detach()).backward()"""),
-    ".data": ("no-grad-path", """
+        F.mse_loss(predict(x), net(x).detach()).backward()""",
+    ),
+    ".data": (
+        "no-grad-path",
+        """
         out = net(x).data  # culprit
-        out.sum().backward()"""),
-    "requires_grad after the forward": ("unused-input", """
+        out.sum().backward()""",
+    ),
+    "requires_grad after the forward": (
+        "unused-input",
+        """
         out = net(x).sum()
         x.requires_grad_()  # culprit
-        torch.autograd.grad(out, x)"""),
-    "one of two returns": ("bad-custom-backward", """
+        torch.autograd.grad(out, x)""",
+    ),
+    "one of two returns": (
+        "bad-custom-backward",
+        """
         class Twice(torch.autograd.Function):
             @staticmethod
             def forward(ctx, t):
@@ -120,19 +185,29 @@ FAULTS = {
                 if g.dim() == 5:
                     return g
                 return g, g  # culprit
-        Twice.apply(w).sum().backward()  # origin"""),
-    "a shape that differs on recompute": ("checkpoint-mismatch", """
+        Twice.apply(w).sum().backward()  # origin""",
+    ),
+    "a shape that differs on recompute": (
+        "checkpoint-mismatch",
+        """
         sizes = [2, 3]
         def block(t):
             t = t.sin()
             t = t[: sizes.pop()]  # culprit
             return t.cos()
-        checkpoint(block, w * 1, use_reentrant=False).sum().backward()  # origin"""),
-    "a non-leaf for the optimizer": ("api-misuse", """
+        checkpoint(block, w * 1, use_reentrant=False).sum().backward()  # origin""",
+    ),
+    "a non-leaf for the optimizer": (
+        "api-misuse",
+        """
         scaled = torch.ones(3, requires_grad=True) * 0.1  # culprit
-        torch.optim.SGD([scaled], lr=0.1)"""),
-    "a vector loss": ("api-misuse", """
-        net(x).backward()  # culprit"""),
+        torch.optim.SGD([scaled], lr=0.1)""",
+    ),
+    "a vector loss": (
+        "api-misuse",
+        """
+        net(x).backward()  # culprit""",
+    ),
 }
 
 
@@ -216,7 +291,9 @@ def test_later_writes_are_folded():
 
 
 def test_two_possible_cuts_give_no_culprit():
-    (finding,) = run("a = net(x).detach()\nb = net(x).data\n(a - b).sum().backward()", SETUP)[0].findings
+    (finding,) = run("a = net(x).detach()\nb = net(x).data\n(a - b).sum().backward()", SETUP)[
+        0
+    ].findings
     assert finding.culprit is None and "Several lines" in finding.unknown
 
 
@@ -240,7 +317,9 @@ def test_independent_faults_are_reported_together_and_once():
 
 
 def test_nan_names_indices_and_inputs():
-    (finding,) = run("(w * torch.tensor([1.0, -2.0, 1.0])).sqrt().sum().backward()", SETUP)[0].findings
+    (finding,) = run("(w * torch.tensor([1.0, -2.0, 1.0])).sqrt().sum().backward()", SETUP)[
+        0
+    ].findings
     assert finding.why == "Its result is nan at [1] (input -2)."
 
 
@@ -261,5 +340,7 @@ def test_data_parallel_is_recognised_from_the_message_alone():
         raise RuntimeError(
             "Caught RuntimeError in replica 0 on device 0.\\nOriginal Traceback (most recent call last):\\n"
             "RuntimeError: Output 3 of BroadcastBackward is a view and its base or another view of its base has "
-            "been modified inplace. This view is the output of a function that returns multiple views.")""")[0].findings
+            "been modified inplace. This view is the output of a function that returns multiple views.")""")[
+        0
+    ].findings
     assert finding.culprit is None and "optimizer step inside the replicated call" in finding.why

@@ -5,8 +5,14 @@ import pytest
 from .notebooks import read_case
 
 EXPECTED = {
-    "masked_fill_after_softmax": ("same-result", "weights = weights.masked_fill(pad[:, :, None], 0.0)"),
-    "gradient_reversal_then_inplace_activation": ("same-result", "nn.LeakyReLU(0.2, inplace=False)"),
+    "masked_fill_after_softmax": (
+        "same-result",
+        "weights = weights.masked_fill(pad[:, :, None], 0.0)",
+    ),
+    "gradient_reversal_then_inplace_activation": (
+        "same-result",
+        "nn.LeakyReLU(0.2, inplace=False)",
+    ),
     "visited_mask_updated_while_decoding": ("same-result", "visited = visited.clone()"),
     "inspection_cell_centres_data_before_backward": ("same-result", "table.clone() @ weights"),
     "recurrent_block_writes_custom_function_view": ("same-result", "Delay.apply(rate).clone()"),
@@ -30,7 +36,9 @@ NEVER = (".data", "allow_unused", "loss.requires_grad")
 
 
 def added(fix):
-    return "\n".join(line[1:] for edit in fix["edits"] for line in edit["diff"].splitlines() if line[0] == "+")
+    return "\n".join(
+        line[1:] for edit in fix["edits"] for line in edit["diff"].splitlines() if line[0] == "+"
+    )
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -43,7 +51,9 @@ def test_the_fix_is_offered_and_works(kernel, name):
     assert grade == "same-result" or all("retain_graph=True" not in added(fix) for fix in fixes)
     chosen = next(fix for fix in fixes if fix["grade"] == grade and code in added(fix))
     assert chosen["note"]
-    cells = dict(zip(numbers, case.cells, strict=True)) | {e["cell"]: e["source"] for e in chosen["edits"]}
+    cells = dict(zip(numbers, case.cells, strict=True)) | {
+        e["cell"]: e["source"] for e in chosen["edits"]
+    }
     kernel.ok("torch.set_grad_enabled(True);")
     for cell in cells.values():
         reply = kernel.ok(cell)
@@ -52,7 +62,9 @@ def test_the_fix_is_offered_and_works(kernel, name):
 
 def test_a_fix_that_loses_the_write_is_not_shown(kernel):
     kernel.ok("w = torch.ones(3, requires_grad=True); table = torch.ones(2, 3)")
-    reply = kernel.fail("loss = (table * w).sum()\nfor row in table:\n    row += 1\nloss.backward()")
+    reply = kernel.fail(
+        "loss = (table * w).sum()\nfor row in table:\n    row += 1\nloss.backward()"
+    )
     assert reply.finding["fixes"]
     assert all("row = row" not in added(fix) for fix in reply.finding["fixes"])
 
@@ -62,13 +74,18 @@ def test_open_intent_shows_both_and_their_difference(kernel):
         kernel.run(cell)
     fixes = {fix["grade"]: fix for fix in kernel.report()["findings"][0]["fixes"]}
     assert "tokens.clone()" in added(fixes["same-result"])
-    assert "tokens = tokens + self.position" in added(fixes["runs"]) and "This changes" in fixes["runs"]["note"]
+    assert (
+        "tokens = tokens + self.position" in added(fixes["runs"])
+        and "This changes" in fixes["runs"]["note"]
+    )
 
 
 def test_one_fix_uncovers_the_next_and_comments_stay(kernel):
     cell = "x = torch.ones(3, requires_grad=True)\na = x.exp()\na  +=  1  # first\n# then\nb = a.tanh()\nb *= 2\nb.sum().backward()"
     fix = kernel.fail(cell).finding["fixes"][0]
-    assert fix["edits"][0]["source"] == cell.replace("a  +=  1", "a = a + 1").replace("b *= 2", "b = b * 2")
+    assert fix["edits"][0]["source"] == cell.replace("a  +=  1", "a = a + 1").replace(
+        "b *= 2", "b = b * 2"
+    )
 
 
 def test_autograd_fix(kernel):
@@ -76,7 +93,10 @@ def test_autograd_fix(kernel):
     failing = kernel.fail("x = torch.ones(3, requires_grad=True)\nf(x).sum().backward()").number
     reply = kernel.ok("%autograd_fix 1")
     assert reply.payload[0]["text"] == "def f(x):\n    y = x.exp()\n    y = y + 1\n    return y"
-    assert f"run cells {first}, {failing} again" in reply.printed and "zero the gradients" in reply.printed
+    assert (
+        f"run cells {first}, {failing} again" in reply.printed
+        and "zero the gradients" in reply.printed
+    )
     assert kernel.value("f(x).grad_fn.name() and f(x)._version") == 1  # it was not run
     for word in ("0", "99", "one", "-1"):
         assert "there is no fix" in kernel.run(f"%autograd_fix {word}").printed
@@ -84,8 +104,14 @@ def test_autograd_fix(kernel):
 
 def test_untried_fixes_are_tried_when_asked(kernel):
     kernel.ok("%config AutogradCheck.try_fixes = False")
-    reply = kernel.fail("x = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()")
+    reply = kernel.fail(
+        "x = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()"
+    )
     assert {fix["grade"] for fix in reply.finding["fixes"]} == {"untried"}
-    assert any(m["content"]["data"]["state"].get("description") == "Try the fixes" for m in reply.messages if m["msg_type"] == "comm_open")
+    assert any(
+        m["content"]["data"]["state"].get("description") == "Try the fixes"
+        for m in reply.messages
+        if m["msg_type"] == "comm_open"
+    )
     kernel.ok("%autograd_replay")
     assert kernel.report()["findings"][0]["fixes"][0]["grade"] == "same-result"

@@ -16,7 +16,8 @@ NET = """
             out *= 2
         return out.sum()
     """
-LIGHTNING = """
+LIGHTNING = (
+    """
     import lightning as L
     class Model(L.LightningModule):
         def __init__(self):
@@ -27,8 +28,11 @@ LIGHTNING = """
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
     loader = torch.utils.data.DataLoader(torch.ones(8, 3), batch_size=2)
-    """, "L.Trainer(max_epochs=2, accelerator='cpu').fit(Model(), loader)"
-HUGGING_FACE = """
+    """,
+    "L.Trainer(max_epochs=2, accelerator='cpu').fit(Model(), loader)",
+)
+HUGGING_FACE = (
+    """
     from transformers import Trainer, TrainingArguments
     class Model(nn.Module):
         def __init__(self):
@@ -37,11 +41,15 @@ HUGGING_FACE = """
         def forward(self, x):
             return {"loss": predict(self.net, x, trainer.state.global_step == 7)}
     arguments = TrainingArguments("out", per_device_train_batch_size=2, save_steps=2, use_cpu=True, report_to=[])
-    """, "trainer = Trainer(Model(), arguments, train_dataset=[{'x': torch.ones(3)}] * 8)\ntrainer.train()"
+    """,
+    "trainer = Trainer(Model(), arguments, train_dataset=[{'x': torch.ones(3)}] * 8)\ntrainer.train()",
+)
 
 
 @pytest.mark.parametrize("pause", [0, 0.3], ids=["early", "late"])
-@pytest.mark.parametrize(("setup", "fit"), [LIGHTNING, HUGGING_FACE], ids=["lightning", "transformers"])
+@pytest.mark.parametrize(
+    ("setup", "fit"), [LIGHTNING, HUGGING_FACE], ids=["lightning", "transformers"]
+)
 def test_the_culprit_is_the_users_line(kernel, tmp_path, setup, fit, pause):
     kernel.ok(NET.replace("PAUSE", str(pause)))
     kernel.ok(setup)
@@ -52,6 +60,8 @@ def test_the_culprit_is_the_users_line(kernel, tmp_path, setup, fit, pause):
     report = kernel.report()
     culprit = report["findings"][0]["culprit"]
     assert line_of(culprit) == "out *= 2", reply.text
-    assert any(frame["library"] for frame in culprit["frames"]) and "site-packages" not in reply.text
+    assert (
+        any(frame["library"] for frame in culprit["frames"]) and "site-packages" not in reply.text
+    )
     assert not pause or "the last call" in report["replay"]["reason"]
     assert before and files_in(tmp_path) == before and not reply.printed

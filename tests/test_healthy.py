@@ -20,10 +20,13 @@ CONV = """
     model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Dropout(), nn.Conv2d(4, 2, 3))
     def loss_of(): return model(torch.randn(4, 1, 8, 8)).square().mean() + model(torch.randn(4, 1, 8, 8)).mean()
     """
-CHECKPOINT = CONV + """
+CHECKPOINT = (
+    CONV
+    + """
     from torch.utils.checkpoint import checkpoint
     def loss_of(): return checkpoint(model, torch.randn(4, 1, 8, 8, requires_grad=True), use_reentrant={}).mean()
     """
+)
 HUGGING = """
     import transformers as t
     model = t.{}
@@ -33,20 +36,44 @@ HUGGING = """
     """
 ADAM = "torch.optim.Adam(model.parameters())"
 MODELS = {
-    "transformer": ("""
+    "transformer": (
+        """
     model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
     def loss_of(): return model(torch.randn(2, 5, 8), torch.randn(2, 4, 8), tgt_mask=model.generate_square_subsequent_mask(4)).square().mean()
-    """, ADAM, False),
-    "lstm": ("model = nn.LSTM(3, 5, 2, dropout=0.1)\ndef loss_of(): return model(torch.randn(6, 2, 3))[0].mean()", ADAM, False),
+    """,
+        ADAM,
+        False,
+    ),
+    "lstm": (
+        "model = nn.LSTM(3, 5, 2, dropout=0.1)\ndef loss_of(): return model(torch.randn(6, 2, 3))[0].mean()",
+        ADAM,
+        False,
+    ),
     "conv": (CONV, "torch.optim.SGD(model.parameters(), 0.1, 0.9)", False),
     "autocast": (CONV, ADAM, True),
     "foreach": (CONV, "torch.optim.AdamW(model.parameters(), foreach=True)", False),
     "fused": (CONV, "torch.optim.AdamW(model.parameters(), fused=True)", False),
     "checkpoint": (CHECKPOINT.format(False), ADAM, False),
     "reentrant checkpoint": (CHECKPOINT.format(True), ADAM, False),
-    "spectral norm": ("model = nn.utils.spectral_norm(nn.Linear(3, 3))\ndef loss_of(): return (model(torch.ones(3)) * model(torch.ones(3))).sum()", ADAM, False),
-    "gpt2": (HUGGING.format("GPT2LMHeadModel(t.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2))"), ADAM, False),
-    "bert": (HUGGING.format("BertForMaskedLM(t.BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8))"), ADAM, False),
+    "spectral norm": (
+        "model = nn.utils.spectral_norm(nn.Linear(3, 3))\ndef loss_of(): return (model(torch.ones(3)) * model(torch.ones(3))).sum()",
+        ADAM,
+        False,
+    ),
+    "gpt2": (
+        HUGGING.format(
+            "GPT2LMHeadModel(t.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2))"
+        ),
+        ADAM,
+        False,
+    ),
+    "bert": (
+        HUGGING.format(
+            "BertForMaskedLM(t.BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8))"
+        ),
+        ADAM,
+        False,
+    ),
 }
 
 
@@ -62,7 +89,8 @@ def assert_undisturbed(source, setup=""):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.frameworks] * (n in ("gpt2", "bert"))) for n in MODELS]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.frameworks] * (n in ("gpt2", "bert"))) for n in MODELS],
 )
 def test_training(name):
     setup, optimizer, autocast = MODELS[name]
@@ -161,7 +189,8 @@ def test_compiled_code_is_compiled_once_and_said_to_be_unseen():
             fast(x).backward()
         result = [w.grad, torch.tensor(len(graphs))]
         """,
-        DATA + """
+        DATA
+        + """
 torch._dynamo.reset()
 graphs = []
 def backend(graph, inputs):
@@ -211,5 +240,7 @@ def test_a_graph_of_100000_nodes_gives_a_small_panel_and_is_freed_without_a_cras
         first += 1
         h.sum().backward()""")
     (finding,) = report.findings
-    assert finding.culprit and len(finding.chain.nodes) <= 12 and 3 < len(finding.backward.nodes) <= 12
+    assert (
+        finding.culprit and len(finding.chain.nodes) <= 12 and 3 < len(finding.backward.nodes) <= 12
+    )
     assert len(to_html(report).encode()) < 200_000

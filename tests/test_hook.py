@@ -39,7 +39,12 @@ def test_unload_leaves_nothing_and_reload_does_not_double(bare):
 def test_other_cells_look_as_before(bare, code):
     def outputs():
         reply = bare.run(code)
-        shown = str([(m["msg_type"], m["content"].get("data"), m["content"].get("text")) for m in reply.messages])
+        shown = str(
+            [
+                (m["msg_type"], m["content"].get("data"), m["content"].get("text"))
+                for m in reply.messages
+            ]
+        )
         return reply.status, shown, reply.traceback.replace(f"In[{reply.number}]", "")
 
     bare.ok("import torch")
@@ -51,8 +56,13 @@ def test_other_cells_look_as_before(bare, code):
 def test_the_cell_fails_once_with_a_short_traceback(kernel):
     reply = kernel.fail(BUG)
     assert reply.status == "error" and len(reply.of("error")) == 1
-    assert reply.content["ename"] == "RuntimeError" and "inplace operation" in reply.content["evalue"]
-    assert "run_backward" not in reply.traceback and "frames of kernel and torch hidden" in reply.traceback
+    assert (
+        reply.content["ename"] == "RuntimeError" and "inplace operation" in reply.content["evalue"]
+    )
+    assert (
+        "run_backward" not in reply.traceback
+        and "frames of kernel and torch hidden" in reply.traceback
+    )
     assert "run_backward" in kernel.run("%tb").traceback
     assert kernel.value("type(sys.last_value).__name__") == "RuntimeError"
 
@@ -104,14 +114,26 @@ def test_the_anomaly_warning_is_folded_into_the_report(kernel):
 
 
 @pytest.mark.parametrize(
-    "head", ["", "\n\n", "%%time\n", "%%time\n\n", "%%capture\n", "%%autograd_check\n", "\n%%autograd_check\n%%time\n", "%env A=1\n!echo hi\n"]
+    "head",
+    [
+        "",
+        "\n\n",
+        "%%time\n",
+        "%%time\n\n",
+        "%%capture\n",
+        "%%autograd_check\n",
+        "\n%%autograd_check\n%%time\n",
+        "%env A=1\n!echo hi\n",
+    ],
 )
 def test_lines_count_as_in_the_editor(kernel, head):
     for _ in range(2):  # the same text twice has one file name
         reply = kernel.fail(head + BUG)
         assert place_of(reply.finding["culprit"]) == (reply.number, head.count("\n") + 3)
         assert place_of(reply.finding["origin"]) == (reply.number, head.count("\n") + 2)
-        assert reply.finding["fixes"][0]["edits"][0]["source"] == head + BUG.replace("y += 1", "y = y + 1")
+        assert reply.finding["fixes"][0]["edits"][0]["source"] == head + BUG.replace(
+            "y += 1", "y = y + 1"
+        )
 
 
 def test_a_function_from_a_timed_cell_and_a_timed_line(kernel):
@@ -128,27 +150,42 @@ def test_top_level_await(kernel, head):
 
 def test_a_checked_cell_is_an_ordinary_cell(kernel):
     before = kernel.ok("runs = []").number
-    reply = kernel.ok("%%autograd_check\nruns.append(1)\ntorch.ones(2, requires_grad=True).sum().backward()\n6 * 7")
-    assert reply.number == before + 1 and reply.of("execute_result")[0]["data"]["text/plain"] == "42"
-    assert reply.text == "autograd: no faults found in 2 torch calls, 0 in-place writes and 1 backward pass."
+    reply = kernel.ok(
+        "%%autograd_check\nruns.append(1)\ntorch.ones(2, requires_grad=True).sum().backward()\n6 * 7"
+    )
+    assert (
+        reply.number == before + 1 and reply.of("execute_result")[0]["data"]["text/plain"] == "42"
+    )
+    assert (
+        reply.text
+        == "autograd: no faults found in 2 torch calls, 0 in-place writes and 1 backward pass."
+    )
     assert kernel.value(f"[Out[{reply.number}], runs]") == [42, [1]]
     assert not kernel.ok("%%autograd_check\n6 * 7;").of("execute_result")
     assert kernel.fail("%%autograd_check\n" + BUG).replay["status"] == "not-needed"
     assert not kernel.run("%%autograd_check\n1 / 0").panels
 
 
-@pytest.mark.parametrize("code", ["%%autograd_check now\n1", "%autograd_replay 3", "%config AutogradCheck.time_budget = -1"])
+@pytest.mark.parametrize(
+    "code",
+    ["%%autograd_check now\n1", "%autograd_replay 3", "%config AutogradCheck.time_budget = -1"],
+)
 def test_bad_input_gets_a_message(kernel, code):
     reply = kernel.run(code)
     assert "takes no arguments" in reply.printed or "should not be less than" in reply.printed
 
 
 def test_the_users_modes_survive_a_check(kernel):
-    kernel.ok("%%autograd_check\ntorch.autograd.set_detect_anomaly(True, check_nan=False)\ntorch.set_default_device('meta')")
+    kernel.ok(
+        "%%autograd_check\ntorch.autograd.set_detect_anomaly(True, check_nan=False)\ntorch.set_default_device('meta')"
+    )
     assert kernel.value("[torch.is_anomaly_enabled(), str(torch.ones(1).device)]") == [True, "meta"]
     kernel.ok("torch.set_default_device(None)\ntorch.autograd.set_detect_anomaly(False)")
     kernel.ok("%%autograd_check\nwith torch.autograd.detect_anomaly():\n    pass")
-    assert kernel.value("[torch.is_anomaly_enabled(), torch._C._len_torch_function_stack()]") == [False, 0]
+    assert kernel.value("[torch.is_anomaly_enabled(), torch._C._len_torch_function_stack()]") == [
+        False,
+        0,
+    ]
 
 
 def test_our_own_bug_costs_one_line(kernel):
@@ -170,10 +207,17 @@ def test_a_bug_in_a_library_is_pinned_to_its_line(kernel, tmp_path):
     package.mkdir()
     (package / "shelf.py").write_text("def scale(t):\n    t *= 2\n    return t\n")
     kernel.ok(f"sys.path.insert(0, {str(package)!r})\nimport shelf")
-    reply = kernel.fail("x = torch.ones(3, requires_grad=True)\nshelf.scale(x.exp()).sum().backward()")
+    reply = kernel.fail(
+        "x = torch.ones(3, requires_grad=True)\nshelf.scale(x.exp()).sum().backward()"
+    )
     kernel.ok("del sys.path[0], sys.modules['shelf']")
     mine, theirs = reply.finding["culprit"]["frames"]
-    assert (mine["cell"], mine["line"], theirs["line"], theirs["library"]) == (reply.number, 2, 2, True)
+    assert (mine["cell"], mine["line"], theirs["line"], theirs["library"]) == (
+        reply.number,
+        2,
+        2,
+        True,
+    )
     assert "shelf.py, in scale" in reply.text
     workaround, in_library = reply.finding["fixes"][0], reply.finding["fixes"][-1]
     assert workaround["grade"] == "same-result" and in_library["grade"] == "untried"
@@ -195,7 +239,9 @@ def test_nbclient_stops_at_the_error():
     assert notebook.cells[2].outputs == []
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "example_notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "example_notebooks").glob("*.ipynb")), ids=lambda p: p.stem
+)
 def test_example_notebook(bare, path):
     import nbformat
 

@@ -9,7 +9,9 @@ from ipy_autograd.messages import classify
 MESSAGES = json.loads((Path(__file__).parent / "messages.json").read_text())
 
 
-@pytest.mark.parametrize("entry", MESSAGES, ids=[f"{i}-{e['kind']}" for i, e in enumerate(MESSAGES)])
+@pytest.mark.parametrize(
+    "entry", MESSAGES, ids=[f"{i}-{e['kind']}" for i, e in enumerate(MESSAGES)]
+)
 def test_each_message_has_its_kind(entry):
     found = classify(getattr(builtins, entry["exception"], RuntimeError)(entry["message"]))
     assert (found.kind if found else "not-autograd") == entry["kind"]
@@ -20,7 +22,9 @@ def test_facts():
     assert (found.versions, found.shape, found.function) == ((1, 2), (3, 2), "AsStrided")
 
 
-@pytest.mark.parametrize("error", [None, RuntimeError(), RuntimeError(3), KeyError(MESSAGES[0]["message"])])
+@pytest.mark.parametrize(
+    "error", [None, RuntimeError(), RuntimeError(3), KeyError(MESSAGES[0]["message"])]
+)
 def test_odd_errors_are_not_ours(error):
     assert classify(error) is None
 

@@ -21,7 +21,16 @@ def test_install(tmp_path, monkeypatch, how):
     if how == "wheel":
         python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT, check=True)
         (source,) = tmp_path.glob("*.whl")
-    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site-packages", source, check=True)
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        tmp_path / "site-packages",
+        source,
+        check=True,
+    )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
     (tmp_path / "s.py").write_text("import ipy_autograd\nprint(ipy_autograd.__file__)\n" + BUG)
     done = python("-m", "ipy_autograd", "--report", "r.html", "s.py", cwd=tmp_path)

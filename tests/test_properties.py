@@ -10,7 +10,14 @@ from .programs import run
 SEEDED = {"derandomize": True, "deadline": None, "database": None}
 VIEWS = ["{}[:]", "{}.t()", "{}.view_as({0})", "{}.flip(0).clone()", "{}.detach()", "{}[None][0]"]
 ALIASING = [view for view in VIEWS if "clone" not in view]
-WRITES = ["{} += 1", "{}.mul_(2)", "{}[0] = 1", "{}.clamp_(max=9)", "{}.t()[1].sub_(1)", "F.relu({}, inplace=True)"]
+WRITES = [
+    "{} += 1",
+    "{}.mul_(2)",
+    "{}[0] = 1",
+    "{}.clamp_(max=9)",
+    "{}.t()[1].sub_(1)",
+    "F.relu({}, inplace=True)",
+]
 SAVES_RESULT = ["{}.exp()", "{}.sigmoid()", "{}.tanh()", "{}.softmax(1)"]
 
 
@@ -25,22 +32,44 @@ def innocent(draw, index):
     lines = [f"{name} = {fill(draw(st.sampled_from(SAVES_RESULT)), '(w * 1)')}"]
     for _ in range(draw(st.integers(0, 2))):
         lines.append(f"{name} = {fill(draw(st.sampled_from(VIEWS)), name)}")
-    return lines + [fill(write, name) for write in draw(st.lists(st.sampled_from(WRITES), max_size=2))]
+    return lines + [
+        fill(write, name) for write in draw(st.lists(st.sampled_from(WRITES), max_size=2))
+    ]
 
 
 @st.composite
 def planted(draw):
     """A program, its kind of fault, and the index of the guilty line."""
-    kind = draw(st.sampled_from(["modified-after-save", "silent-write", "leaf-write", "forbidden-view-write"]))
-    story = ["start = w * 1", *(fill(w, "start") for w in draw(st.lists(st.sampled_from(WRITES[:3]), max_size=2)))]
+    kind = draw(
+        st.sampled_from(
+            ["modified-after-save", "silent-write", "leaf-write", "forbidden-view-write"]
+        )
+    )
+    story = [
+        "start = w * 1",
+        *(fill(w, "start") for w in draw(st.lists(st.sampled_from(WRITES[:3]), max_size=2))),
+    ]
     story.append(f"kept = {fill(draw(st.sampled_from(SAVES_RESULT)), 'start')}")
     story.append("loss = kept.sum()")
-    source = {"silent-write": "kept.data", "leaf-write": "w", "forbidden-view-write": "start.chunk(1)[0]"}
+    source = {
+        "silent-write": "kept.data",
+        "leaf-write": "w",
+        "forbidden-view-write": "start.chunk(1)[0]",
+    }
     story.append(f"alias = {source.get(kind, 'kept')}")
     views = [v for v in ALIASING if "detach" not in v or kind.endswith(("save", "silent-write"))]
-    story += [f"alias = {fill(view, 'alias')}" for view in draw(st.lists(st.sampled_from(views), max_size=3))]
-    guilty = fill(draw(st.sampled_from(WRITES[:3] if kind == "silent-write" else WRITES)), "alias") + "  # planted"
-    story += [guilty, *(fill(w, "alias") for w in draw(st.lists(st.sampled_from(WRITES[:2]), max_size=2)))]
+    story += [
+        f"alias = {fill(view, 'alias')}"
+        for view in draw(st.lists(st.sampled_from(views), max_size=3))
+    ]
+    guilty = (
+        fill(draw(st.sampled_from(WRITES[:3] if kind == "silent-write" else WRITES)), "alias")
+        + "  # planted"
+    )
+    story += [
+        guilty,
+        *(fill(w, "alias") for w in draw(st.lists(st.sampled_from(WRITES[:2]), max_size=2))),
+    ]
     lines = []
     for index, line in enumerate([*story, "loss.backward()"]):
         lines += draw(innocent(index)) if draw(st.booleans()) else []
@@ -85,7 +114,11 @@ seen = [[look(t) for t in (w, p, data, hidden, row, column, older, *kept)], repr
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=7), st.integers(0, 7))
 def test_state_is_the_same_with_and_without_the_extension(bare, tmp_path, steps, split):
     guarded = [f"try:\n    {step}\nexcept RuntimeError:\n    pass" for step in steps]
-    failing = ["n += 1", *guarded[split // 2 :], "y = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()"]
+    failing = [
+        "n += 1",
+        *guarded[split // 2 :],
+        "y = torch.ones(2, requires_grad=True).exp()\ny += 1\ny.sum().backward()",
+    ]
     states = []
     for loading in ("pass", "%load_ext ipy_autograd"):
         bare.ok(RESET.format(folder=str(tmp_path)), silent=True)

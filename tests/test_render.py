@@ -17,11 +17,14 @@ from .notebooks import read_case
 from .programs import run
 
 GOLDEN = Path(__file__).parent / "golden"
-AWKWARD = '''
+AWKWARD = (
+    """
 bag = {"</script><b>&'\\"`$x$": torch.ones(3, requires_grad=True).exp()}
 隐藏 = lambda: "```\\\\N</style>" and [t.add_(1) for t in bag.values()]\t# <img src=x onerror=alert(1)> \x1b[31m
 隐藏()
-sum(bag.values()).sum().backward()  # ''' + "long " * 200
+sum(bag.values()).sum().backward()  # """
+    + "long " * 200
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,9 @@ def awkward():
     return run(AWKWARD)[0]
 
 
-@pytest.mark.parametrize("name", ["time_stepping_reuses_graph", "padding_mask_overlap_on_last_batch"])
+@pytest.mark.parametrize(
+    "name", ["time_stepping_reuses_graph", "padding_mask_overlap_on_last_batch"]
+)
 def test_whole_text(kernel, name):
     """Set UPDATE_GOLDEN=1 to write the files anew."""
     for cell in read_case(name).cells:
@@ -38,7 +43,9 @@ def test_whole_text(kernel, name):
     if os.environ.get("UPDATE_GOLDEN"):
         (GOLDEN / f"{name}.txt").write_text(shown)
     assert 12 <= shown.count("\n") <= 25
-    if kernel.value("sys.version_info >= (3, 11) and not __import__('ipy_autograd').last_report().notes"):
+    if kernel.value(
+        "sys.version_info >= (3, 11) and not __import__('ipy_autograd').last_report().notes"
+    ):
         assert shown == (GOLDEN / f"{name}.txt").read_text()
 
 
@@ -49,7 +56,9 @@ def test_a_saved_report_of_schema_1_opens_whole():
     assert "optimizer.step()" in str(report) and "<svg" in html.to_page(report)
 
 
-@pytest.mark.parametrize("data", [{}, [], {"schema": 2}, {"schema": 1, "findings": [{}]}, {"schema": 1, "replay": 3}])
+@pytest.mark.parametrize(
+    "data", [{}, [], {"schema": 2}, {"schema": 1, "findings": [{}]}, {"schema": 1, "replay": 3}]
+)
 def test_other_data_is_refused(data):
     with pytest.raises(ValueError, match="ipy_autograd report"):
         Report.from_dict(data)
@@ -60,7 +69,9 @@ def test_awkward_source_stays_text(awkward):
     assert page.count("</script>") == page.count("</style>") == 1 and "<img src=x" not in page
     finding = awkward.findings[0]
     (svg,) = graph.lay_out([graph.to_dot(finding.chain, set(), "detail")])
-    words = "".join(n.firstChild.data for n in xml.dom.minidom.parseString(svg).getElementsByTagName("text"))
+    words = "".join(
+        n.firstChild.data for n in xml.dom.minidom.parseString(svg).getElementsByTagName("text")
+    )
     assert "</script><b>&" in words and "t.add_(1)" in words
     assert "\x1b" not in text.to_text(awkward)
     lines = markdown.to_markdown(awkward).splitlines()
@@ -107,5 +118,9 @@ def test_autograd_report(kernel, tmp_path):
     assert "+y = y + 1" in (tmp_path / "r.md").read_text()
     assert not re.search(r'(src|href)="http', (tmp_path / "r.html").read_text())
     (tmp_path / "folder.md").mkdir()
-    for name, said in (("r.pdf", "end it in"), ("no/r.md", "does not exist"), ("folder.md", "cannot write")):
+    for name, said in (
+        ("r.pdf", "end it in"),
+        ("no/r.md", "does not exist"),
+        ("folder.md", "cannot write"),
+    ):
         assert said in kernel.run(f"%autograd_report {name}").printed

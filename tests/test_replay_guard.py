@@ -11,16 +11,31 @@ from .test_replay_state import BUG
 # In each, `n` counts the runs: whatever a second run wrote would say 2.
 EFFECTS = {
     "torch.save": ("", "torch.save(n, 'out.pt'); assert torch.load('out.pt') == n"),
-    "np.save": ("", "np.save('out.npy', n); np.savez('out.npz', a=n); np.array([n]).tofile('out.bin')"),
-    "open": ("", "open('out.txt', 'w').write(str(n))\nwith open('log.txt', 'a') as f: print(n, file=f)"),
-    "pathlib": ("from pathlib import Path", "Path('d/e').mkdir(parents=True); Path('d/e/f').write_text(str(n)); Path(f't{n}').touch()"),
+    "np.save": (
+        "",
+        "np.save('out.npy', n); np.savez('out.npz', a=n); np.array([n]).tofile('out.bin')",
+    ),
+    "open": (
+        "",
+        "open('out.txt', 'w').write(str(n))\nwith open('log.txt', 'a') as f: print(n, file=f)",
+    ),
+    "pathlib": (
+        "from pathlib import Path",
+        "Path('d/e').mkdir(parents=True); Path('d/e/f').write_text(str(n)); Path(f't{n}').touch()",
+    ),
     "folders": ("", "os.makedirs('logs'); os.mkdir(f'run{n}')"),
-    "atomic save": ("import shutil", "open('tmp', 'w').write(str(n)); os.replace('tmp', 'final'); shutil.copy('final', f'copy{n}')"),
+    "atomic save": (
+        "import shutil",
+        "open('tmp', 'w').write(str(n)); os.replace('tmp', 'final'); shutil.copy('final', f'copy{n}')",
+    ),
     "removal": (
         "import shutil\nfrom os import remove\nfor i in '12': open(i, 'w').close(); os.mkdir('d' + i); open('r' + i, 'w').close()",
         "remove(str(n)); shutil.rmtree(f'd{n}'); os.rename(f'r{n}', f'moved{n}')",
     ),
-    "temporary files": ("import tempfile", "with tempfile.TemporaryDirectory() as d: torch.save(n, d + '/x')\ntempfile.TemporaryFile().close()"),
+    "temporary files": (
+        "import tempfile",
+        "with tempfile.TemporaryDirectory() as d: torch.save(n, d + '/x')\ntempfile.TemporaryFile().close()",
+    ),
     "open handles": (
         "import csv\nf = open('a.txt', 'w'); rows = open('b.csv', 'w'); w = csv.writer(rows)",
         "f.write(str(n)); f.flush(); w.writerow([n]); rows.flush()",
@@ -29,7 +44,10 @@ EFFECTS = {
         "import logging\nlog = logging.Logger('t'); log.addHandler(logging.FileHandler('t.log'))",
         "log.warning(n)",
     ),
-    "commands": ("import subprocess", "!touch bang{n}\nos.system(f'touch system{n}'); subprocess.run(['touch', f'run{n}'], check=True)"),
+    "commands": (
+        "import subprocess",
+        "!touch bang{n}\nos.system(f'touch system{n}'); subprocess.run(['touch', f'run{n}'], check=True)",
+    ),
     "database": (
         "import sqlite3\ndb = sqlite3.connect('t.db'); db.execute('create table t (n)')",
         "db.execute('insert into t values (?)', (n,)); db.commit()",
@@ -38,14 +56,26 @@ EFFECTS = {
         "loader = torch.utils.data.DataLoader(torch.arange(8), batch_size=2, num_workers=1, shuffle=True)",
         "assert sum(int(batch.sum()) for batch in loader) == 28",
     ),
-    "plots": ("import matplotlib.pyplot as plt", "plt.plot([n]); plt.savefig('p.png'); plt.show(); plt.plot([n])"),
-    "progress bars": ("import tqdm, tqdm.notebook", "for _ in tqdm.tqdm(range(2)): pass\nfor _ in tqdm.notebook.tqdm(range(2)): pass"),
-    "displays": ("import ipywidgets\nold = ipywidgets.IntText()", "print(n); display(n); display(ipywidgets.Button()); old.value = n"),
+    "plots": (
+        "import matplotlib.pyplot as plt",
+        "plt.plot([n]); plt.savefig('p.png'); plt.show(); plt.plot([n])",
+    ),
+    "progress bars": (
+        "import tqdm, tqdm.notebook",
+        "for _ in tqdm.tqdm(range(2)): pass\nfor _ in tqdm.notebook.tqdm(range(2)): pass",
+    ),
+    "displays": (
+        "import ipywidgets\nold = ipywidgets.IntText()",
+        "print(n); display(n); display(ipywidgets.Button()); old.value = n",
+    ),
     "tensorboard": (
         "from torch.utils.tensorboard import SummaryWriter\nold = SummaryWriter('old')",
         "old.add_scalar('n', n); old.flush()\nwith SummaryWriter(f'new{n}') as new: new.add_scalar('n', n)",
     ),
-    "safetensors": ("from safetensors.torch import save_file", "save_file({'n': torch.tensor([n])}, 'out.safetensors')"),
+    "safetensors": (
+        "from safetensors.torch import save_file",
+        "save_file({'n': torch.tensor([n])}, 'out.safetensors')",
+    ),
 }
 NEEDS_FRAMEWORKS = ("tensorboard", "safetensors")
 
@@ -55,7 +85,8 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.frameworks] * (n in NEEDS_FRAMEWORKS)) for n in EFFECTS]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.frameworks] * (n in NEEDS_FRAMEWORKS)) for n in EFFECTS],
 )
 def test_an_effect_is_not_repeated_and_the_culprit_is_found(kernel, tmp_path, name):
     setup, effect = EFFECTS[name]
@@ -77,7 +108,9 @@ def test_rows_are_inserted_once(kernel, tmp_path):
 
 
 def test_a_tracker_logs_one_run(kernel, tmp_path):
-    (tmp_path / "wandb.py").write_text("calls = []\ndef init(): calls.append('init')\ndef log(x): calls.append(x)\n")
+    (tmp_path / "wandb.py").write_text(
+        "calls = []\ndef init(): calls.append('init')\ndef log(x): calls.append(x)\n"
+    )
     kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})\nimport wandb\nfrom wandb import log")
     reply = kernel.fail("wandb.init(); log(1)" + BUG)
     assert kernel.value("[sys.path.pop(0), sys.modules.pop('wandb').calls][1]") == ["init", 1]
@@ -92,7 +125,10 @@ def test_no_second_connection(kernel):
         server.accept()[0].close()
         with pytest.raises(TimeoutError):
             server.accept()
-    assert (reply.replay["status"], reply.replay["reason"]) == ("stopped", "it would use the network")
+    assert (reply.replay["status"], reply.replay["reason"]) == (
+        "stopped",
+        "it would use the network",
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,10 +152,22 @@ def test_it_stops_before_what_it_cannot_divert(kernel, code, reason):
     ("make", "use", "look"),
     [
         ("source = (i for i in range(9))", "next(source)", "next(source)"),
-        ("import itertools\nsource = {'k': (itertools.count(),)}", "next(source['k'][0])", "next(source['k'][0])"),
-        ("source = iter(torch.utils.data.DataLoader(range(9)))", "next(source)", "int(next(source))"),
+        (
+            "import itertools\nsource = {'k': (itertools.count(),)}",
+            "next(source['k'][0])",
+            "next(source['k'][0])",
+        ),
+        (
+            "source = iter(torch.utils.data.DataLoader(range(9)))",
+            "next(source)",
+            "int(next(source))",
+        ),
         ("import queue\nsource = queue.Queue()", "source.put(0)", "source.qsize()"),
-        ("import zlib\nsource = zlib.compressobj(); sizes = []", "sizes.append(source.compress(b'x'))", "len(sizes)"),
+        (
+            "import zlib\nsource = zlib.compressobj(); sizes = []",
+            "sizes.append(source.compress(b'x'))",
+            "len(sizes)",
+        ),
     ],
 )
 def test_what_cannot_be_put_back_is_touched_only_when_asked(kernel, make, use, look):
@@ -131,7 +179,10 @@ def test_what_cannot_be_put_back_is_touched_only_when_asked(kernel, make, use, l
 
 
 def test_an_asked_replay_says_what_it_risks(bare):
-    bare.ok("import torch\nsource = (i for i in range(9))\nopen('marker', 'w').close()", store_history=False)
+    bare.ok(
+        "import torch\nsource = (i for i in range(9))\nopen('marker', 'w').close()",
+        store_history=False,
+    )
     bare.ok("%load_ext ipy_autograd")
     assert bare.fail("next(source)" + BUG).replay["status"] == "stopped"
     reply = bare.ok("%autograd_replay")
@@ -141,14 +192,18 @@ def test_an_asked_replay_says_what_it_risks(bare):
 
 
 def test_a_thread_that_runs_user_code_prevents_it(kernel):
-    kernel.ok("import threading\ndone = threading.Event()\nthreading.Thread(target=lambda: done.wait(), name='mine').start()")
+    kernel.ok(
+        "import threading\ndone = threading.Event()\nthreading.Thread(target=lambda: done.wait(), name='mine').start()"
+    )
     reply = kernel.fail(BUG)
     kernel.ok("done.set()")
     assert reply.replay["status"] == "skipped" and "'mine'" in reply.replay["reason"]
 
 
 def test_a_large_tensor_that_is_only_read_is_not_copied(kernel):
-    kernel.ok("%config AutogradCheck.memory_budget = 8\ndata = torch.empty(500_000_000); table = np.empty(50_000_000)")
+    kernel.ok(
+        "%config AutogradCheck.memory_budget = 8\ndata = torch.empty(500_000_000); table = np.empty(50_000_000)"
+    )
     assert kernel.fail("data[:4].sum(), table[:4].sum()" + BUG).replay["status"] == "reproduced"
     reply = kernel.fail("data[0] = 1" + BUG)
     kernel.ok("del data, table")

@@ -8,7 +8,11 @@ BUG = "\ny = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()
 
 # What an earlier cell makes, what the failing cell does to it, and how to look at it.
 STATE = {
-    "names": ("a, gone = 1, 2", "a += 1\nnew = a\nif a == 3: del gone; extra = 1", "[a, new, gone, 'extra' in globals()]"),
+    "names": (
+        "a, gone = 1, 2",
+        "a += 1\nnew = a\nif a == 3: del gone; extra = 1",
+        "[a, new, gone, 'extra' in globals()]",
+    ),
     "containers": (
         "import collections as c\nbox = [[0], {'k': 0}, {0}, c.deque([0], 2), c.OrderedDict(a=0, b=1), bytearray(1), ([0],)]",
         "box[0].append(1); box[1]['k'] += 1; box[2].add(len(box[2])); box[3].append(box[3][-1] + 1)\n"
@@ -127,23 +131,34 @@ def test_state_is_restored_when_our_code_crashes_in_the_replay(kernel):
     reply = kernel.run("t += 1; items.append(1)" + BUG)
     kernel.ok("broken.stop(), lenient.stop()")
     assert "hit a bug of its own" in reply.printed and reply.panels
-    assert kernel.value("[t.tolist(), items, torch._C._len_torch_function_stack()]") == [[1, 1], [1], 0]
+    assert kernel.value("[t.tolist(), items, torch._C._len_torch_function_stack()]") == [
+        [1, 1],
+        [1],
+        0,
+    ]
 
 
 @pytest.mark.parametrize("check", ["", "%%autograd_check\n"])
 def test_del_frees_at_once(kernel, check):
-    kernel.ok("import weakref\nbig = nn.Linear(9, 9); data = torch.ones(9); refs = [weakref.ref(big.weight), weakref.ref(data)]")
+    kernel.ok(
+        "import weakref\nbig = nn.Linear(9, 9); data = torch.ones(9); refs = [weakref.ref(big.weight), weakref.ref(data)]"
+    )
     kernel.ok("gc.disable()")
     try:
         kernel.fail(check + "big(data).sum().backward()" + BUG)
-        kernel.ok(check + "big(data).sum().backward()\ndel big, data\nassert [r() for r in refs] == [None, None]")
+        kernel.ok(
+            check
+            + "big(data).sum().backward()\ndel big, data\nassert [r() for r in refs] == [None, None]"
+        )
     finally:
         kernel.ok("gc.enable()")
 
 
 def test_the_failed_graph_is_not_kept(kernel):
     kernel.ok("import weakref")
-    kernel.fail("x = torch.ones(3, requires_grad=True); ref = weakref.ref(x.untyped_storage())\ny = x.exp()\ny += 1\ny.sum().backward()")
+    kernel.fail(
+        "x = torch.ones(3, requires_grad=True); ref = weakref.ref(x.untyped_storage())\ny = x.exp()\ny += 1\ny.sum().backward()"
+    )
     kernel.run("1 / 0")  # IPython itself keeps the last error
     kernel.ok("del x, y; gc.collect()")
     assert kernel.value("ref() is None")

@@ -9,7 +9,9 @@ import torch
 
 import ipy_autograd
 
-BUG = "import torch\nx = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()\n"
+BUG = (
+    "import torch\nx = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()\n"
+)
 
 
 def command(folder, *arguments, launcher=()):
@@ -19,7 +21,10 @@ def command(folder, *arguments, launcher=()):
 
 def test_check_in_pytest():
     x = torch.ones(3, requires_grad=True)
-    with pytest.raises(RuntimeError, match="inplace operation") as caught, ipy_autograd.check() as run:
+    with (
+        pytest.raises(RuntimeError, match="inplace operation") as caught,
+        ipy_autograd.check() as run,
+    ):
         y = x.exp()
         y += 1
         y.sum().backward()
@@ -35,7 +40,9 @@ def test_nested_checks_share_one_recording():
         with ipy_autograd.check() as inner:
             torch.ones(2).add_(1)
         torch.ones(2).add_(1)
-    assert "1 in-place write " in inner.report.checked and "2 in-place writes" in outer.report.checked
+    assert (
+        "1 in-place write " in inner.report.checked and "2 in-place writes" in outer.report.checked
+    )
 
 
 def test_a_failing_script(tmp_path):
@@ -44,7 +51,9 @@ def test_a_failing_script(tmp_path):
     (tmp_path / "my café" / "train.py").write_bytes(source.replace("\n", "\r\n").encode("latin-1"))
     done = command(tmp_path, "--report", "r.json", "--report", "r.html", "my café/train.py")
     assert done.returncode == 1 and "run_backward" not in done.stderr
-    assert done.stderr.count("autograd: `y` was overwritten") == 1 and "é = 'é'; y += 1" in done.stderr
+    assert (
+        done.stderr.count("autograd: `y` was overwritten") == 1 and "é = 'é'; y += 1" in done.stderr
+    )
     frame = json.loads((tmp_path / "r.json").read_text())["findings"][0]["culprit"]["frames"][-1]
     assert (frame["line"], frame["file"]) == (5, str(tmp_path / "my café" / "train.py"))
     assert sys.version_info < (3, 11) or frame["span"] == [5, 9, 5, 15]
@@ -63,7 +72,11 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "status", "said"),
-    [(BUG.replace("y += 1", "y.data += 1"), 1, "the gradient is wrong"), ("pass", 0, "no faults"), ("1 / 0", 1, "ZeroDivisionError")],
+    [
+        (BUG.replace("y += 1", "y.data += 1"), 1, "the gradient is wrong"),
+        ("pass", 0, "no faults"),
+        ("1 / 0", 1, "ZeroDivisionError"),
+    ],
 )
 def test_exit_status(tmp_path, source, status, said):
     (tmp_path / "s.py").write_text(source)
@@ -87,7 +100,11 @@ def test_bad_input_gets_one_line(tmp_path, arguments, said):
     (tmp_path / "binary.py").write_bytes(b"\xff\0\xfe")
     (tmp_path / "good.py").write_text("print('ran')")
     done = command(tmp_path, *arguments)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and said in done.stderr
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (
+        2,
+        "",
+        1,
+    ) and said in done.stderr
 
 
 DISTRIBUTED = """
@@ -108,25 +125,45 @@ for step in range(3):
 def test_each_rank_reports_its_own_failure(tmp_path, monkeypatch, both):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     (tmp_path / "train.py").write_text(DISTRIBUTED.replace("BOTH", str(both)))
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     done = command(tmp_path, "--report", "r.json", "train.py", launcher=launcher)
     assert done.returncode != 0
     for rank, line in enumerate(["y += 1", "y *= 2"][: 1 + both]):
         report = json.loads((tmp_path / f"r.rank{rank}.json").read_text())
         assert report["findings"][0]["culprit"]["frames"][-1]["source"].strip() == line
         assert f"[rank{rank}] autograd: `y` was overwritten" in done.stderr
-    ranks = [line[:7] for line in done.stderr.splitlines() if line.startswith(("[rank0] ", "[rank1] "))]
+    ranks = [
+        line[:7] for line in done.stderr.splitlines() if line.startswith(("[rank0] ", "[rank1] "))
+    ]
     assert sum(a != b for a, b in zip(ranks, ranks[1:], strict=False)) <= 1
 
 
 def test_no_replay_inside_a_process_group(kernel):
-    kernel.ok("os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\ntorch.distributed.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=0, world_size=1)")
+    kernel.ok(
+        "os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\ntorch.distributed.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=0, world_size=1)"
+    )
     reply = kernel.fail(BUG)
     kernel.ok("torch.distributed.destroy_process_group()")
     assert reply.replay["status"] == "skipped" and "distributed group" in reply.replay["reason"]
 
 
 def test_terminal_ipython(tmp_path):
-    line = [sys.executable, "-m", "IPython", "--ext=ipy_autograd", "--no-banner", "--simple-prompt", "--HistoryManager.enabled=False", f"--ipython-dir={tmp_path}"]
+    line = [
+        sys.executable,
+        "-m",
+        "IPython",
+        "--ext=ipy_autograd",
+        "--no-banner",
+        "--simple-prompt",
+        "--HistoryManager.enabled=False",
+        f"--ipython-dir={tmp_path}",
+    ]
     done = subprocess.run(line, input=BUG, capture_output=True, text=True, timeout=200)
     assert "Replayed cells 3, 4, 5" in done.stdout and "Fix 1 (same result)" in done.stdout

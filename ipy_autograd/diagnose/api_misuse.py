@@ -127,7 +127,9 @@ def explain(scene: Scene) -> list[Finding]:
     situation = scene.message.situation
     tensor = _subject(scene, situation)
     node: Any = None if tensor is None else internals.grad_fn(tensor)
-    op = re.search(r"derivative for '?(?:aten::)?([\w: ]+?)'? is|In-place (\w+)", scene.message.text)
+    op = re.search(
+        r"derivative for '?(?:aten::)?([\w: ]+?)'? is|In-place (\w+)", scene.message.text
+    )
     culprit = scene.failure
     if situation in _NODE_IS_GUILTY or (situation == "reentrant" and scene.failed_nodes):
         node = next(iter(scene.failed_nodes), None)
@@ -152,8 +154,12 @@ def explain(scene: Scene) -> list[Finding]:
     start = None
     if made is not None or tensor is not None:
         guilty = culprit is not scene.failure
-        start = story.event("made", name or words["op"], "made here", made, guilty, details=details_of(tensor))
-    refused = story.event("needed", "refused", "refused here", scene.failure, culprit is scene.failure)
+        start = story.event(
+            "made", name or words["op"], "made here", made, guilty, details=details_of(tensor)
+        )
+    refused = story.event(
+        "needed", "refused", "refused here", scene.failure, culprit is scene.failure
+    )
     story.link(start, refused, broken=True)
     return [
         story.finish(

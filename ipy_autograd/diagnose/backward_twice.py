@@ -61,9 +61,15 @@ def explain(scene: Scene) -> list[Finding]:
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
     built = story.event("saved", f"saved by {op}", f"`{op}` saves its values here", origin)
     first = story.event("freed", "freed", "this backward frees them", culprit, primary=True)
-    second = story.event("needed", "backward", "needed again here" + loops.later(culprit, needed), needed)
+    second = story.event(
+        "needed", "backward", "needed again here" + loops.later(culprit, needed), needed
+    )
     story.link(built, first)
-    carrier = story.node("tensor", ", ".join(carriers).replace("[:]", ""), "carries the old graph") if carriers else None
+    carrier = (
+        story.node("tensor", ", ".join(carriers).replace("[:]", ""), "carries the old graph")
+        if carriers
+        else None
+    )
     story.sequence(built, carrier, second)
     story.link(first, second, "values are gone", broken=True)
     words = {"carriers": loops.listed(carriers)}
@@ -91,7 +97,11 @@ def _freed_node(scene: Scene) -> tuple[Any, Moment | None]:
     current = scene.recorder.timeline.backward
     for node in scene.failed_nodes or [n for n in scene.running_order if _is_freed(scene, n)]:
         freed = node.metadata.get(FREED_BY)
-        if freed is not None and freed is not current and freed.owner is scene.recorder.timeline.token:
+        if (
+            freed is not None
+            and freed is not current
+            and freed.owner is scene.recorder.timeline.token
+        ):
             return node, freed
     return (scene.failed_nodes or [None])[0], None
 

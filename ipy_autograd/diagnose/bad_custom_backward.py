@@ -65,7 +65,9 @@ def explain(scene: Scene) -> list[Finding]:
             why="Autograd matches what `backward` returns to the arguments of `forward`, one by one"
             + (f": {detail[0].strip('()')}." if detail else "."),
             advice=advice,
-            unknown=unknown if culprit or message.situation == "missing" else "Which `return` ran is not known.",
+            unknown=unknown
+            if culprit or message.situation == "missing"
+            else "Which `return` ran is not known.",
             backward=pictures.backward_graph(scene, node, "made", 0 if origin else None),
         )
     ]
@@ -73,14 +75,16 @@ def explain(scene: Scene) -> list[Finding]:
 
 def _return_site(scene: Scene, function: Any) -> Site | None:
     code = getattr(inspect.unwrap(function.backward), "__code__", None) if function else None
-    if code is None or "backward" not in {name for kind in function.__mro__[:-4] for name in vars(kind)}:
+    if code is None or "backward" not in {
+        name for kind in function.__mro__[:-4] for name in vars(kind)
+    }:
         return None
     unit, shift = scene.sources.locate(code)
     definitions = [
         node
         for node in (ast.walk(unit.tree) if unit.tree else ())
         if isinstance(node, ast.FunctionDef)
-        and (node.decorator_list or [node])[0].lineno == code.co_firstlineno + shift
+        and min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno + shift
     ]
     returns = [n for d in definitions for n in syntax.walk_scope(d) if isinstance(n, ast.Return)]
     last = scene.recorder and scene.recorder.backward.last_return

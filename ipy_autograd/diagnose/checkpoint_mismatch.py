@@ -18,7 +18,7 @@ KIND = "checkpoint-mismatch"
 
 def explain(scene: Scene) -> list[Finding]:
     region = scene.recorder.hooks.failed if scene.recorder else None
-    origin = scene.site(region and region.moment)
+    origin = scene.site(region.moment if region else None)
     culprit, text = _divergence(scene, region) if region else (None, "")
     for node in (*scene.failed_nodes[:1], *scene.running_order[:1], *scene.running_order[-1:]):
         scene.follow_node(node)
@@ -63,7 +63,9 @@ def _divergence(scene: Scene, region: Region) -> tuple[Site | None, str]:
 def _branch(scene: Scene, sites: list[Site]) -> Site | None:
     """The innermost `if` or loop with one of the two ops in a part that the other is not in."""
     arms = [_arms(scene, site) for site in sites]
-    for site, mine, theirs in zip(sites, arms, [*arms[1:], *arms[:1]] if len(arms) > 1 else [{}], strict=False):
+    for site, mine, theirs in zip(
+        sites, arms, [*arms[1:], *arms[:1]] if len(arms) > 1 else [{}], strict=False
+    ):
         for arm, (depth, statement) in mine.items():
             if arm not in theirs:
                 frame = site.frames[depth]
@@ -77,13 +79,22 @@ def _arms(scene: Scene, site: Site) -> dict[Any, tuple[int, Any]]:
     """The branches that a site is in, inside the checkpointed function, outermost first."""
     assert scene.recorder is not None and scene.recorder.hooks.failed is not None
     outer = scene.site(scene.recorder.hooks.failed.moment)
-    shared = [s for s in (outer, scene.failure) if s and site.frames[len(s.frames) - 1 :][:1] and site.frames[len(s.frames) - 1].place == s.frames[-1].place]
+    shared = [
+        s
+        for s in (outer, scene.failure)
+        if s
+        and site.frames[len(s.frames) - 1 :][:1]
+        and site.frames[len(s.frames) - 1].place == s.frames[-1].place
+    ]
     found = {}
     for depth in range(len(shared[0].frames) if shared else len(site.frames), len(site.frames)):
         frame = site.frames[depth]
         tree = scene.sources.unit_of(frame).tree
         for statement in syntax.path_in_scope(tree, frame.line)[1] if tree else ():
-            if isinstance(statement, (ast.If, *syntax.LOOPS)) and frame.line >= statement.body[0].lineno:
+            if (
+                isinstance(statement, (ast.If, *syntax.LOOPS))
+                and frame.line >= statement.body[0].lineno
+            ):
                 in_body = frame.line <= (statement.body[-1].end_lineno or 0)
                 found[frame.place[:2], statement.lineno, in_body] = depth, statement
     return found

@@ -66,7 +66,9 @@ def judge(scene: Scene, cuts: Iterable[Cut], behind: int | None = None) -> Verdi
     if len(places) > 1:
         known = "; ".join(dict.fromkeys(where(site) for site in sites if site))
         why = "Everything that it was computed from has been cut off from the graph."
-        return Verdict(None, why=why, unknown=f"Several lines cut it, and any may be meant to: {known}.")
+        return Verdict(
+            None, why=why, unknown=f"Several lines cut it, and any may be meant to: {known}."
+        )
     if not cuts:
         return Verdict(None)
     op = op_words(cuts[0].moment.op) if cuts[0].moment else ""
@@ -101,7 +103,7 @@ def _through_python(scene: Scene, cuts: Iterable[Cut], depth: int = 0) -> list[C
 
 def _site(scene: Scene, cut: Cut) -> Site | None:
     site = scene.site(cut.moment)
-    code = cut.moment and cut.moment.decorated
+    code = cut.moment.decorated if cut.moment else None
     if code is None or role_of(code.co_filename) is not Role.USER:
         return site
     unit, shift = scene.sources.locate(code)

@@ -49,14 +49,20 @@ class Slice:
                 yield from _matching(name, node.target, node.value)
             elif isinstance(node, ast.For) and name in syntax.names_in(node.target):
                 yield node.iter, None
-            elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-                if node.func.attr in _GROWERS and _holder(node.func.value) == name:
-                    yield from ((argument, None) for argument in node.args)
+            elif (
+                isinstance(node, ast.Call)
+                and isinstance(node.func, ast.Attribute)
+                and node.func.attr in _GROWERS
+                and _holder(node.func.value) == name
+            ):
+                yield from ((argument, None) for argument in node.args)
 
     def parameters(self) -> bool:
         """Whether the slice draws on the function's arguments."""
         arguments = getattr(self.scope, "args", None)
-        names = {a.arg for a in ast.walk(arguments) if isinstance(a, ast.arg)} if arguments else set()
+        names = (
+            {a.arg for a in ast.walk(arguments) if isinstance(a, ast.arg)} if arguments else set()
+        )
         return bool((names - {"self"}) & self.free)
 
 
@@ -104,7 +110,9 @@ def _returned(sources: Sources, frames: list[Frame], index: int | None) -> bool:
         for node in syntax.walk_scope(syntax.path_in_scope(tree, frame.line)[0]):
             if isinstance(node, (ast.Return, ast.Yield)) and node.value is not None:
                 parts = node.value.elts if isinstance(node.value, ast.Tuple) else []
-                results.append(parts[index] if index is not None and index < len(parts) else node.value)
+                results.append(
+                    parts[index] if index is not None and index < len(parts) else node.value
+                )
         found, node_here = Slice(sources, frame, results), sources.node_at(frame)
         if node_here not in found.nodes:
             return False

@@ -77,7 +77,7 @@ def explain(scene: Scene) -> list[Finding]:
     write, memory = None, scene.memory(view)
     if is_stale and memory and version is not None:
         write = memory.first_write_from(version, made.clock if made else -1)
-    culprit = scene.site(write and write.moment) if is_stale else scene.failure
+    culprit = scene.site(write.moment if write else None) if is_stale else scene.failure
     scene.accuse(view)
     scene.follow_node(node)
 
@@ -108,7 +108,8 @@ def explain(scene: Scene) -> list[Finding]:
     if is_stale:
         _tell_stale(story, root, viewed, culprit)
     else:
-        later = lineage[lineage.index(restricted) + 1 :] if restricted and maker == op_words(restricted.moment.op) else []  # type: ignore[union-attr]
+        is_maker = restricted is not None and restricted.moment is made
+        later = lineage[lineage.index(restricted) + 1 :] if restricted and is_maker else []
         last = story.views(viewed, later)
         refused = story.event("written", "write refused", "written in place here", culprit, True)
         story.link(last, refused, broken=True)
@@ -130,7 +131,9 @@ def explain(scene: Scene) -> list[Finding]:
 
 def _tell_stale(story: Story, root: str, view: str, culprit: Site | None) -> None:
     written = story.event("written", "base written", "its base is written here", culprit, True)
-    used = story.event("needed", "view used", "used here, which is not the fault", story.scene.failure)
+    used = story.event(
+        "needed", "view used", "used here, which is not the fault", story.scene.failure
+    )
     story.link(root, written)
     story.link(view, used)
     story.link(written, used, "view is stale", broken=True)

@@ -27,7 +27,7 @@ def explain(scene: Scene) -> list[Finding]:
     leaf = None if target is None else _leaf_behind(target)
     scene.accuse(leaf)
     birth = None if leaf is None else scene.birth(leaf)
-    flagged = scene.site(birth and birth.flagged)
+    flagged = scene.site(birth.flagged if birth else None)
     through = scene.birth(target) if target is not None and target is not leaf else None
     views = [b for b in through.lineage()[1:] if b.moment] if through else []
     if birth in views:

@@ -77,7 +77,9 @@ def _carried_variables(scene: Scene, first: Site | None) -> tuple[set[str], set[
     rebound: set[str] = set()
     kept: set[str] = set()
     stretches = [loop.body for loop in loops_around(scene, scene.failure)]
-    for old, new in zip(first.frames if first else (), scene.failure.frames if scene.failure else (), strict=False):
+    for old, new in zip(
+        first.frames if first else (), scene.failure.frames if scene.failure else (), strict=False
+    ):
         if old.place != new.place:
             if not new.library and (tree := scene.sources.unit_of(new).tree):
                 start = old.line if old.place[:2] == new.place[:2] else 0

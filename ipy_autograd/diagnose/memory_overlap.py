@@ -59,7 +59,9 @@ def explain(scene: Scene) -> list[Finding]:
             "rows ran the same line unchecked, and may be wrong."
         )
     name = scene.name(target) or scene.target_text(scene.failure)
-    return [_finding(scene, situation, scene.failure, name, scene.birth(target), written, read, notes)]
+    return [
+        _finding(scene, situation, scene.failure, name, scene.birth(target), written, read, notes)
+    ]
 
 
 def unnoticed(scene: Scene) -> list[Finding]:
@@ -74,7 +76,16 @@ def unnoticed(scene: Scene) -> list[Finding]:
             )
             name = scene.name(overlap.memory) or scene.target_text(culprit)
             found.append(
-                _finding(scene, "operands", culprit, name, write.target, write.layout, overlap.source, [note])
+                _finding(
+                    scene,
+                    "operands",
+                    culprit,
+                    name,
+                    write.target,
+                    write.layout,
+                    overlap.source,
+                    [note],
+                )
             )
     return found
 
@@ -119,12 +130,18 @@ def _finding(
     notes: list[str],
 ) -> Finding:
     view = _overlapping_view(target, read)
-    origin = scene.site(view and view.moment)
+    origin = scene.site(view.moment if view else None)
     name = name or scene.target_text(culprit)
     story = Story(scene)
     base = target.lineage()[0].layout if target else None
-    root = story.node("tensor", name or "base", "owns the memory", layout_details(base) if base else ())
-    texts = {view: f"{op_words(view.moment.op)} makes a view, not a copy"} if view and view.moment else {}
+    root = story.node(
+        "tensor", name or "base", "owns the memory", layout_details(base) if base else ()
+    )
+    texts = (
+        {view: f"{op_words(view.moment.op)} makes a view, not a copy"}
+        if view and view.moment
+        else {}
+    )
     mine = target.lineage()[1:] if target else []
     theirs = [birth for birth in read.lineage()[1:] if birth not in mine] if read else []
     common = [birth for birth in mine if read and birth in read.lineage()]

@@ -82,11 +82,15 @@ def explain(scene: Scene) -> list[Finding]:
         _trace(scene, stale)
     groups: dict[Any, list[Stale]] = {}
     for stale in found:  # tensors whose writer is unknown go with the one that raised
-        groups.setdefault((stale.write or found[0].write) and _writer(scene, stale, found), []).append(stale)
+        groups.setdefault(
+            (stale.write or found[0].write) and _writer(scene, stale, found), []
+        ).append(stale)
     scene.follow_node(found[0].node)
     scene.accuse(found[0].tensor)
     if found[0].tensor is None:
-        scene.leads.variables |= {name.root for name in scene.names.tensors if _fits(name.value, found[0])}
+        scene.leads.variables |= {
+            name.root for name in scene.names.tensors if _fits(name.value, found[0])
+        }
     return [_finding(scene, group) for group in groups.values()]
 
 
@@ -110,7 +114,9 @@ def _stale_tensors(scene: Scene) -> list[Stale]:
     for node in scene.running_order:
         for saved in scene.saved_by(node):
             if saved.problem and saved.problem.kind == KIND and len(found) < _MAX_STALE:
-                found.append(Stale(node, saved.slot, saved.tensor, saved.problem, scene.moment_of(node)))
+                found.append(
+                    Stale(node, saved.slot, saved.tensor, saved.problem, scene.moment_of(node))
+                )
     suspects = [
         stale
         for stale in found
@@ -118,14 +124,19 @@ def _stale_tensors(scene: Scene) -> list[Stale]:
         and (stale.node in scene.failed_nodes or not scene.failed_nodes)
     ]
     first = suspects[0] if suspects else _hidden(scene, message)
-    return [first, *(s for s in found if s is not first and graphs.is_read(s.node, s.slot, scene.wanted))]
+    return [
+        first,
+        *(s for s in found if s is not first and graphs.is_read(s.node, s.slot, scene.wanted)),
+    ]
 
 
 def _hidden(scene: Scene, message: Message) -> Stale:
     """The stale tensor where no node shows it: a checkpoint's input, or a write through a view."""
     nodes = scene.failed_nodes or [n for n in scene.running_order if "CopySlices" in n.name()][-1:]
     node = nodes[0] if nodes else next(iter(scene.running_order[-1:]), None)
-    stale = Stale(node, "", None, message, scene.recorder and scene.recorder.timeline.failed)
+    stale = Stale(
+        node, "", None, message, scene.recorder.timeline.failed if scene.recorder else None
+    )
     if scene.recorder and (region := scene.recorder.hooks.failed):
         stale.saved = region.moment
     for value in scene.torch_locals():
@@ -153,7 +164,9 @@ def _operand_at(scene: Scene, saved: Moment, versions: tuple[int, int], shape: A
 
     def fits(memory: Memory) -> bool:
         counted = [write.after for write in memory.writes if not write.target.own_counter]
-        return counted[-1:] == [versions[1]] and bool(memory.first_write_from(versions[0], saved.clock))
+        return counted[-1:] == [versions[1]] and bool(
+            memory.first_write_from(versions[0], saved.clock)
+        )
 
     operands = [(memory, layout) for memory, _, layout in saved.operands if fits(memory)]
     if not saved.operands:
@@ -168,7 +181,7 @@ def _name(scene: Scene, stale: Stale) -> str | None:
     name = scene.name(stale.memory if stale.tensor is None else stale.tensor)
     if name is None and stale.slot == "result":
         name = scene.result_text(scene.site(stale.saved))
-    return name or scene.target_text(scene.site(stale.write and stale.write.moment))
+    return name or scene.target_text(scene.site(stale.write.moment if stale.write else None))
 
 
 def _facts(scene: Scene, stale: Stale) -> TensorFacts:
@@ -182,17 +195,20 @@ def _facts(scene: Scene, stale: Stale) -> TensorFacts:
     return dataclasses.replace(facts, shape=shape, version=found, saved_version=saved, views=views)
 
 
+def _after_a_backward(stale: Stale) -> bool:
+    return bool(stale.write and stale.saved and stale.write.moment.passes > stale.saved.passes)
+
+
 def _situation(scene: Scene, stale: Stale, origin: Site | None, carriers: Any) -> str:
     write = stale.write
     names = scene.names.on_storage(id(stale.memory and stale.memory.storage()))
     learns = any(isinstance(name.value, torch.nn.Parameter) for name in names)
-    if write and stale.saved and (write.moment.op == "step" or learns):
-        if write.moment.passes > stale.saved.passes:
-            if carriers:
-                return "carried-state"
-            outside = loops.built_outside_loop(scene, origin, scene.failure)
-            repeated = not loops.built_outside_loop(scene, scene.site(write.moment), scene.failure)
-            return "graph-outside-loop" if outside and repeated else "step-between"
+    if write and _after_a_backward(stale) and (write.moment.op == "step" or learns):
+        if carriers:
+            return "carried-state"
+        outside = loops.built_outside_loop(scene, origin, scene.failure)
+        repeated = not loops.built_outside_loop(scene, scene.site(write.moment), scene.failure)
+        return "graph-outside-loop" if outside and repeated else "step-between"
     if write is not None:
         if write.moment.op in METADATA_WRITES:
             return "metadata"
@@ -208,15 +224,20 @@ def _situation(scene: Scene, stale: Stale, origin: Site | None, carriers: Any) -
 
 def _finding(scene: Scene, group: list[Stale]) -> Finding:
     stale = group[0]
-    tensors = tuple({(f.name, f.shape): f for f in (_facts(scene, s) for s in group[::-1])}.values())
+    tensors = tuple(
+        {(f.name, f.shape): f for f in (_facts(scene, s) for s in group[::-1])}.values()
+    )
     facts = _facts(scene, stale)
     tensors = (facts, *(f for f in tensors[::-1] if (f.name, f.shape) != (facts.name, facts.shape)))
-    origin, culprit = scene.site(stale.saved), scene.site(stale.write and stale.write.moment)
+    origin, culprit = (
+        scene.site(stale.saved),
+        scene.site(stale.write.moment if stale.write else None),
+    )
     op = overwrite.saver(stale.saved, stale.node)
-    carriers: tuple[str, ...] = ()
-    if stale.write and stale.saved and stale.write.moment.passes > stale.saved.passes:
-        if not loops.built_outside_loop(scene, origin, scene.failure) and loops.loops_around(scene, origin):
-            carriers = loops.carriers(scene, stale.node, origin, None)
+    in_loop = loops.loops_around(scene, origin)
+    is_inside = in_loop and not loops.built_outside_loop(scene, origin, scene.failure)
+    carried = is_inside and _after_a_backward(stale)
+    carriers = loops.carriers(scene, stale.node, origin, None) if carried else ()
     situation = _situation(scene, stale, origin, carriers)
     subject = quoted(facts.name, f"the {list(facts.shape)} tensor that {op} saved")
     words = {

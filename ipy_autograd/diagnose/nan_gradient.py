@@ -14,8 +14,13 @@ from .story import Story, op_words
 KIND = "nan-gradient"
 _GUARD = "`torch.where` does not help: its unused branch still gets a gradient of 0 × inf."
 _ADVICE = {
-    ("sqrt", "rsqrt", "pow", "norm", "linalg_vector_norm"): "Keep its input above zero: add a small "
-    "epsilon, or clamp it.",
+    (
+        "sqrt",
+        "rsqrt",
+        "pow",
+        "norm",
+        "linalg_vector_norm",
+    ): "Keep its input above zero: add a small epsilon, or clamp it.",
     ("log", "log2", "log10", "log1p"): f"Clamp its input above zero first. {_GUARD}",
     ("acos", "asin", "atanh", "arccos", "arcsin"): "Clamp its input to just inside -1 and 1.",
     ("div", "rdiv", "truediv", "reciprocal"): f"Keep the divisor away from zero. {_GUARD}",
@@ -46,7 +51,9 @@ def unnoticed(scene: Scene) -> list[Finding]:
     return [_finding(scene, bad.poison, scene.site(bad.needed), names, None)]
 
 
-def _finding(scene: Scene, poison: Poison | None, needed: Site | None, names: Any, node: Any) -> Finding:
+def _finding(
+    scene: Scene, poison: Poison | None, needed: Site | None, names: Any, node: Any
+) -> Finding:
     known = poison is not None and poison.is_cause
     site = scene.site(poison.moment) if poison else None
     op = op_words(poison.op).rstrip("_") if poison else ""

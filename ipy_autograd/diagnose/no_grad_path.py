@@ -16,7 +16,9 @@ _FORCED = "Setting `requires_grad` on the loss would hide the error and train no
 def explain(scene: Scene) -> list[Finding]:
     assert scene.message is not None
     is_input = scene.message.situation == "input"
-    tensor = next((t for t in (scene.inputs if is_input else scene.roots) if not t.requires_grad), None)
+    tensor = next(
+        (t for t in (scene.inputs if is_input else scene.roots) if not t.requires_grad), None
+    )
     birth = None if tensor is None else scene.birth(tensor)
     cuts = birth.cuts if birth else ()
     if birth and birth.flagged:  # it was told not to require grad
@@ -36,7 +38,9 @@ def explain(scene: Scene) -> list[Finding]:
     end = story.node("tensor", name or "loss", "does not require grad", details_of(tensor))
     story.link(source, cut)
     story.link(cut, end, "no history", broken=True)
-    story.link(end, story.event("needed", "backward", "a gradient is asked for here", scene.failure))
+    story.link(
+        end, story.event("needed", "backward", "a gradient is asked for here", scene.failure)
+    )
     subject = quoted(name, "an input" if is_input else "the loss")
     outcome = "so it cannot get a gradient" if is_input else "so there is nothing to differentiate"
     return [

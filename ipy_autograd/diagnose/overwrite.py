@@ -67,7 +67,9 @@ def also_affected(tensors: tuple[TensorFacts, ...]) -> str:
 def _saved_views(event: Overwrite) -> list[Birth]:
     births = list(event.memory.births.values()) if event.memory and event.facts.views else []
     limit = event.saved.clock if event.saved else 0
-    fitting = [b for b in births if b.layout == event.layout and b.moment and b.moment.clock <= limit]
+    fitting = [
+        b for b in births if b.layout == event.layout and b.moment and b.moment.clock <= limit
+    ]
     return fitting[-1].lineage()[1:] if fitting else []
 
 
@@ -76,11 +78,15 @@ def tell(story: Story, event: Overwrite, needed: Site | None, ops: int) -> int |
     scene, facts, write = story.scene, event.facts, event.write
     silent = facts.saved_version is None
     group = f"storage of {facts.name}" if facts.name else "one storage"
-    details = layout_details(event.layout) if event.layout else [("shape", list(facts.shape))]
+    details: list[Any] = (
+        layout_details(event.layout) if event.layout else [("shape", list(facts.shape))]
+    )
     details.append(("device", facts.device))
     title = facts.name or "tensor"
     then = "as saved" if silent else f"version {facts.saved_version}"
-    old = story.node("tensor", title, then, [*details, ("version", facts.saved_version)], group=group)
+    old = story.node(
+        "tensor", title, then, [*details, ("version", facts.saved_version)], group=group
+    )
 
     last = story.views(old, _saved_views(event))
     origin = scene.site(event.saved)
@@ -90,7 +96,7 @@ def tell(story: Story, event: Overwrite, needed: Site | None, ops: int) -> int |
     saved_label = len(story.labels) - 1 if origin else None
     story.link(last, saved, ", ".join(facts.views) if last == old else "")
 
-    culprit = scene.site(write and write.moment)
+    culprit = scene.site(write.moment if write else None)
     through = write.target.lineage()[1:] if write else []
     own_line = [b for b in through if _elsewhere(scene.site(b.moment), culprit)]
     texts = {own_line[0]: "this shares its memory: it is not a copy"} if own_line else {}
@@ -98,7 +104,9 @@ def tell(story: Story, event: Overwrite, needed: Site | None, ops: int) -> int |
     if write and not silent:
         change = f"{then} -> {event.version_after(write)}"
     last = story.views(old, own_line, texts)
-    written = story.event("written", "written", f"written here: {change}", culprit, True, group=group)
+    written = story.event(
+        "written", "written", f"written here: {change}", culprit, True, group=group
+    )
     story.link(last, written)
 
     now = "as backward read it" if silent else f"version {facts.version}"
@@ -132,7 +140,9 @@ def _later_writes(story: Story, event: Overwrite, start: str, end: str, group: s
         subtitle = code_at(site.user_frame) if site else ""
         shown.append(story.node("op", title, subtitle, details, fold="detail", group=group))
     if count > len(shown):
-        shown.append(story.node("folded", f"× {count - len(shown)} more", fold="detail", group=group))
+        shown.append(
+            story.node("folded", f"× {count - len(shown)} more", fold="detail", group=group)
+        )
     return story.sequence(start, *shown, end)
 
 

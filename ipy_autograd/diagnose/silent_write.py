@@ -59,7 +59,9 @@ def _finding(scene: Scene, group: list[SilentWrite]) -> Finding:
         scene.leads.sequence_nrs.update(filter(None, [first.sequence_nr]))
         scene.follow(first.memory)
     op = op_words(first.op)
-    event = overwrite.Overwrite(tensors[0], first.memory, first.layout, first.saved, first.write, op)
+    event = overwrite.Overwrite(
+        tensors[0], first.memory, first.layout, first.saved, first.write, op
+    )
     story = Story(scene)
     overwrite.tell(story, event, scene.site(first.needed), 0)
     why, advice = _EXPLANATIONS[first.write.cause]

@@ -102,7 +102,13 @@ class Story:
         return key
 
     def event(
-        self, role: str, title: str, text: str, site: Site | None, primary: bool = False, **more: Any
+        self,
+        role: str,
+        title: str,
+        text: str,
+        site: Site | None,
+        primary: bool = False,
+        **more: Any,
     ) -> str:
         """A node for something that a line did, and that line's label."""
         subtitle = code_at(site.user_frame) if site else "line unknown"
@@ -120,9 +126,7 @@ class Story:
         for source, target in itertools.pairwise(node for node in nodes if node is not None):
             self.link(source, target)
 
-    def views(
-        self, start: str, births: list[Birth], texts: dict[Birth, str] | None = None
-    ) -> str:
+    def views(self, start: str, births: list[Birth], texts: dict[Birth, str] | None = None) -> str:
         """Hang a chain of views on a node. Those in `texts` get a label. Returns the last."""
         texts = texts or {}
         shown = {*births[-_MAX_VIEWS:], *texts}

@@ -19,8 +19,12 @@ _COPIES = frozenset(
     permute expand alias index split unbind split_with_sizes cat stack as_strided repeat
     index_select copy_backwards""".split()  # noqa: SIM905
 )
-_WHY_COPY = "It is a copy or a view made beside the graph: the output was computed from the original."
-_ADVICE_COPY = "Ask for the gradient of the tensor that went into the forward pass, then convert that."
+_WHY_COPY = (
+    "It is a copy or a view made beside the graph: the output was computed from the original."
+)
+_ADVICE_COPY = (
+    "Ask for the gradient of the tensor that went into the forward pass, then convert that."
+)
 
 
 def explain(scene: Scene) -> list[Finding]:
@@ -37,7 +41,11 @@ def explain(scene: Scene) -> list[Finding]:
     story = Story(scene)
     wanted = story.node("tensor", name or "input", "its gradient is wanted", details_of(tensor))
     is_copy = verdict.situation in ("copy", "late-flag")
-    text = "this makes a new tensor, which the output never used" if is_copy else "the path is cut here"
+    text = (
+        "this makes a new tensor, which the output never used"
+        if is_copy
+        else "the path is cut here"
+    )
     cut = story.event("cut", "separated", text, verdict.site, primary=True)
     output = story.node("tensor", (scene.roots and scene.own_name(scene.roots[0])) or "output")
     if is_copy:
@@ -48,7 +56,9 @@ def explain(scene: Scene) -> list[Finding]:
     else:
         story.link(wanted, cut)
         story.link(cut, output, "no history", broken=True)
-    story.link(output, story.event("needed", "grad", "its gradient is asked for here", scene.failure))
+    story.link(
+        output, story.event("needed", "grad", "its gradient is asked for here", scene.failure)
+    )
     return [
         story.finish(
             KIND,

@@ -22,7 +22,13 @@ if TYPE_CHECKING:
 
 FREED_BY = "ipy_autograd.freed_by"
 """The key in a node's metadata for the moment of the pass that freed it."""
-_ANOMALY_WARNING = ("ignore", re.compile(r"Error detected in|\s*Previous calc"), UserWarning, None, 0)
+_ANOMALY_WARNING = (
+    "ignore",
+    re.compile(r"Error detected in|\s*Previous calc"),
+    UserWarning,
+    None,
+    0,
+)
 
 
 @dataclass

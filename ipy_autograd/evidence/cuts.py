@@ -134,7 +134,7 @@ class CutTracker:
                 if birth is not None and birth.cuts:
                     found.extend(birth.cuts)
                 elif isinstance(tensor, torch.nn.Parameter):
-                    found.append(self.cut("frozen", birth and birth.flagged, []))
+                    found.append(self.cut("frozen", birth.flagged if birth else None, []))
                     found[-1].subject = id(internals.storage_of(tensor))
                 elif self.escapes and (birth is None or birth.moment is None):
                     foreign = True  # `from_numpy` and `torch.Tensor(...)` pass no function mode

@@ -13,7 +13,7 @@ _DEEP = 1000
 _STRETCH = 128
 
 # For these nodes, a saved tensor is read only for the gradients of the listed inputs.
-_READ_FOR = {
+_READ_FOR: dict[str, dict[str, tuple[int, ...]]] = {
     "MmBackward0": {"self": (1,), "mat2": (0,)},
     "BmmBackward0": {"self": (1,), "mat2": (0,)},
     "MulBackward0": {"self": (1,), "other": (0,)},
@@ -79,7 +79,9 @@ def _free_iteratively(nodes: Iterable[Node]) -> None:
         children = [
             child
             for child, _ in node.next_functions
-            if child is not None and (number := internals.sequence_nr(child)) and number // _STRETCH != stretch
+            if child is not None
+            and (number := internals.sequence_nr(child))
+            and number // _STRETCH != stretch
         ]
         if children and "ipy_autograd.relay" not in node.metadata:
             node.metadata["ipy_autograd.relay"] = _Relay(children)

@@ -83,7 +83,7 @@ def is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)  # isinstance would run a proxy's `__class__`
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
+def storage_of(tensor: Any) -> Any:
     """The tensor's storage; None for sparse, nested, meta, wrapper and `torch.func` tensors."""
     try:
         if tensor._python_dispatch:
@@ -94,11 +94,16 @@ def storage_of(tensor: torch.Tensor) -> Any:
         return None
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether ordinary ops work on it. Unlike `storage_of`, this leaves no mark on a gradient:
     once its storage has a Python object, the engine no longer adds to it in place."""
     special = tensor._python_dispatch or tensor.is_nested or tensor.is_meta
     return not special and tensor.layout == torch.strided and _C._has_storage(tensor)
+
+
+def is_lazy(tensor: Any) -> bool:
+    parameter: Any = torch.nn.parameter
+    return isinstance(tensor, parameter.UninitializedTensorMixin)
 
 
 def identity(tensor_or_storage: Any) -> int:
@@ -252,7 +257,11 @@ def saved_by(node: Node, hooks_possible: bool = True) -> Iterator[Saved]:
             yield Saved(slot, None, classify(error))
             continue
         several = isinstance(raw, (tuple, list))
-        kept = [read_saved(one, slot) for one in (raw if several else [raw]) if one] if SEES_SAVED else []
+        kept = (
+            [read_saved(one, slot) for one in (raw if several else [raw]) if one]
+            if SEES_SAVED
+            else []
+        )
         if SEES_SAVED and all(one.problem is not _NEEDS_NODE for one in kept):
             yield from kept
             continue
@@ -267,7 +276,9 @@ def saved_by(node: Node, hooks_possible: bool = True) -> Iterator[Saved]:
         if SEES_SAVED:
             yield from kept
         else:
-            yield from (Saved(slot, one, problem) for one in (found if several and found else [found]))
+            yield from (
+                Saved(slot, one, problem) for one in (found if several and found else [found])
+            )
 
 
 def _is_about(problem: Message | None, tensor: Any) -> bool:

@@ -66,7 +66,7 @@ class Moment:
 
     def __iter__(self) -> Iterator[str]:
         """Torch reads the "stack" only when the node has failed, which tells us which one did."""
-        timeline = self.epoch and self.epoch.timeline()
+        timeline = self.epoch.timeline() if self.epoch else None
         if timeline is not None and timeline.failed is None:
             timeline.failed = self
         for code, lasti, _ in reversed(self.stack):

@@ -115,7 +115,7 @@ class Scene:
 
     def own_name(self, tensor: torch.Tensor) -> str | None:
         name = self.names.of(tensor)
-        return name and name.path
+        return name.path if name else None
 
     def target_text(self, site: Site | None) -> str | None:
         """What the source calls the tensor that a site writes."""
@@ -157,7 +157,9 @@ class Scene:
                 break
             if not is_ours(filename):
                 found += frame.f_locals.values()
-        return list(tensors_in(v for v in found if type(v) in (list, tuple) or internals.is_tensor(v)))
+        return list(
+            tensors_in(v for v in found if type(v) in (list, tuple) or internals.is_tensor(v))
+        )
 
     @functools.cached_property
     def written(self) -> torch.Tensor | None:

@@ -126,7 +126,9 @@ class SilentWatch:
         elif len(self.writes) < 256:
             number = None if node is None else internals.sequence_nr(node)
             op = (moment and moment.op) or op
-            self.writes[key] = SilentWrite(memory, Layout.of(saved), write, moment, op, needed, number)
+            self.writes[key] = SilentWrite(
+                memory, Layout.of(saved), write, moment, op, needed, number
+            )
 
     def try_overlap(
         self, call: Call, written: torch.Tensor, args: Args, kwargs: dict[str, Any]
@@ -174,7 +176,11 @@ def _inside(write: Write, moment: Moment, node: Any) -> bool:
 def _still_shows(write: Write, memory: Memory, saved: Layout, earlier: list[Layout]) -> bool:
     assert write.values is not None
     storage, layout = memory.storage(), write.layout
-    if storage is None or layout in earlier or layout.end * layout.dtype.itemsize > storage.nbytes():
+    if (
+        storage is None
+        or layout in earlier
+        or layout.end * layout.dtype.itemsize > storage.nbytes()
+    ):
         return False
     shared = layout.shared_with(saved)
     if shared is not None and not len(shared):

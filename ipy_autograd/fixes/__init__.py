@@ -51,7 +51,11 @@ _RULES = {
         writes.out_of_place,
         copies.clone_the_argument,
     ),
-    "memory-overlap": (writes.clone_what_is_read, copies.clone_the_view, writes.rebind_the_overlapping),
+    "memory-overlap": (
+        writes.clone_what_is_read,
+        copies.clone_the_view,
+        writes.rebind_the_overlapping,
+    ),
     "inference-tensor": (modes.no_grad_for_inference_mode,),
     "backward-twice": (order.retain_the_graph,),
     "no-grad-path": (paths.keep_the_path, modes.grad_mode_on),
@@ -84,7 +88,9 @@ def _candidates(rule: Any, finding: Finding, desk: Desk) -> list[Candidate]:
 
 
 def _acceptable(old: str, new: Unit) -> bool:
-    return new.tree is not None and new.text != old and new.text.count(".data") <= old.count(".data")
+    return (
+        new.tree is not None and new.text != old and new.text.count(".data") <= old.count(".data")
+    )
 
 
 def attach(report: Report, bench: Bench) -> tuple[Finding, ...]:

@@ -20,6 +20,7 @@ def _cloned(document: Document, node: Any) -> dict[Any, Any]:
 
 
 def _operands(document: Document, node: Any) -> list[Any]:
+    found: list[Any]
     if isinstance(node, cst.Call):
         found = [argument.value for argument in node.args if not argument.star]
         found += [node.func.value] if isinstance(node.func, cst.Attribute) else []
@@ -48,14 +49,18 @@ def clone_what_is_saved(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     if document is None:
         return
     names = {part for facts in finding.tensors for part in facts.name.split(".")[-1:]}
-    operands = sorted(_operands(document, node), key=lambda n: not any(x in document.code(n) for x in names))
+    operands = sorted(
+        _operands(document, node), key=lambda n: not any(x in document.code(n) for x in names)
+    )
     result = [node] if isinstance(node, cst.BaseExpression) else []
     is_result = finding.situation in ("result", "alias")
     ordered = [*result, *operands] if is_result else [*operands, *result]
     for part in ordered[:4]:
         shown = "the result" if part is node else f"`{document.code(part)}`"
         title = f"clone {shown}, so that backward keeps what it saved"
-        yield document.candidate(title, _cloned(document, part), redirects=part is node and not is_result)
+        yield document.candidate(
+            title, _cloned(document, part), redirects=part is node and not is_result
+        )
 
 
 def copy_the_weights(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -68,14 +73,16 @@ def copy_the_weights(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         copies = f"{{n: p.clone() for n, p in {module}.named_parameters()}}"
         arguments = ", ".join(document.code(argument.value) for argument in node.args)
         call = f"torch.func.functional_call({module}, {copies}, ({arguments},))"
-        yield document.candidate(f"run `{module}` on copies of its weights", {node: expression(call)})
+        yield document.candidate(
+            f"run `{module}` on copies of its weights", {node: expression(call)}
+        )
 
 
 def clone_the_argument(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     """Where something that we call writes to its input, hand it a copy."""
     site = finding.culprit
     inside = site is not None and (site.frames[-1].library or site.module is not None)
-    document, node = _users_node(site, desk) if inside else (None, None)
+    document, node = _users_node(site if inside else None, desk)
     if isinstance(node, cst.Call) and not method_name(node).endswith("_"):
         for part in [a.value for a in node.args if isinstance(a.value, _TENSOR_LIKE)][:3]:
             title = f"hand over a clone of `{document.code(part)}`"
@@ -86,11 +93,17 @@ def clone_the_argument(finding: Finding, desk: Desk) -> Iterator[Candidate]:
 def clone_the_view(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     """A custom Function's output, a self-overlapping view, or a leaf that is only a start value."""
     site = finding.origin
-    if site is None or finding.situation in ("update", "operands") and finding.kind != "memory-overlap":
+    if (
+        site is None
+        or finding.situation in ("update", "operands")
+        and finding.kind != "memory-overlap"
+    ):
         return
     if finding.situation in ("multi-output", "no-grad", "inference", "broadcast", "update"):
         return  # a write to these is meant to reach their base
-    if finding.situation == "operands" and not any("unfold" in x.text or "expand" in x.text for x in finding.labels):
+    if finding.situation == "operands" and not any(
+        "unfold" in x.text or "expand" in x.text for x in finding.labels
+    ):
         return
     for frame in dict.fromkeys((site.frames[-1], site.user_frame)):
         document, node = desk.open(frame)
@@ -99,14 +112,20 @@ def clone_the_view(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         more: dict[str, Any] = {"maths": _SEPARATE, "redirects": True, "open_intent": True}
         if finding.kind == "leaf-write" and (flag := keyword(node, "requires_grad")):
             changes = {node: without_argument(node, flag)}
-            yield document.candidate("drop `requires_grad=True`", changes, maths="it gets no `.grad`")
+            yield document.candidate(
+                "drop `requires_grad=True`", changes, maths="it gets no `.grad`"
+            )
         if not isinstance(document.parent(node), cst.Expr):
-            yield document.candidate(f"clone the result of `{method_name(node)}`", _cloned(document, node), **more)
+            yield document.candidate(
+                f"clone the result of `{method_name(node)}`", _cloned(document, node), **more
+            )
 
 
 def copy_the_array(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     if finding.situation == "numpy":
-        for document in desk.mentioning("from_numpy", finding.culprit.frames if finding.culprit else ()):
+        for document in desk.mentioning(
+            "from_numpy", finding.culprit.frames if finding.culprit else ()
+        ):
             for call in document.nodes(cst.Call):
                 if method_name(call) == "from_numpy" and call.args:
                     array = call.args[0].value
@@ -123,15 +142,17 @@ def single_views(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         title = f"take slices instead of using `{method_name(node)}`"
         yield document.candidate(title, {node: expression(code)})
         return
-    iterated = node.iter if isinstance(node, cst.For) else node
-    if isinstance(node, cst.SimpleStatementLine) or isinstance(node, cst.Tuple):
+    iterated: Any = node.iter if isinstance(node, cst.For) else node
+    if isinstance(node, (cst.SimpleStatementLine, cst.Tuple)):
         iterated = getattr(document.statement(node).body[0], "value", None)
     wrapper = method_name(iterated) in ("zip", "enumerate", "list", "reversed")
     for part in [a.value for a in iterated.args] if wrapper else [iterated]:
         if isinstance(part, (cst.Name, cst.Attribute)):
             name = document.code(part)
             rows = expression(f"[{name}[i] for i in range(len({name}))]")
-            yield document.candidate(f"index the rows of `{name}` instead of iterating", {part: rows})
+            yield document.candidate(
+                f"index the rows of `{name}` instead of iterating", {part: rows}
+            )
 
 
 def slice_at_the_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -150,7 +171,9 @@ def slice_at_the_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         if use.value.deep_equals(assignment.targets[0].target):
             index = document.operand(getattr(use.slice[0].slice, "value", None) or cst.Name("None"))
             start = index if size == "1" else f"{index} * {size}"
-            view = f"select({dim}, {index})" if name == "unbind" else f"narrow({dim}, {start}, {size})"
+            view = (
+                f"select({dim}, {index})" if name == "unbind" else f"narrow({dim}, {start}, {size})"
+            )
             changes = {use: expression(f"{document.operand(base)}.{view}")}
             yield document.candidate(f"slice `{document.code(base)}` where it is written", changes)
 
@@ -166,7 +189,9 @@ def _splitting(document: Document, call: Any) -> tuple[str, Any, str, str] | Non
     named = {a.keyword.value: document.code(a.value) for a in call.args if a.keyword}
     has_dim = len(positional) > (name != "unbind")
     dim = named.pop("dim", None) or (positional.pop() if has_dim else "0")
-    return (name, values[0], next(iter((*positional, *named.values())), ""), dim) if values else None
+    return (
+        (name, values[0], next(iter((*positional, *named.values())), ""), dim) if values else None
+    )
 
 
 def _sliced(document: Document, call: Any) -> str | None:
@@ -181,8 +206,8 @@ def _sliced(document: Document, call: Any) -> str | None:
     if name == "chunk":
         return f"{x}.tensor_split({size}, {dim})"
     if size.startswith(("[", "(")):
-        parts = [part.strip() for part in size[1:-1].split(",") if part.strip()]
-        bounds = (" + ".join(parts[:end]) for end in range(1, len(parts)))
+        sizes = [part.strip() for part in size[1:-1].split(",") if part.strip()]
+        bounds = (" + ".join(sizes[:end]) for end in range(1, len(sizes)))
         return f"{x}.tensor_split([{', '.join(bounds)}], {dim})"
     if not isinstance(base, (cst.Name, cst.Attribute)):
         return None

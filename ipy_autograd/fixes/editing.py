@@ -19,7 +19,15 @@ from ..source import Sources, Unit
 Changes = Mapping[cst.CSTNode, Any]
 """For each node to change: its replacement, a list of statements, or a function of the node as
 its own children's changes have left it."""
-_ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.BaseNumber, cst.List, cst.BaseString)
+_ATOMS = (
+    cst.Name,
+    cst.Attribute,
+    cst.Subscript,
+    cst.Call,
+    cst.BaseNumber,
+    cst.List,
+    cst.BaseString,
+)
 _MASKED_MAGIC = re.compile(rf"{syntax.MAGIC_CALL}\((['\"].*['\"])\)")
 
 
@@ -105,12 +113,16 @@ class Document:
             return None
         wanted = self.unit.span_of(node)
         kinds = (cst.BaseExpression, cst.BaseSmallStatement, cst.BaseCompoundStatement)
-        exact = [n for n in self.nodes(kinds) if self.span(n) == wanted and not isinstance(n, cst.Expr)]
+        exact = [
+            n for n in self.nodes(kinds) if self.span(n) == wanted and not isinstance(n, cst.Expr)
+        ]
         return exact[0] if exact else self.statement_at(frame.line)
 
     def statement_at(self, line: int) -> Any:
         found = self.nodes(cst.BaseStatement)
-        return next((n for n in reversed(found) if self.span(n)[0] <= line <= self.span(n)[2]), None)
+        return next(
+            (n for n in reversed(found) if self.span(n)[0] <= line <= self.span(n)[2]), None
+        )
 
     def statement(self, node: cst.CSTNode) -> Any:
         """The whole line, or compound statement, that holds a node."""

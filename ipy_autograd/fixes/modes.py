@@ -16,7 +16,9 @@ _SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 def _switches(site: Site | None, desk: Desk) -> Iterator[tuple[Document, Any, Any]]:
     """The `with` statements and decorators that turn grad mode off around a site, and their calls."""
     for frame in reversed(site.frames if site else ()):
-        document, node = (None, None) if frame.library else desk.open(frame)
+        if frame.library:
+            continue
+        document, node = desk.open(frame)
         for outer in (node, *document.ancestors(node)) if document else ():
             if isinstance(outer, cst.With):
                 calls = [(outer, item.item) for item in outer.items]
@@ -51,12 +53,16 @@ def view_with_grad_mode(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             continue
         frames = [f for f in finding.origin.frames if desk.sources.unit_of(f) == document.unit]
         statement = document.statement_at(frames[-1].line)
-        body = getattr(holder.body, "body", ())
+        body: Any = getattr(holder.body, "body", ())
         if statement is body[-1]:
             rest = holder.with_changes(body=holder.body.with_changes(body=body[:-1]))
-            yield document.candidate(title, {holder: [rest, statement] if body[:-1] else [statement]})
+            yield document.candidate(
+                title, {holder: [rest, statement] if body[:-1] else [statement]}
+            )
         elif statement in body:
-            yield document.candidate(title, {holder: [holder, statement.with_changes(leading_lines=())]})
+            yield document.candidate(
+                title, {holder: [holder, statement.with_changes(leading_lines=())]}
+            )
 
 
 def grad_mode_on(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -68,10 +74,12 @@ def grad_mode_on(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     maths = "a graph is now built"
     for _, holder, _ in list(_switches(finding.culprit, desk))[:1]:
         if isinstance(holder, cst.Decorator):
-            yield document.candidate("remove the decorator", {holder: cst.RemovalSentinel.REMOVE}, maths=maths)
+            yield document.candidate(
+                "remove the decorator", {holder: cst.RemovalSentinel.REMOVE}, maths=maths
+            )
         elif len(holder.items) == 1 and isinstance(holder.body, cst.IndentedBlock):
             first, *rest = holder.body.body
-            lines = [*holder.leading_lines, *first.leading_lines]
+            lines = [*holder.leading_lines, *getattr(first, "leading_lines", ())]
             changes = {holder: [first.with_changes(leading_lines=lines), *rest]}
             yield document.candidate("run this block with grad mode on", changes, maths=maths)
     statement = document.statement(node)

@@ -11,7 +11,16 @@ import libcst as cst
 
 from .. import syntax
 from ..report import Finding, Site
-from .editing import Candidate, Desk, Document, expression, keyword, method_name, with_keyword, without_argument
+from .editing import (
+    Candidate,
+    Desk,
+    Document,
+    expression,
+    keyword,
+    method_name,
+    with_keyword,
+    without_argument,
+)
 
 _LOOPS = (cst.For, cst.While)
 
@@ -37,7 +46,10 @@ def _together(desk: Desk, *sites: Site | None) -> tuple[Any, list[Any]]:
     if len(stacks) < len(sites):
         return None, []
     for frames in reversed(list(zip(*stacks, strict=False))):
-        if len({(*frame.place[:2], frame.function) for frame in frames}) == 1 and not frames[0].library:
+        if (
+            len({(*frame.place[:2], frame.function) for frame in frames}) == 1
+            and not frames[0].library
+        ):
             document = desk.open(frames[0])[0]
             if document and len({frame.line for frame in frames}) > 1:
                 return document, [document.statement_at(frame.line) for frame in frames]
@@ -50,7 +62,11 @@ def _in_block(document: Document, statement: Any, block: Any) -> Any:
 
 
 def _common_block(document: Document, statements: list[Any]) -> Any:
-    blocks = (n for n in document.ancestors(statements[0]) if isinstance(n, (cst.IndentedBlock, cst.Module)))
+    blocks = (
+        n
+        for n in document.ancestors(statements[0])
+        if isinstance(n, (cst.IndentedBlock, cst.Module))
+    )
     return next(b for b in blocks if all(_in_block(document, s, b) for s in statements))
 
 
@@ -73,7 +89,9 @@ def _without_retain(document: Document, statement: Any) -> dict[Any, Any]:
 def _placed(document: Document, moved: list[Any], staying: list[Any]) -> dict[Any, Any]:
     """Remove the moved statements, unless something that stays needs them."""
     made = {name for statement in moved for name in _binds(document, statement)}
-    needed = any(made & _reads(document, statement) for statement in staying if statement not in moved)
+    needed = any(
+        made & _reads(document, statement) for statement in staying if statement not in moved
+    )
     return {} if needed else dict.fromkeys(moved, cst.RemovalSentinel.REMOVE)
 
 
@@ -108,7 +126,10 @@ def _forward_from_cell(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     needed = finding.site("needed")
     if finding.origin is None or needed is None:
         return
-    (source, node), (document, last) = desk.open(finding.origin.frames[0]), desk.open(needed.frames[0])
+    (source, node), (document, last) = (
+        desk.open(finding.origin.frames[0]),
+        desk.open(needed.frames[0]),
+    )
     if source is None or document is None or source is document:
         return
     body = list(source.module.body)
@@ -123,7 +144,9 @@ def _forward_from_cell(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     first = (loop.body if loop else document.module).body[0]
     changes = _without_retain(document, backward)
     changes[first] = lambda statement: [*_bare(moved), statement]
-    yield document.candidate("run the forward pass again first", changes, maths="it sees today's weights")
+    yield document.candidate(
+        "run the forward pass again first", changes, maths="it sees today's weights"
+    )
 
 
 def write_after_backward(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -151,7 +174,8 @@ def forward_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     forward, write, backward = (block.body.index(_in_block(document, s, block)) for s in statements)
     if forward < write < backward:
         between = list(block.body[forward + 1 : write])
-        moved, wanted = [], {n for s in block.body[write + 1 : backward + 1] for n in _reads(document, s)}
+        moved: list[Any] = []
+        wanted = {n for s in block.body[write + 1 : backward + 1] for n in _reads(document, s)}
         for statement in reversed(_dependents(document, block.body[forward], between)):
             if _binds(document, statement) & wanted:
                 moved.insert(0, statement)
@@ -187,9 +211,13 @@ def argument_after_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             names = [p.name.value for p in function.params.params if p.name.value != "self"]
             statement = document.statement(write)
             for name in names[values.index(argument) :][:1]:
-                changes = {statement: [statement, document.parse(f"{name} = {outer.code(argument)}")]}
+                changes = {
+                    statement: [statement, document.parse(f"{name} = {outer.code(argument)}")]
+                }
                 maths = "what follows sees the new values"
-                yield document.candidate(f"make `{name}` again after the write", changes, maths=maths)
+                yield document.candidate(
+                    f"make `{name}` again after the write", changes, maths=maths
+                )
 
 
 def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -208,10 +236,14 @@ def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         if freed and freed.frames[-1].place != needed.frames[-1].place:
             shared, statements = _together(desk, freed, needed)
             if shared is document:
-                yield document.candidate(f"detach {names}", {statements[0]: [statements[0], *lines]}, **more)
+                yield document.candidate(
+                    f"detach {names}", {statements[0]: [statements[0], *lines]}, **more
+                )
         for loop in (n for n in document.ancestors(backward) if isinstance(n, _LOOPS)):
             changes = _without_retain(document, backward)
-            changes[loop.body] = lambda body, lines=lines: body.with_changes(body=[*body.body, *lines])
+            changes[loop.body] = lambda body, lines=lines: body.with_changes(
+                body=[*body.body, *lines]
+            )
             yield document.candidate(f"detach {names} after each update", changes, **more)
 
 
@@ -225,16 +257,27 @@ def _detaching(carrier: str) -> str:
 
 def detach_a_constant(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     """What is computed once, before the loop, is often a target that is not meant to learn."""
-    if finding.kind == "backward-twice" and finding.situation == "graph-outside-loop" and finding.origin:
+    if (
+        finding.kind == "backward-twice"
+        and finding.situation == "graph-outside-loop"
+        and finding.origin
+    ):
         document, node = desk.open(finding.origin.frames[0])
         line = document.statement(node) if document else None
         assignment = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
         needed = finding.site("needed")
-        is_loss = needed and isinstance(assignment, cst.Assign) and (
-            f"{document.code(assignment.targets[0].target)}.backward" in needed.user_frame.source
+        is_loss = (
+            needed
+            and isinstance(assignment, cst.Assign)
+            and (
+                f"{document.code(assignment.targets[0].target)}.backward"
+                in needed.user_frame.source
+            )
         )
         if isinstance(assignment, cst.Assign) and not is_loss:
-            changes = {assignment.value: expression(f"{document.operand(assignment.value)}.detach()")}
+            changes = {
+                assignment.value: expression(f"{document.operand(assignment.value)}.detach()")
+            }
             maths = "it becomes a constant, and what made it no longer learns from this loss"
             yield document.candidate("detach what is computed once", changes, maths=maths)
 

@@ -45,8 +45,14 @@ class Outcome:
                 with internals.unobserved():
                     nodes = graphs.walk(map(graphs.node_of, roots))
                     leaves = [leaf for leaf in map(internals.leaf_of, nodes) if leaf is not None]
-                    gradients = [leaf.grad for leaf in leaves] if kwargs.get("accumulate_grad") else result
-                    sums = [_digest(g)[:: _SAMPLE // 64 if g.numel() > 64 else 1] for g in gradients if g is not None]
+                    gradients = (
+                        [leaf.grad for leaf in leaves] if kwargs.get("accumulate_grad") else result
+                    )
+                    sums = [
+                        _digest(g)[:: _SAMPLE // 64 if g.numel() > 64 else 1]
+                        for g in gradients
+                        if g is not None
+                    ]
                     loss = _digest(roots[0] if internals.is_tensor(roots[0]) else None)
                     self.passes.append((loss, sums))
             return result
@@ -58,26 +64,43 @@ class Outcome:
     def note_variables(self, scene: Scene) -> None:
         for name in scene.names.tensors:
             self.values.setdefault(name.path, _digest(name.value))
-            leaf = name.value.requires_grad and internals.base_of(name.value) is None and name.value.is_leaf
+            leaf = (
+                name.value.requires_grad
+                and internals.base_of(name.value) is None
+                and name.value.is_leaf
+            )
             if leaf and name.value.grad is not None:
                 self.values.setdefault(name.path + ".grad", _digest(name.value.grad))
         for key, value in scene.namespace.items():
             numbers = value if type(value) in (list, tuple) else [value]
-            if key[0] != "_" and numbers and all(type(number) is float for number in numbers[:_SAMPLE]):
+            if (
+                key[0] != "_"
+                and numbers
+                and all(type(number) is float for number in numbers[:_SAMPLE])
+            ):
                 self.values[key] = numpy.array(numbers[:_SAMPLE])
 
     def differences(self, reference: Outcome) -> list[str] | None:
         """What differs from the reference; None if there was nothing to compare."""
         shared = [name for name in reference.values if name in self.values]
         found = [name for name in shared if not _same(self.values[name], reference.values[name])]
-        found += [name for name in reference.values if name.endswith(".grad") and name not in self.values]
-        found = [f"`{name}`" for name in sorted(found, key=lambda n: ("[" in n, n.count("."), len(n)))]
+        found += [
+            name for name in reference.values if name.endswith(".grad") and name not in self.values
+        ]
+        found = [
+            f"`{name}`" for name in sorted(found, key=lambda n: ("[" in n, n.count("."), len(n)))
+        ]
         if len(self.passes) != len(reference.passes):
             return [*found, "the number of backward passes"]
-        for (loss, gradients), (wanted_loss, wanted) in zip(self.passes, reference.passes, strict=True):
+        for (loss, gradients), (wanted_loss, wanted) in zip(
+            self.passes, reference.passes, strict=True
+        ):
             if not _same(loss, wanted_loss):
                 return found or ["the loss"]
             # A leaf that the fix does away with, such as a running total's, has no twin.
-            if not all(any(_same(g, w) for w in wanted) for g in gradients) or len(gradients) < len(wanted) - 1:
+            if (
+                not all(any(_same(g, w) for w in wanted) for g in gradients)
+                or len(gradients) < len(wanted) - 1
+            ):
                 return found or ["the gradients"]
         return found if shared or self.passes else None

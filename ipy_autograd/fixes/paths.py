@@ -9,7 +9,15 @@ from typing import Any
 import libcst as cst
 
 from ..report import Finding
-from .editing import Candidate, Desk, expression, keyword, method_name, with_keyword, without_argument
+from .editing import (
+    Candidate,
+    Desk,
+    expression,
+    keyword,
+    method_name,
+    with_keyword,
+    without_argument,
+)
 
 _FLOWS = "gradients now flow through it"
 _CLAMPS = {
@@ -41,7 +49,9 @@ def keep_the_path(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         yield document.candidate("draw with `rsample`", {node.func: new}, maths=_FLOWS)
     elif name == "grad":
         retain = keyword(node, "retain_graph")
-        call = with_keyword(without_argument(node, retain) if retain else node, "create_graph", "True")
+        call = with_keyword(
+            without_argument(node, retain) if retain else node, "create_graph", "True"
+        )
         yield document.candidate("pass `create_graph=True`", {node: call}, maths=_FLOWS)
     elif name in ("tensor", "Tensor", "FloatTensor", "as_tensor") and node.args:
         values = document.code(node.args[0].value)
@@ -50,10 +60,12 @@ def keep_the_path(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         copy = expression(f"{document.operand(node.args[0].value)}.clone()")
         yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
     elif name in ("item", "detach", "float", "clone") or finding.situation == "copy":
-        is_method = isinstance(node.func, cst.Attribute)
-        kept = node.func.value if is_method else next((a.value for a in node.args), None)
+        first = next((argument.value for argument in node.args), None)
+        kept = node.func.value if isinstance(node.func, cst.Attribute) else first
         if kept is not None:
-            yield document.candidate(f"drop `{name}`", _replacing(document, node, kept), maths=_FLOWS)
+            yield document.candidate(
+                f"drop `{name}`", _replacing(document, node, kept), maths=_FLOWS
+            )
 
 
 def _replacing(document: Any, node: Any, kept: Any) -> dict[Any, Any]:
@@ -109,13 +121,17 @@ def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         yield document.candidate(f"call `.{step}()` first", changes, maths=maths)
     elif situation == "flag" and node is not None:
         statement = document.statement(node)
-        if found := re.match(r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))", document.code(statement.body[0])):
+        if found := re.match(
+            r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))", document.code(statement.body[0])
+        ):
             line = document.parse(f"{found[1]} = {found[1]}.detach().requires_grad_()").body[0]
             maths = "gradients stop at the new leaf"
             yield document.candidate("start a new leaf", {statement.body[0]: line}, maths=maths)
     elif situation == "optimize" and isinstance(node, cst.BaseExpression):
         leaf = expression(f"{document.operand(node)}.detach().requires_grad_()")
-        yield document.candidate("make the result the leaf", {node: leaf}, maths="it is what now learns")
+        yield document.candidate(
+            "make the result the leaf", {node: leaf}, maths="it is what now learns"
+        )
     elif situation == "deepcopy" and finding.tensors:
         yield from _store_detached(finding.tensors[0].name.rpartition(".")[2], finding, desk)
     elif situation == "derivative" and isinstance(getattr(node, "operator", None), cst.FloorDivide):
@@ -129,6 +145,8 @@ def _store_detached(attribute: str, finding: Finding, desk: Desk) -> Iterator[Ca
     for document in desk.mentioning(f".{attribute} =", frames) if attribute else ():
         for assignment in document.nodes(cst.Assign):
             if document.code(assignment.targets[0].target).endswith("." + attribute):
-                changes = {assignment.value: expression(f"{document.operand(assignment.value)}.detach()")}
+                changes = {
+                    assignment.value: expression(f"{document.operand(assignment.value)}.detach()")
+                }
                 maths = f"no gradient flows through `{attribute}`"
                 yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)

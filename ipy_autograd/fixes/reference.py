@@ -66,7 +66,9 @@ class _AsWritten(TorchFunctionMode):
     def _write(self, func: Any, target: torch.Tensor, operands: Any, kwargs: Any) -> Any:
         with internals.unobserved():
             memory, leaf = internals.storage_of(target), _base(target)
-            shared = [internals.is_tensor(a) and internals.storage_of(a) is memory for a in operands]
+            shared = [
+                internals.is_tensor(a) and internals.storage_of(a) is memory for a in operands
+            ]
             on_leaf = torch.is_grad_enabled() and leaf.requires_grad and not internals.grad_fn(leaf)
             learns = on_leaf and (isinstance(leaf, torch.nn.Parameter) or leaf.grad is not None)
             is_update = learns and not any(internals.grad_fn(t) for t in tensors_in(operands))
@@ -126,7 +128,9 @@ def _own_memory(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def as_written(kind: str, situation: str) -> Iterator[None]:
-    def keep_graph(engine: Any, roots: Any, gradients: Any, retain: bool, *args: Any, **kwargs: Any) -> Any:
+    def keep_graph(
+        engine: Any, roots: Any, gradients: Any, retain: bool, *args: Any, **kwargs: Any
+    ) -> Any:
         return engine(roots, gradients, True, *args, **kwargs)
 
     def no_grad_instead(original: Any, mode: Any, *exit_args: Any) -> None:

@@ -96,7 +96,9 @@ class Trials:
 
         return self.bench.run(cells, edits, observe, setup)
 
-    def _judge(self, candidate: Candidate, depth: int = 1, faults: tuple[Any, ...] = ()) -> Fix | None:
+    def _judge(
+        self, candidate: Candidate, depth: int = 1, faults: tuple[Any, ...] = ()
+    ) -> Fix | None:
         """The graded fix, or None for a candidate that must not be shown."""
         if any(old.cell is None for old, _ in candidate.units):
             return self._untried(candidate, "It changes a file, which we never do.")
@@ -116,7 +118,9 @@ class Trials:
             return None
         if left[0].kind in _CUT_PATHS and self.finding.kind not in _CUT_PATHS:
             return None  # the edit itself has cut the graph
-        desk = Desk(self.bench.sources, [edits.get(unit.cell or 0, unit) for unit in self.bench.cells])
+        desk = Desk(
+            self.bench.sources, [edits.get(unit.cell or 0, unit) for unit in self.bench.cells]
+        )
         for following in itertools.islice(self.propose(left[0], desk), 3):
             fix = self._judge(candidate.then(following), depth + 1, (*faults, _identity(left[0])))
             if fix is not None and fix.grade != "untried":
@@ -179,7 +183,9 @@ def _seen_before(finding: Finding, faults: tuple[Any, ...], candidate: Candidate
         for line in set(new.text.splitlines()) - set(old.text.splitlines())
     }
     parts = _identity(finding)
-    return any(all(a == b or a in edited for a, b in zip(parts, fault, strict=True)) for fault in faults)
+    return any(
+        all(a == b or a in edited for a, b in zip(parts, fault, strict=True)) for fault in faults
+    )
 
 
 def _identity(finding: Finding) -> Any:

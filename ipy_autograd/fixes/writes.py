@@ -29,7 +29,9 @@ _MODULES = ("torch", "F", "nn", "np")
 
 
 def _is_variable(node: Any) -> bool:
-    return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and _is_variable(node.value))
+    return isinstance(node, cst.Name) or (
+        isinstance(node, cst.Attribute) and _is_variable(node.value)
+    )
 
 
 def _intent_is_open(document: Document, target: Any, statement: Any, finding: Finding) -> bool:
@@ -81,8 +83,13 @@ def _is_output_hook(function: cst.FunctionDef, target: cst.Name) -> bool:
     return len(names) >= 3 and names[-1] == target.value and not returns
 
 
-def _rewritten(document: Document, node: Any, statement: Any) -> tuple[str, Any, dict[Any, Any]] | None:
-    small = next((n for n in (node, *document.ancestors(node)) if isinstance(n, cst.BaseSmallStatement)), None)
+def _rewritten(
+    document: Document, node: Any, statement: Any
+) -> tuple[str, Any, dict[Any, Any]] | None:
+    small = next(
+        (n for n in (node, *document.ancestors(node)) if isinstance(n, cst.BaseSmallStatement)),
+        None,
+    )
     if isinstance(node, cst.SimpleStatementLine):
         node = small = node.body[0]
     if isinstance(node, cst.AugAssign) and _is_variable(node.target):
@@ -96,14 +103,22 @@ def _rewritten(document: Document, node: Any, statement: Any) -> tuple[str, Any,
         if flag := keyword(node, "inplace"):
             changes = {node: without_argument(node, flag)}
             return "drop `inplace=True`", *_rebinding(document, node, node.args[0].value, changes)
-        if (out := keyword(node, "out")) and _is_variable(out.value) and isinstance(small, cst.Expr):
+        if (
+            (out := keyword(node, "out"))
+            and _is_variable(out.value)
+            and isinstance(small, cst.Expr)
+        ):
             code = f"{document.code(out.value)} = {document.code(without_argument(node, out))}"
-            return "assign the result instead of using `out=`", out.value, {small: document.parse(code).body[0]}
+            return (
+                "assign the result instead of using `out=`",
+                out.value,
+                {small: document.parse(code).body[0]},
+            )
         if is_inplace_name(name := method_name(node)) and isinstance(node.func, cst.Attribute):
             return _without_underscore(document, node, name)
-    target = node.target if isinstance(node, cst.AugAssign) else node
-    target = node.targets[0].target if isinstance(node, cst.Assign) else target
-    return _copy_first(document, target, statement) if isinstance(target, cst.Subscript) else None
+    part = node.target if isinstance(node, cst.AugAssign) else node
+    part = node.targets[0].target if isinstance(node, cst.Assign) else part
+    return _copy_first(document, part, statement) if isinstance(part, cst.Subscript) else None
 
 
 def _copy_first(document: Document, target: Any, statement: Any) -> Any:
@@ -112,7 +127,9 @@ def _copy_first(document: Document, target: Any, statement: Any) -> Any:
     if not _is_variable(target) or not isinstance(statement, cst.SimpleStatementLine):
         return None
     name = document.code(target)
-    clone = document.parse(f"{name} = {name}.clone()").with_changes(leading_lines=statement.leading_lines)
+    clone = document.parse(f"{name} = {name}.clone()").with_changes(
+        leading_lines=statement.leading_lines
+    )
     changes = {statement: [clone, statement.with_changes(leading_lines=())]}
     return f"write to a new `{name}`, cloned from the old one", target, changes
 
@@ -126,10 +143,14 @@ def _without_underscore(document: Document, call: Any, name: str) -> Any:
     if name in _OUT_OF_PLACE:
         parts = map(document.code, (receiver, *(argument.value for argument in call.args)))
         new = expression(_OUT_OF_PLACE[name].format(*parts))
-    return f"use `{name[:-1]}` instead of `{name}`", *_rebinding(document, call, target, {call: new})
+    return f"use `{name[:-1]}` instead of `{name}`", *_rebinding(
+        document, call, target, {call: new}
+    )
 
 
-def _rebinding(document: Document, call: Any, target: Any, changes: dict[Any, Any]) -> tuple[Any, Any]:
+def _rebinding(
+    document: Document, call: Any, target: Any, changes: dict[Any, Any]
+) -> tuple[Any, Any]:
     """Where the call's result was being dropped, give it to the variable that was written."""
     outer = document.parent(call)
     while isinstance(outer, (cst.Attribute, cst.Call)) and (
@@ -178,13 +199,11 @@ def clone_what_is_read(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     document, node = desk.open(finding.culprit.frames[-1])
     if document is None:
         return
-    small = node if isinstance(node, cst.BaseSmallStatement) else document.parent(node)
-    small = node.body[0] if isinstance(node, cst.SimpleStatementLine) else small
     if isinstance(node, cst.Call):
-        reads = [argument.value for argument in node.args if not keyword(node, "out") is argument]
+        reads = [argument.value for argument in node.args if argument is not keyword(node, "out")]
     else:
-        assignment = next((n for n in (small, *document.ancestors(node)) if hasattr(n, "value") and isinstance(n, cst.BaseSmallStatement)), None)
-        reads = [assignment.value] if assignment else []
+        assignments = document.nodes((cst.Assign, cst.AugAssign), document.statement(node))
+        reads = [assignment.value for assignment in assignments]
     for read in reads:
         if not isinstance(read, cst.BaseNumber):
             changes = {read: expression(f"{document.operand(read)}.clone()")}

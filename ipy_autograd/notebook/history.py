@@ -66,10 +66,10 @@ class History:
         if role_of(name) is not Role.USER or len(entry) < 4 or entry[1] is not None:
             return None  # only a cell is cached without a time of modification
         compiled = "".join(entry[2]).strip()
-        matching = (cell.unit for cell in reversed(self.cells) if self._compiles_to(cell, compiled))
-        if numbered:
-            matching = iter(sorted(matching, key=lambda unit: unit.cell != int(numbered[1])))
-        if (unit := next(matching, None)) is None:
+        # The same text may have run several times. A terminal's file name says which run it was.
+        cells = sorted(self.cells[::-1], key=lambda c: not numbered or c.number != int(numbered[1]))
+        unit = next((cell.unit for cell in cells if self._compiles_to(cell, compiled)), None)
+        if unit is None:
             return None
         text = unit.text
         if not text.lstrip().startswith("%%"):
@@ -80,7 +80,9 @@ class History:
 
     def _compiles_to(self, cell: CellRun, compiled: str) -> bool:
         text = cell.unit.text.strip()
-        if text == compiled or (text.startswith("%%") and text.endswith(compiled.removeprefix("# "))):
+        if text == compiled or (
+            text.startswith("%%") and text.endswith(compiled.removeprefix("# "))
+        ):
             return True
         parsed = self.shell.history_manager.input_hist_parsed if self.shell.history_manager else []
         return cell.number < len(parsed) and parsed[cell.number].strip() == compiled

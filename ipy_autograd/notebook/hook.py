@@ -86,7 +86,9 @@ class Hook:
             error = (result and result.error_in_exec) or error
             self.history.end(result, error)
             ran = result is not None and result.error_before_exec is None
-            if classify(error) or (self._recorder and ran and not self.history.cells[-1].interrupted):
+            if classify(error) or (
+                self._recorder and ran and not self.history.cells[-1].interrupted
+            ):
                 self._investigate(error, warning)
 
     def _start_recorder(self) -> None:

@@ -36,9 +36,9 @@ class AutogradCheck(Magics):
 
     hook: Hook
 
-    auto_replay = Bool(
-        True, help="Replay a failing cell, and try fixes, without being asked."
-    ).tag(config=True)
+    auto_replay = Bool(True, help="Replay a failing cell, and try fixes, without being asked.").tag(
+        config=True
+    )
     try_fixes = Bool(True, help="Try candidate fixes after the diagnosis.").tag(config=True)
     time_budget = Float(
         10.0, min=0, help="The most seconds of automatic work for one failure."

@@ -20,7 +20,9 @@ def _store_short(store: Any, error: BaseException, *args: Any, **kwargs: Any) ->
     full = error.__traceback__
     short = pruned(full)[0] if full and classify(error) else None
     if full and short:  # it skips the first frame, which it takes to be its own
-        error.__traceback__ = types.TracebackType(short, full.tb_frame, full.tb_lasti, full.tb_lineno)
+        error.__traceback__ = types.TracebackType(
+            short, full.tb_frame, full.tb_lasti, full.tb_lineno
+        )
     try:
         return store(error, *args, **kwargs)
     finally:

@@ -45,7 +45,9 @@ drawn = [pygraphviz.AGraph(string=dot).draw(format="svg", prog="dot") for dot in
 print(json.dumps([svg.decode() for svg in drawn]))
 """
 _TIMEOUT = 10
-NO_ENGINE = "To see the graph, install Graphviz's `dot` (apt, brew or conda: graphviz) or pygraphviz 2."
+NO_ENGINE = (
+    "To see the graph, install Graphviz's `dot` (apt, brew or conda: graphviz) or pygraphviz 2."
+)
 
 _laid_out: collections.OrderedDict[str, str] = collections.OrderedDict()
 
@@ -57,15 +59,38 @@ def style_of(node: Node, guilty: set[int]) -> str:
 def _text(text: str, limit: int = 34) -> str:
     text = printable(text)
     # Graphviz expands backslash sequences even in HTML labels.
-    return html.escape(text if len(text) <= limit else text[: limit - 1] + "…").replace("\\", "\\\\")
+    return html.escape(text if len(text) <= limit else text[: limit - 1] + "…").replace(
+        "\\", "\\\\"
+    )
 
 
 def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
     """`guilty` holds the indices of the primary labels. Nodes whose fold is `hidden` are left out."""
     dot = graphviz.Digraph(
-        graph_attr={"rankdir": "LR", "nodesep": "0.22", "ranksep": "0.3", "bgcolor": "transparent", "fontname": "Helvetica", "pad": "0.06"},
-        node_attr={"fontname": "Helvetica", "fontsize": "11", "fontcolor": _INK, "margin": "0.11,0.05", "height": "0.4", "shape": "box", "style": "filled"},
-        edge_attr={"fontname": "Helvetica", "fontsize": "9.5", "color": "#6b7280", "fontcolor": _INK, "arrowsize": "0.7"},
+        graph_attr={
+            "rankdir": "LR",
+            "nodesep": "0.22",
+            "ranksep": "0.3",
+            "bgcolor": "transparent",
+            "fontname": "Helvetica",
+            "pad": "0.06",
+        },
+        node_attr={
+            "fontname": "Helvetica",
+            "fontsize": "11",
+            "fontcolor": _INK,
+            "margin": "0.11,0.05",
+            "height": "0.4",
+            "shape": "box",
+            "style": "filled",
+        },
+        edge_attr={
+            "fontname": "Helvetica",
+            "fontsize": "9.5",
+            "color": "#6b7280",
+            "fontcolor": _INK,
+            "arrowsize": "0.7",
+        },
     )
     nodes = [node for node in graph.nodes if node.fold != hidden]
     for node in nodes:
@@ -78,7 +103,14 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
         dot.node(node.id, f"<{label}>", **look)
     for index, group in enumerate(dict.fromkeys(node.group for node in nodes if node.group)):
         with dot.subgraph(name=f"cluster{index}") as box:
-            box.attr(label=f"<{_text(group, 48)}>", fontsize="9.5", fontcolor="#6b7280", color="#9ca3af", style="rounded,dotted", labeljust="l")
+            box.attr(
+                label=f"<{_text(group, 48)}>",
+                fontsize="9.5",
+                fontcolor="#6b7280",
+                color="#9ca3af",
+                style="rounded,dotted",
+                labeljust="l",
+            )
             for node in nodes:
                 if node.group == group:
                     box.node(node.id)
@@ -87,7 +119,12 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str) -> str:
         if edge.source in shown and edge.target in shown:
             text = ("✗ " * edge.broken + edge.text).strip()
             broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
-            dot.edge(edge.source, edge.target, f"<{_text(text)}>" if text else None, **(broken if edge.broken else {}))
+            dot.edge(
+                edge.source,
+                edge.target,
+                f"<{_text(text)}>" if text else None,
+                **(broken if edge.broken else {}),
+            )
     return dot.source
 
 
@@ -129,5 +166,9 @@ def _with_dot(sources: list[str]) -> list[str] | None:
 def _tidy(svg: str) -> str:
     """No ids, which several panels on a page would share, and nodes that can take the focus."""
     svg = re.sub(r"(?s)<!--.*?-->\n?|<title>.*?</title>\n?", "", svg[svg.index("<svg") :])
-    svg = re.sub(r'<g id="(\w+)" class="node', r'<g data-node="\1" tabindex="0" role="button" class="node', svg)
+    svg = re.sub(
+        r'<g id="(\w+)" class="node',
+        r'<g data-node="\1" tabindex="0" role="button" class="node',
+        svg,
+    )
     return re.sub(r'<g id="\w+"', "<g", svg).replace("\n", "")

@@ -21,7 +21,13 @@ from . import graph, memory, words
 from .markdown import to_markdown
 from .text import fix_as_cell
 
-_TOKENS = {Token.Keyword: "k", Token.Operator.Word: "k", Token.String: "s", Token.Number: "n", Token.Comment: "c"}
+_TOKENS = {
+    Token.Keyword: "k",
+    Token.Operator.Word: "k",
+    Token.String: "s",
+    Token.Number: "n",
+    Token.Comment: "c",
+}
 _LIVE = 'style="display:none"'
 _COLUMNS = 110
 _MAX_DRAWN = 3
@@ -70,7 +76,8 @@ def _source(finding: Finding) -> str:
         rows.append(
             f'<div class="ag-row ag-{style}" data-label="{row.label}" tabindex="0">'
             f'<code class="ag-code"><span class="ag-number">{row.line} </span>{_highlighted(row)}</code> '
-            f'<span class="ag-say"><b>{"✗" if row.primary else "←"} {row.label + 1}</b> {_prose(row.text)}</span></div>'
+            f'<span class="ag-say"><b>{"✗" if row.primary else "←"} {row.label + 1}</b> '
+            f"{_prose(row.text)}</span></div>"
         )
     return f'<div class="ag-source">{"".join(rows)}</div>' if rows else ""
 
@@ -97,14 +104,18 @@ def _card(node: Node, finding: Finding) -> str:
     hint = "<span>Click to fold or unfold.</span>" * bool(node.fold)
     return (
         f'<div class="ag-card" data-card="{node.id}" data-of="{"" if label is None else node.label}"'
-        f'{" data-folds" * bool(hint)} hidden><b>{_prose(node.title)}</b> '
+        f"{' data-folds' * bool(hint)} hidden><b>{_prose(node.title)}</b> "
         f'<span class="ag-facts">{facts}{hint}</span>{_stack(label) if label else ""}</div>'
     )
 
 
 def _legend(finding: Finding, guilty: set[int]) -> str:
     used = {graph.style_of(node, guilty) for node in finding.chain.nodes}
-    keys = (f'<span class="ag-key ag-{name}">{graph.STYLES[name].meaning}</span>' for name in graph.STYLES if name in used)
+    keys = (
+        f'<span class="ag-key ag-{name}">{graph.STYLES[name].meaning}</span>'
+        for name in graph.STYLES
+        if name in used
+    )
     return f'<span class="ag-legend">{"".join(keys)}<span>✗ where it breaks</span></span>'
 
 
@@ -127,21 +138,28 @@ def _pictures(finding: Finding) -> str:
     views = _views(finding, guilty)
     if (drawn := graph.lay_out(list(views.values()))) is None:
         return f"<p>{_prose(graph.NO_ENGINE)}</p>"
-    tabs = _button("chain", "Chain") + _button("backward", "Backward graph") if "backward" in views else ""
+    tabs = (
+        _button("chain", "Chain") + _button("backward", "Backward graph")
+        if "backward" in views
+        else ""
+    )
     steps = _button("previous", "◀", "Previous event") + _button("next", "▶", "Next event")
     zoom = _button("out", "−", "Zoom out") + _button("in", "+", "Zoom in") + _button("fit", "Fit")
     canvases = "".join(
         f'<div class="ag-canvas" data-view="{name}"{" hidden" * (name != "chain")}>{svg}</div>'
         for name, svg in zip(views, drawn, strict=True)
     )
-    cards = "".join(_card(node, finding) for node in (*finding.chain.nodes, *finding.backward.nodes))
+    cards = "".join(
+        _card(node, finding) for node in (*finding.chain.nodes, *finding.backward.nodes)
+    )
     on_white = drawn[0].replace("<svg ", '<svg style="background:#fff" ', 1)
     image = base64.b64encode(on_white.encode()).decode()
     return (
         f'<div class="ag-live ag-figure" {_LIVE}><div class="ag-tools"><span>{tabs}</span>'
         f'<span>{steps}<span class="ag-step" aria-live="polite"></span></span><span>{zoom}</span>'
         f'{_legend(finding, guilty)}</div>{canvases}<div class="ag-cards">'
-        f'<div class="ag-card ag-hint">Point at a node or a line for its details, or step with ▶.</div>{cards}</div></div>'
+        f'<div class="ag-card ag-hint">Point at a node or a line for its details, or step with ▶.'
+        f"</div>{cards}</div></div>"
         f'<img class="ag-still" alt="The story as a graph" src="data:image/svg+xml;base64,{image}">'
     )
 
@@ -154,7 +172,9 @@ def _memory(picture: MemoryMap) -> str:
     unit = "one element" if picture.scale == 1 else f"{picture.scale} elements"
     crossed = " Crossed cells are in both." * bool(memory.shared_runs(picture))
     caption = f"Memory{f' of `{picture.name}`' * bool(picture.name)}, {unit} a cell.{crossed} {picture.note}"
-    return f'<div class="ag-live ag-memory" {_LIVE}><div>{grids}<p>{_prose(caption)}</p></div></div>'
+    return (
+        f'<div class="ag-live ag-memory" {_LIVE}><div>{grids}<p>{_prose(caption)}</p></div></div>'
+    )
 
 
 def _copy(text: str, content: str) -> str:
@@ -176,10 +196,13 @@ def _fix(number: int, fix: Fix, is_open: bool) -> str:
         text = _escape(words.printable(line.removeprefix("@"))[:300])
         diff += f'<span class="{kinds.get(line[:1], "")}">{text}\n</span>'
     code = fix_as_cell(fix)[0] or "\n".join(lines)
-    how = f"`%autograd_fix {number}` puts it into a new cell. " * any(edit.cell for edit in fix.edits)
+    how = f"`%autograd_fix {number}` puts it into a new cell. " * any(
+        edit.cell for edit in fix.edits
+    )
     return (
         f'<details class="ag-fix"{" open" * is_open}><summary><b>Fix {number}</b> '
-        f'<span class="ag-grade ag-{fix.grade}">{words.GRADES.get(fix.grade, "")}</span> {_prose(fix.title)}. '
+        f'<span class="ag-grade ag-{fix.grade}">{words.GRADES.get(fix.grade, "")}</span> '
+        f"{_prose(fix.title)}. "
         f'<span class="ag-dim">{_prose(fix.note)}</span></summary><pre class="ag-diff">{diff}</pre>'
         f'<p class="ag-dim">{_copy("Copy the fix", code if len(code) <= 20_000 else chr(10).join(lines))} '
         f"{_prose(how + words.after_fix(fix))}</p></details>"
@@ -193,40 +216,53 @@ def _folded(title: str, content: str) -> str:
 def _finding(report: Report, finding: Finding, drawn: bool) -> str:
     remarks = "".join(f" {_prose(remark)}" for remark in words.remarks(finding))
     fixes = words.numbered_fixes(report, finding)
-    stacks = "".join(f"<p>{i}. {_prose(label.text)}</p>{_stack(label)}" for i, label in enumerate(finding.labels, 1))
-    tensors = "".join(f"<li>{_prose(words.tensor_line(facts))}</li>" for facts in finding.tensors[:200])
-    lesson = f"<p>{_prose(words.LESSONS.get(finding.kind, ''))} More in <code>docs/kinds/{_escape(finding.kind)}.md</code>.</p>"
+    stacks = "".join(
+        f"<p>{i}. {_prose(label.text)}</p>{_stack(label)}"
+        for i, label in enumerate(finding.labels, 1)
+    )
+    tensors = "".join(
+        f"<li>{_prose(words.tensor_line(facts))}</li>" for facts in finding.tensors[:200]
+    )
+    rule = f"{words.LESSONS.get(finding.kind, '')} More in `docs/kinds/{finding.kind}.md`."
+    lesson = f"<p>{_prose(rule)}</p>"
     return (
         f'<div class="ag-finding"><div class="ag-head"><b>{_prose(finding.headline)}</b> '
         f'<span class="ag-kind">{_escape(finding.kind)}</span></div>{_source(finding)}'
         f"<p>{_prose(finding.why)}{remarks}</p>"
-        f'{_pictures(finding) if drawn and finding.chain.nodes else ""}'
-        f'{_memory(finding.memory) if drawn and finding.memory else ""}'
+        f"{_pictures(finding) if drawn and finding.chain.nodes else ''}"
+        f"{_memory(finding.memory) if drawn and finding.memory else ''}"
         f"<p><b>Advice</b> {_prose(finding.advice)}</p>"
-        f'{"".join(_fix(number, fix, fix is finding.fixes[0]) for number, fix in fixes)}'
+        f"{''.join(_fix(number, fix, fix is finding.fixes[0]) for number, fix in fixes)}"
         f'<div class="ag-more">{_folded("The rule", lesson)}{_folded("Stacks", stacks if drawn else "")}'
-        f'{_folded("Tensors", tensors and f"<ul>{tensors}</ul>")}{_torch(report) if finding is report.findings[0] else ""}</div></div>'
+        f"{_folded('Tensors', tensors and f'<ul>{tensors}</ul>')}"
+        f"{_torch(report) if finding is report.findings[0] else ''}</div></div>"
     )
 
 
 def _torch(report: Report) -> str:
     if report.error is None:
         return ""
-    said = f"{report.error.type}: {report.error.message[:4000]}\n\n{report.anomaly_warning[-12_000:]}"
+    said = (
+        f"{report.error.type}: {report.error.message[:4000]}\n\n{report.anomaly_warning[-12_000:]}"
+    )
     return _folded("What torch said", f"<pre>{_escape(said.strip())}</pre>")
 
 
 def to_html(report: Report, status: str = "", graphs: bool = True) -> str:
     if not report.findings:
-        return f"<div>✓ autograd: {_prose(' '.join((words.clean_line(report), *report.notes)))}</div>"
+        return (
+            f"<div>✓ autograd: {_prose(' '.join((words.clean_line(report), *report.notes)))}</div>"
+        )
     findings = "".join(
-        _finding(report, finding, graphs and index < _MAX_DRAWN) for index, finding in enumerate(report.findings)
+        _finding(report, finding, graphs and index < _MAX_DRAWN)
+        for index, finding in enumerate(report.findings)
     )
     footer = _prose(" ".join((status or words.replay_line(report), *report.notes)))
     return (
         f'<div class="ag tex2jax_ignore mathjax_ignore"><style>{_asset("panel.css")}</style>{findings}'
-        f'<p class="ag-foot"><span role="status">{footer}</span> {_copy("Copy as Markdown", to_markdown(report))}</p>'
-        f'<script>{_asset("panel.js")}</script></div>'
+        f'<p class="ag-foot"><span role="status">{footer}</span> '
+        f"{_copy('Copy as Markdown', to_markdown(report))}</p>"
+        f"<script>{_asset('panel.js')}</script></div>"
     )
 
 

@@ -34,8 +34,9 @@ def to_svg(memory: MemoryMap, region: Region) -> str:
     width, height = memory.columns * size, rows * size
     grid = "".join(f"M{x} 0v{height}" for x in range(0, width + 1, size))
     grid += "".join(f"M0 {y}h{width}" for y in range(0, height + 1, size))
+    cross = f"l{size - 4} {size - 4}m0 {4 - size}l{4 - size} {size - 4}"
     crosses = "".join(
-        f"M{cell % memory.columns * size + 2} {cell // memory.columns * size + 2}l{size - 4} {size - 4}m0 {4 - size}l{4 - size} {size - 4}"
+        f"M{cell % memory.columns * size + 2} {cell // memory.columns * size + 2}{cross}"
         for start, stop in shared_runs(memory)
         for cell in range(start, stop)
     )

@@ -55,12 +55,13 @@ class _Writer:
 
     def fix(self, number: int, fix: Fix, with_diff: bool) -> None:
         self.say(f"{words.fix_heading(number, fix)} {fix.note}")
-        changes = [line for edit in fix.edits for line in edit.diff.splitlines() if line[:1] in "+-"]
+        changes = [
+            line for edit in fix.edits for line in edit.diff.splitlines() if line[:1] in "+-"
+        ]
         indent = min((len(line) - len(line[1:].lstrip()) for line in changes), default=1)
         for line in changes[:_DIFF_LINES] if with_diff else ():
             shown = words.printable(f"{line[0]} {line[indent:]}")
-            fits = words.width(shown) <= self.columns - 4
-            self.lines.append("    " + self.paint(shown if fits else shown[: self.columns - 5] + "…", line[0]))
+            self.lines.append("    " + self.paint(words.clip(shown, self.columns - 4), line[0]))
         if with_diff and len(changes) > _DIFF_LINES:
             self.say(f"… and {len(changes) - _DIFF_LINES} more lines", "dim", "    ")
 
@@ -99,13 +100,18 @@ def for_stream(report: Report, stream: Any, **parts: Any) -> str:
 def fix_as_cell(fix: Fix) -> tuple[str, str]:
     """The repaired code for a new cell, and what to do with it."""
     cells = [edit for edit in fix.edits if edit.cell is not None]
-    steps = [f"Change {edit.file} yourself:\n{edit.diff}" for edit in fix.edits if edit.cell is None]
+    steps = [
+        f"Change {edit.file} yourself:\n{edit.diff}" for edit in fix.edits if edit.cell is None
+    ]
     if len(cells) == 1:
         code = cells[0].source.strip("\n")
         steps.append(f"The new cell is cell {cells[0].cell}, repaired. Nothing has been run.")
     else:
         # A cell magic is allowed only in a cell's first line.
-        parts = (f"# Cell {edit.cell}, repaired\n" + _commented(edit.source.strip("\n")) for edit in cells)
+        parts = (
+            f"# Cell {edit.cell}, repaired\n" + _commented(edit.source.strip("\n"))
+            for edit in cells
+        )
         code = "\n\n".join(parts)
         if cells:
             numbers = words.cells_text(tuple(edit.cell or 0 for edit in cells))

@@ -65,7 +65,9 @@ def width(text: str) -> int:
 def printable(text: str) -> str:
     """Tabs as spaces, and no character that would steer a terminal or turn the line around."""
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join("�" if unicodedata.category(c) in hidden else c for c in text.replace("\t", "    "))
+    return "".join(
+        "�" if unicodedata.category(c) in hidden else c for c in text.replace("\t", "    ")
+    )
 
 
 def place_of(frame: Frame) -> str:
@@ -88,16 +90,16 @@ def _excerpt(frame: Frame, text: str, label: Label, index: int, columns: int) ->
         end = min(frame.span[3], end) if frame.span[2] == frame.line else end
     before, marked, after = map(printable, (source[indent:start], source[start:end], source[end:]))
     if width(before + marked + after) > columns:
-        marked = _clip(marked, max(columns - 2, 8))
+        marked = clip(marked, max(columns - 2, 8))
         room = max(columns - width(marked), 2)
-        before = _clip(before[::-1], max(room // 2, room - width(after)))[::-1]
-        after = _clip(after, max(room - width(before), 1))
+        before = clip(before[::-1], max(room // 2, room - width(after)))[::-1]
+        after = clip(after, max(room - width(before), 1))
     start, end = len(before), len(before + marked)
     place, line = place_of(frame), before + marked + after
     return Excerpt(place, frame.line, line, start, end, text, label.role, label.primary, index)
 
 
-def _clip(text: str, columns: int) -> str:
+def clip(text: str, columns: int) -> str:
     if width(text) <= columns:
         return text
     text = text[:columns]

@@ -37,7 +37,10 @@ def disagreement(first: Account, replay: Account) -> str | None:
     """How the replay ended differently, or None if it met the same fault."""
     if first.error is None:  # a silent fault
         wanted = first.findings[0]
-        same = any(f.kind == wanted.kind and _same_line(f.culprit, wanted.culprit) for f in replay.findings[:1])
+        same = any(
+            f.kind == wanted.kind and _same_line(f.culprit, wanted.culprit)
+            for f in replay.findings[:1]
+        )
         known = wanted.culprit is None and any(f.kind == wanted.kind for f in replay.findings[:1])
         return None if same or known else "it did not meet the same fault"
     if replay.error is None:
@@ -55,7 +58,10 @@ def disagreement(first: Account, replay: Account) -> str | None:
 def _same_line(one: Site | None, other: Site | None) -> bool:
     if one is None or other is None:
         return one is other
-    return (one.frames[-1].place, one.user_frame.place) == (other.frames[-1].place, other.user_frame.place)
+    return (one.frames[-1].place, one.user_frame.place) == (
+        other.frames[-1].place,
+        other.user_frame.place,
+    )
 
 
 def doubt(first: Account, replay: Account, sources: Sources, drew_random: bool) -> str | None:
@@ -64,7 +70,11 @@ def doubt(first: Account, replay: Account, sources: Sources, drew_random: bool) 
     A counter or a random draw can send it down another branch, to a line that fails the same way.
     """
     culprit = replay.findings[0].culprit
-    if culprit is None or _same_line(culprit, first.failure) or _same_values(first.leads, replay.leads):
+    if (
+        culprit is None
+        or _same_line(culprit, first.failure)
+        or _same_values(first.leads, replay.leads)
+    ):
         return None
     if drew_random and first.leads.values is not None and _chosen_at_run_time(culprit, sources):
         return "a random draw may have chosen another line this time"
@@ -87,7 +97,9 @@ def _chosen_at_run_time(culprit: Site, sources: Sources) -> bool:
     """Whether some call on the way goes through a variable, so may go elsewhere another time."""
     for frame, inner in zip(culprit.frames, culprit.frames[1:], strict=False):
         name = syntax.callee(sources.node_at(frame))
-        if not (frame.library or inner.library) and not inner.function.endswith((name or "?", "forward")):
+        if not (frame.library or inner.library) and not inner.function.endswith(
+            (name or "?", "forward")
+        ):
             return True
     return False
 
@@ -106,16 +118,20 @@ def _rival(frame: Frame, innermost: bool, sources: Sources) -> Any:
         names = {syntax.root_name(argument) for argument in getattr(node, "args", ())}
     mine = _conditions(path, frame.line)
     for other in syntax.walk_scope(scope):
-        if not isinstance(other, (ast.Assign, ast.AugAssign, ast.Call)) or other.lineno == frame.line:
+        if (
+            not isinstance(other, (ast.Assign, ast.AugAssign, ast.Call))
+            or other.lineno == frame.line
+        ):
             continue
         theirs = _conditions(syntax.path_in_scope(unit.tree, other.lineno)[1], other.lineno)
         if theirs == mine:
             continue
         if syntax.root_name(syntax.written_by(other)) in names - {None}:
             return other
-        if isinstance(other, ast.Call) and any((test, not arm) in mine for test, arm in theirs):
-            if syntax.callee(other) != "print" and names & ({*map(syntax.root_name, other.args)} - {None}):
-                return other
+        instead = any((test, not arm) in mine for test, arm in theirs)
+        given = {syntax.root_name(argument) for argument in getattr(other, "args", ())} - {None}
+        if instead and names & given and syntax.callee(other) != "print":
+            return other
     return None
 
 

@@ -23,7 +23,9 @@ class ArrayState:
 
     def guard(self, arrays: list[Any]) -> None:
         # Views first, so that a base is unlocked before its views are.
-        for array in sorted(arrays, key=lambda a: (not isinstance(a.base, numpy.ndarray), a.nbytes)):
+        for array in sorted(
+            arrays, key=lambda a: (not isinstance(a.base, numpy.ndarray), a.nbytes)
+        ):
             if not array.flags.writeable:
                 continue
             small = array.nbytes <= _SMALL and self.budget.has_room(array.nbytes)

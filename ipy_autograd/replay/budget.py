@@ -75,4 +75,6 @@ class MemoryBudget:
         """A check for the watchdog: running out of host memory would kill the kernel."""
         host = torch.device("cpu")
         reserve = min(free_memory(host) // 4, 2 << 30)
-        return lambda: "the machine was running out of memory" if free_memory(host) < reserve else None
+        return lambda: (
+            "the machine was running out of memory" if free_memory(host) < reserve else None
+        )

@@ -41,7 +41,11 @@ class Overlay:
         def when() -> bool:
             return not self._busy and self.brake.applies()
 
-        for owner, name in [(builtins, "open"), (io, "open"), *((loaded(m), n) for m, n in _OPENERS)]:
+        for owner, name in [
+            (builtins, "open"),
+            (io, "open"),
+            *((loaded(m), n) for m, n in _OPENERS),
+        ]:
             patches.wrap(owner, name, self._open, when)
         patches.wrap(*internals.FILE_WRITER, self._torch_writer, when)
         patches.wrap(shutil, "rmtree", self._remove, when)
@@ -107,7 +111,9 @@ class Overlay:
             if hasattr(os, "O_TMPFILE") and flags & os.O_TMPFILE == os.O_TMPFILE:
                 path = os.path.dirname(self.for_writing(os.path.join(path, "file")))
             elif flags & WRITE_FLAGS:
-                path = self.for_writing(path, keep=bool(flags & os.O_RDWR and not flags & os.O_TRUNC))
+                path = self.for_writing(
+                    path, keep=bool(flags & os.O_RDWR and not flags & os.O_TRUNC)
+                )
             else:
                 path = self.for_reading(path)
         return original(path, flags, *args, **kwargs)

@@ -37,7 +37,9 @@ def _names(text: str) -> frozenset[str]:
 
 _KERNEL = _names("""IPython ipykernel zmq jupyter_client tornado comm ipy_autograd logging warnings
     typing typing_extensions importlib _frozen_importlib _frozen_importlib_external""")
-_CONCURRENT = _names("asyncio _asyncio concurrent multiprocessing subprocess queue _queue socket ssl")
+_CONCURRENT = _names(
+    "asyncio _asyncio concurrent multiprocessing subprocess queue _queue socket ssl"
+)
 TRACKERS = _names("wandb mlflow comet_ml neptune clearml aim trackio dvclive")
 # Packages whose native objects are values, or tools that keep no state worth restoring.
 _HARMLESS_NATIVES = _names("""
@@ -51,7 +53,7 @@ _ATOMS = (
     *(types.CodeType, types.FrameType, types.TracebackType, BaseException),
     *(numpy.generic, numpy.dtype, torch.Size),
 )
-_HOLDERS = (
+_HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
     *(functools.partial, property, staticmethod, classmethod, tuple, frozenset),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -62,7 +64,7 @@ _STATEFUL = (
 )
 _CONTAINERS = (dict, list, set, collections.deque, types.CellType, types.SimpleNamespace)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
-_SEQUENCE_ITERATORS = tuple(type(iter(sequence)) for sequence in ([], (), range(0)))
+_SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 def package_of(kind: Any) -> str:
@@ -86,7 +88,11 @@ def nature_of(kind: type) -> Nature:
     if kind.__name__ in ("FileWriter", "EventFileWriter") and "tensorboard" in kind.__module__:
         return Nature.INERT  # the guard has muted it, and its thread is still at work
     if package == "threading":
-        return Nature.UNTOUCHABLE if hasattr(kind, "start") or hasattr(kind, "is_set") else Nature.INERT
+        return (
+            Nature.UNTOUCHABLE
+            if hasattr(kind, "start") or hasattr(kind, "is_set")
+            else Nature.INERT
+        )
     for kinds, nature in (
         (_STATEFUL, Nature.STATEFUL),
         (_FILES, Nature.FILE),
@@ -101,7 +107,10 @@ def nature_of(kind: type) -> Nature:
         return Nature.UNTOUCHABLE
     if any(package_of(base) == "threading" for base in kind.__mro__):
         return Nature.UNTOUCHABLE
-    if issubclass(kind, internals.LOADER_ITERATOR) and kind is not internals.SINGLE_PROCESS_ITERATOR:
+    if (
+        issubclass(kind, internals.LOADER_ITERATOR)
+        and kind is not internals.SINGLE_PROCESS_ITERATOR
+    ):
         return Nature.UNTOUCHABLE
     return _by_native_part(kind)
 
@@ -138,7 +147,7 @@ def saved_state(value: Any) -> Any:
         value = value.bit_generator
     if isinstance(value, numpy.random.BitGenerator):
         return functools.partial(setattr, value, "state", value.state)
-    if isinstance(value, (torch.Generator, numpy.random.RandomState)):
+    if hasattr(value, "set_state"):  # a `torch.Generator` or a `RandomState`
         return functools.partial(value.set_state, value.get_state())
     if isinstance(value, random.Random):
         return functools.partial(value.setstate, value.getstate())

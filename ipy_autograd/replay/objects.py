@@ -234,7 +234,9 @@ class Snapshot:
             content = _ABSENT
             with contextlib.suppress(ValueError):
                 content = value.cell_contents
-            self._undo.append(functools.partial(_restore_attribute, value, "cell_contents", content))
+            self._undo.append(
+                functools.partial(_restore_attribute, value, "cell_contents", content)
+            )
             self.add(content, root, functools.partial(setattr, value, "cell_contents"))
         else:
             for base in (list, collections.deque, set):
@@ -278,7 +280,9 @@ class Snapshot:
             if id(obstacle) in self.brake.limits.allowed:
                 continue
             verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
-            reason = f"it would {verb} `{root}` ({type(obstacle).__name__}), which cannot be put back"
+            reason = (
+                f"it would {verb} `{root}` ({type(obstacle).__name__}), which cannot be put back"
+            )
             tainted, seen = [obstacle], {id(obstacle)}
             for value in tainted:  # what holds it and cannot be changed is replaced as a whole
                 self._stand_ins.append((value, tripwire(self.brake, value, reason, id(obstacle))))
@@ -321,9 +325,9 @@ def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
 
 def _restore_dict(value: Any, items: dict[Any, Any]) -> None:
     base = _dict_base(value)
-    if base.__len__(value) == len(items) and _same(base.keys(value), items):
-        if _same(base.values(value), items.values()):
-            return
+    same_keys = base.__len__(value) == len(items) and _same(base.keys(value), items)
+    if same_keys and _same(base.values(value), items.values()):
+        return
     for key in [key for key in base.keys(value) if key not in items]:
         base.__delitem__(value, key)
     reorder = not _same(base.keys(value), items)

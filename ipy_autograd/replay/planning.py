@@ -44,13 +44,17 @@ class Planner:
     def starts_earlier(self) -> bool:
         """Whether the leads point at anything from before the failing cell."""
         built = any(self._builder(number) < self.last for number in self.leads.sequence_nrs)
-        return built or self.leads.earlier or bool(self.leads.variables & self.usage(self.last).reads)
+        return (
+            built or self.leads.earlier or bool(self.leads.variables & self.usage(self.last).reads)
+        )
 
     def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
         """By number: the edited cells, the later ones that use their results, and the failing one."""
         found, touched = [], set[str]()
         for index, cell in enumerate(self.cells):
-            if cell.number in edited or (cell.number in among and touched & self.usage(index).reads):
+            if cell.number in edited or (
+                cell.number in among and touched & self.usage(index).reads
+            ):
                 found.append(cell.number)
                 touched |= self.usage(index).affects
         return tuple(dict.fromkeys((*found, self.cells[self.last].number)))
@@ -72,7 +76,9 @@ class Planner:
         return Plan(cells, closed, self.size_of([cell.number for cell in cells]))
 
     def size_of(self, numbers: Collection[int]) -> int:
-        return sum(self._size(i) for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers)
+        return sum(
+            self._size(i) for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers
+        )
 
     def _size(self, index: int) -> int:
         if index not in self._sizes:
@@ -92,7 +98,9 @@ class Planner:
         if self.cells[self.last].grad_mode is False:
             on = [i for i, cell in enumerate(self.cells) if cell.grad_mode]
             chosen |= set(on[-1:])
-        return self._bridged({index for index in chosen if index == self.last or self._usable(index)})
+        return self._bridged(
+            {index for index in chosen if index == self.last or self._usable(index)}
+        )
 
     def _builder(self, sequence_nr: int) -> int:
         for index in range(self.last, -1, -1):
@@ -133,7 +141,11 @@ class Planner:
         for index in chosen:
             later = {n for i in range(index, self.last + 1) for n in self.usage(i).binds}
             for name in self.usage(index).reads:
-                if name in later or name in self.leads.variables or _in_graph(self.namespace.get(name)):
+                if (
+                    name in later
+                    or name in self.leads.variables
+                    or _in_graph(self.namespace.get(name))
+                ):
                     makers.add(self._binder(name, index))
         return self._bridged(chosen | {index for index in makers if index is not None})
 

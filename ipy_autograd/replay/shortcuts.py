@@ -38,7 +38,9 @@ def plans(error: BaseException, workspace: Workspace) -> Iterator[Plan]:
         pieces = _loop_bodies(frame, sources.line_of(frame.f_code, entry.tb_lasti), sources)
         for description, function, arguments, keywords in itertools.chain(pieces, _call(frame)):
             piece = functools.partial(function, *arguments, **keywords)
-            yield Plan(workspace.cells[-1:], False, 0, piece, description, [piece], outer, _MAX_PASSES)
+            yield Plan(
+                workspace.cells[-1:], False, 0, piece, description, [piece], outer, _MAX_PASSES
+            )
 
 
 def _loop_bodies(frame: types.FrameType, line: int, sources: Sources) -> Iterator[Any]:
@@ -98,7 +100,9 @@ def _call(frame: types.FrameType) -> Iterator[Any]:
     if not code.co_flags & inspect.CO_OPTIMIZED or code.co_name.endswith("comp>"):
         return
     names, star, stars, variables = inspect.getargvalues(frame)
-    if any(name not in variables for name in (*names, *code.co_freevars, *filter(None, (star, stars)))):
+    if any(
+        name not in variables for name in (*names, *code.co_freevars, *filter(None, (star, stars)))
+    ):
         return
     cells = tuple(types.CellType(variables[name]) for name in code.co_freevars)
     function = types.FunctionType(code, frame.f_globals, closure=cells)

@@ -68,7 +68,7 @@ class TensorState(Overseer):
                 self._guard(tensor)
 
     def _guard(self, tensor: torch.Tensor) -> None:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if internals.is_lazy(tensor):
             return self._note(tensor)
         if (storage := internals.storage_of(tensor)) is not None:
             self._old_storages[id(storage)] = storage
@@ -94,7 +94,11 @@ class TensorState(Overseer):
             alias = _DeadEnd.apply(self._anchor, [tensor]) if tracked else tensor.detach()
         else:
             plain = base.dtype == tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
-            if internals.restriction(tensor) or not plain or tensor.requires_grad != base.requires_grad:
+            if (
+                internals.restriction(tensor)
+                or not plain
+                or tensor.requires_grad != base.requires_grad
+            ):
                 return False  # torch refuses to rebase these too, or `before_write` does
             if internals.identity(base) not in self._aliases:
                 self._alias(base)
@@ -116,7 +120,10 @@ class TensorState(Overseer):
 
     def _note(self, tensor: torch.Tensor) -> None:
         """Remember what a tensor without an alias has besides its values."""
-        if internals.identity(tensor) in self._noted or internals.identity(tensor) in self._rebasable:
+        if (
+            internals.identity(tensor) in self._noted
+            or internals.identity(tensor) in self._rebasable
+        ):
             return
         self._noted[internals.identity(tensor)] = tensor
         self._note_hooks(tensor)
@@ -144,7 +151,9 @@ class TensorState(Overseer):
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
         memory = self.ledger.find(tensor)
-        return bool(memory and memory.born) and id(tensor.untyped_storage()) not in self._old_storages
+        return (
+            bool(memory and memory.born) and id(tensor.untyped_storage()) not in self._old_storages
+        )
 
     def protect(self, tensor: torch.Tensor) -> None:
         """Call before a tensor's values change."""
@@ -265,7 +274,9 @@ def _set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
 
 def _set_leaf(tensor: torch.Tensor, data: torch.Tensor, requires_grad: bool) -> None:
     storage = internals.storage_of(data)
-    if storage is not internals.storage_of(tensor) or (storage is not None and Layout.of(data) != Layout.of(tensor)):
+    if storage is not internals.storage_of(tensor) or (
+        storage is not None and Layout.of(data) != Layout.of(tensor)
+    ):
         tensor.data = data
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad

@@ -46,7 +46,9 @@ def usage_of(unit: Unit, namespace: dict[str, Any]) -> Usage:
     for node in syntax.walk_scope(tree):
         if (target := syntax.written_by(node)) is not None:
             changes.update(filter(None, [syntax.root_name(target)]))
-        elif isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+        elif isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(
+            node.ctx, ast.Load
+        ):
             changes.update(filter(None, [syntax.root_name(node)]))
         elif isinstance(node, ast.Call) and _may_change_things(node, namespace):
             called.update(syntax.names_in(node))
@@ -55,7 +57,11 @@ def usage_of(unit: Unit, namespace: dict[str, Any]) -> Usage:
     for _ in range(3):  # a write through `part = table[:2]` reaches `table`
         for node in syntax.walk_scope(tree):
             if isinstance(node, (ast.Assign, ast.For)):
-                targets, value = (node.targets, node.value) if isinstance(node, ast.Assign) else ([node.target], node.iter)
+                targets, value = (
+                    (node.targets, node.value)
+                    if isinstance(node, ast.Assign)
+                    else ([node.target], node.iter)
+                )
                 if any(changes.intersection(syntax.bound_by(target)) for target in targets):
                     changes.update(filter(None, [syntax.root_name(value)]))
     direct = syntax.reads_before_binding(tree.body)
@@ -71,7 +77,7 @@ def is_definition(value: Any) -> bool:
 
 def size_of(values: Iterable[Any]) -> int:
     """Roughly the bytes of the tensors and arrays in some values."""
-    total, seen = 0.0, set()
+    total, seen = 0.0, set[int]()
     pending = [(value, 1.0, 0) for value in values]
     while pending and len(seen) < 20_000:
         value, weight, depth = pending.pop()
@@ -126,7 +132,9 @@ def _reached(names: set[str], namespace: dict[str, Any]) -> set[str]:
                 pending += [namespace[name] for name in used]
             pending += attributes(value).values()
         elif issubclass(type(value), type):
-            pending += [m for k in value.__mro__ if k.__module__ == "__main__" for m in vars(k).values()]
+            pending += [
+                m for k in value.__mro__ if k.__module__ == "__main__" for m in vars(k).values()
+            ]
         elif type(value) in (staticmethod, classmethod, types.MethodType):
             pending.append(value.__func__)
         elif issubclass(type(value), torch.nn.Module) or type(value).__module__ == "__main__":
@@ -135,7 +143,9 @@ def _reached(names: set[str], namespace: dict[str, Any]) -> set[str]:
 
 
 def _globals_of(code: types.CodeType) -> set[str]:
-    names = {i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))}
+    names = {
+        i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))
+    }
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             names |= _globals_of(constant)
