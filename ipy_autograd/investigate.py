@@ -174,7 +174,7 @@ class Investigation:
         sources = self.workspace.sources
         reason = disagreement(self._first, attempt.seen)
         if reason is None and not plan.closed:
-            reason = doubt(self._first, attempt.seen, sources, attempt.drew_random)
+            reason = doubt(self._first, attempt.seen, sources)
         if reason is not None:
             return Replay("not-reproduced", reason, cells, seconds)
         self._first.leads.variables |= attempt.seen.leads.variables

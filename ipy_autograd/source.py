@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import enum
 import functools
 import itertools
@@ -80,6 +81,13 @@ class Unit:
             return None
 
     @functools.cached_property
+    def code(self) -> types.CodeType | None:
+        try:
+            return compile(self.tree or "", "", "exec", dont_inherit=True)
+        except SyntaxError:
+            return None
+
+    @functools.cached_property
     def _lines(self) -> list[str]:
         return self.text.split("\n")
 
@@ -130,8 +138,6 @@ class Sources:
 
     def filename_for(self, unit: Unit) -> str:
         """A name under which to compile a unit, so that its frames lead back to exactly it."""
-        if unit.file is not None and self._file(unit.file) == unit:
-            return unit.file
         name = f"<replay-{next(self._serial)}>"
         self._virtual[name] = unit
         lines = (unit.python or "").splitlines(keepends=True)
@@ -146,8 +152,15 @@ class Sources:
         if id(code) not in self._located:
             unit = self._virtual.get(code.co_filename)
             found = (unit, 0) if unit else self._find_cell(code)
-            self._located[id(code)] = code, *(found or (self._file(code.co_filename), 0))
+            self._located[id(code)] = code, *(found or (self._file_as_loaded(code), 0))
         return self._located[id(code)][1:]
+
+    def _file_as_loaded(self, code: types.CodeType) -> Unit:
+        unit = self._file(code.co_filename)
+        if unit.library or code.co_name.startswith("<") or not unit.text or _still_says(unit, code):
+            return unit
+        last = max(line or 0 for *_, line in code.co_lines())
+        return Unit(None, unit.file, "# this file has changed since it was imported\n" * last)
 
     def _file(self, name: str) -> Unit:
         if name not in self._files:
@@ -188,7 +201,7 @@ class Sources:
             line = self.line_of(code, lasti)
             source = unit.line(line).lstrip()
             if unit.text and not source.startswith("%%") and (line > 0):
-                plain = not source.startswith(("%", "!")) or code.co_filename in self._virtual
+                plain = not source.startswith(("%", "!", "#")) or code.co_filename in self._virtual
                 span = _span(code, lasti, unit, shift) if plain else None
                 name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
                 values = tuple((n, repr(v)) for n, v in loop)
@@ -210,6 +223,27 @@ class Sources:
                 loop = loop_values(names, entry.tb_frame.f_locals) if names else ()
                 steps.append((code, entry.tb_lasti, loop))
         return tuple(reversed(steps))
+
+
+def _still_says(unit: Unit, code: types.CodeType) -> bool:
+    """Whether a file's text fits a function that was loaded from it. Import hooks may add to it."""
+
+    def names_by_line(function: types.CodeType) -> set[tuple[int | None, str]]:
+        lines = {
+            at: line for start, end, line in function.co_lines() for at in range(start, end, 2)
+        }
+        named = (
+            i for i in dis.get_instructions(function) if i.opcode in dis.hasname + dis.haslocal
+        )
+        return {(lines.get(i.offset), i.argval) for i in named if isinstance(i.argval, str)}
+
+    pending = [unit.code] if unit.code else []
+    for function in pending:
+        if (function.co_name, function.co_firstlineno) == (code.co_name, code.co_firstlineno):
+            rewritten = any(name.startswith("@") for name in code.co_varnames)  # by pytest
+            return rewritten or names_by_line(function) <= names_by_line(code)
+        pending += [c for c in function.co_consts if isinstance(c, types.CodeType)]
+    return False
 
 
 def entries(traceback: types.TracebackType | None) -> Iterator[types.TracebackType]:

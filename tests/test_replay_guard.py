@@ -241,3 +241,12 @@ def test_an_interrupt_rolls_back(kernel):
     assert reply.replay["reason"] == "you interrupted it"
     assert reply.content["ename"] == "RuntimeError" and len(reply.of("error")) == 1
     assert kernel.value("[n, t.item()]") == [1, 1]
+
+
+def test_a_trial_does_not_import_what_the_user_has_not(kernel, tmp_path):
+    (tmp_path / "late.py").write_text("import os\nos.mkdir('figures')")
+    kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})")
+    reply = kernel.fail(BUG + "\nimport late")
+    assert reply.finding["culprit"] and reply.finding["fixes"][0]["grade"] == "untried"
+    kernel.ok("import late\ndel sys.path[0], sys.modules['late']")
+    assert (tmp_path / "figures").is_dir()

@@ -122,3 +122,53 @@ def test_a_shortcut_does_not_blame_the_other_writer(kernel, writers):
     assert "`%autograd_replay` will run it, for about 1 s" in reply.text
     kernel.ok("%autograd_replay")
     assert line_of(kernel.report()["findings"][0]["culprit"]).endswith("+= 1")
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "guilty"),
+    [
+        (
+            "opt = torch.optim.SGD([x], 0.1); step = 0",
+            "step += 1\nloss = (x * x).sum()\nloss.backward(retain_graph=True)\n"
+            "if step % 2:\n    opt.step()\nelse:\n    x.detach().clamp_(0, 0.5)\nloss.backward()",
+            "opt.step()",
+        ),
+        (
+            "class Net(nn.Module):\n    def forward(self, h):\n        if self.training:\n            return h.mul_(2)\n"
+            "        return h.mul_(3)\nnet = Net()",
+            "out = net(x.exp())\nnet.eval()\nout.sum().backward()",
+            "return h.mul_(2)",
+        ),
+        (
+            "def one(h):\n    h += 1\ndef two(h):\n    h += 2\nqueue = [two, one]",
+            "h = x.exp()\nchosen = queue.pop()\nchosen(h)\nh.sum().backward()",
+            "h += 1",
+        ),
+        (
+            "data = [(1.0, -1.0), (-1.0, 1.0)]\ntorch.autograd.set_detect_anomaly(True)",
+            "a, b = data.pop()\nfirst = (x * a).sqrt()\nsecond = (x * b).sqrt()\n(first + second).sum().backward()",
+            "first = (x * a).sqrt()",
+        ),
+    ],
+    ids=["a counter", "eval mode", "dispatch", "another batch"],
+)
+def test_moved_on_state_does_not_lead_to_another_line(kernel, setup, cell, guilty):
+    kernel.ok(f"{LEAF}\n{setup}")
+    assert line_of(kernel.fail(cell).finding["culprit"]) == guilty
+
+
+def test_a_function_that_was_redefined_since(kernel):
+    kernel.ok(LEAF + "\ndef f(h):\n    h.add_(1)")
+    kernel.ok("h = x.exp()\nf(h)")
+    kernel.ok("def f(h):\n    h.mul_(2)")
+    assert line_of(kernel.fail("h.sum().backward()").finding["culprit"]) == "h.add_(1)"
+
+
+def test_a_file_that_changed_after_its_import_is_not_quoted(kernel, tmp_path):
+    (tmp_path / "edited.py").write_text("def f(h):\n    h += 1\n    z = h.sum()\n    return z\n")
+    kernel.ok(
+        f"sys.path.insert(0, {str(tmp_path)!r})\nimport edited\ndel sys.path[0], sys.modules['edited']"
+    )
+    (tmp_path / "edited.py").write_text("def f(h):\n    z = h.sum()\n    h += 1\n    return z\n")
+    frame = kernel.fail(LEAF + "\nedited.f(x.exp()).backward()").finding["culprit"]["frames"][-1]
+    assert (frame["line"], frame["source"]) == (2, "# this file has changed since it was imported")

@@ -96,6 +96,23 @@ STATE = {
         "net(torch.randn(4, 2))",
         "net.running_mean.tolist()",
     ),
+    "what only a tensor's hook reaches": (
+        "p = nn.Parameter(torch.ones(1)); norms = []; p.register_hook(lambda g: norms.append(1))",
+        "p.sum().backward()",
+        "norms",
+    ),
+    "a local module, by text": (
+        "open('local.py', 'w').write('rate = 1; seen = []\\ndef log(): seen.append(1)')\nsys.path.insert(0, '.')\n"
+        "import importlib; importlib.invalidate_caches(); import local; del sys.path[0], sys.modules['local']",
+        "setattr(local, 'rate', getattr(local, 'rate') / 2); getattr(local, 'log')()",
+        "[vars(local)['rate'], local.seen]",
+    ),
+    "odd corners": (
+        "import contextvars, threading, weakref\nfrom PIL import Image\nclass Box: n = 0\nbox = Box(); holder = [weakref.proxy(box)]\n"
+        "own, var, image, rng = threading.local(), contextvars.ContextVar('v', default=0), Image.new('L', (1, 1)), np.random.default_rng(0); own.n = 0",
+        "holder[0].n += 1; own.n += 1; var.set(var.get() + 1); image.putpixel((0, 0), own.n); rng.spawn(1)",
+        "[box.n, own.n, image.getpixel((0, 0)), rng.spawn(1)[0].random()]",
+    ),
     "history": ("5", "6", "[len(In), len(Out), _]"),
 }
 

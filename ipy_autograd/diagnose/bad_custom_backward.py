@@ -84,7 +84,8 @@ def _return_site(scene: Scene, function: Any) -> Site | None:
         node
         for node in (ast.walk(unit.tree) if unit.tree else ())
         if isinstance(node, ast.FunctionDef)
-        and min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno + shift
+        and min([node.lineno, *(d.lineno for d in node.decorator_list)])
+        == code.co_firstlineno + shift
     ]
     returns = [n for d in definitions for n in syntax.walk_scope(d) if isinstance(n, ast.Return)]
     last = scene.recorder and scene.recorder.backward.last_return

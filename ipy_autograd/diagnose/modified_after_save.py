@@ -85,7 +85,7 @@ def explain(scene: Scene) -> list[Finding]:
         groups.setdefault(
             (stale.write or found[0].write) and _writer(scene, stale, found), []
         ).append(stale)
-    scene.follow_node(found[0].node)
+    scene.follow_node(found[0].node or next(iter(scene.running_order[::-1]), None))
     scene.accuse(found[0].tensor)
     if found[0].tensor is None:
         scene.leads.variables |= {
@@ -133,7 +133,7 @@ def _stale_tensors(scene: Scene) -> list[Stale]:
 def _hidden(scene: Scene, message: Message) -> Stale:
     """The stale tensor where no node shows it: a checkpoint's input, or a write through a view."""
     nodes = scene.failed_nodes or [n for n in scene.running_order if "CopySlices" in n.name()][-1:]
-    node = nodes[0] if nodes else next(iter(scene.running_order[-1:]), None)
+    node = nodes[0] if nodes else None
     stale = Stale(
         node, "", None, message, scene.recorder.timeline.failed if scene.recorder else None
     )

@@ -38,6 +38,7 @@ def explain(scene: Scene) -> list[Finding]:
     if poison is None or poison.moment is None:
         for suspect in (node, *scene.running_order[-1:]):
             scene.follow_node(suspect)
+    scene.weigh_graph()
     return [_finding(scene, poison, scene.failure, [], node)]
 
 

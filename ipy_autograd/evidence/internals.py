@@ -184,7 +184,7 @@ HOOK_SLOTS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def global_tables() -> list[Any]:
-    """Torch's process-wide containers: hooks for all modules and optimizers, and pending seeds."""
+    """Torch's process-wide containers: hooks for all modules and optimizers, pending seeds, printing."""
     owners = (torch.nn.modules.module, sys.modules["torch.optim.optimizer"])
     hooks = [
         table
@@ -192,7 +192,7 @@ def global_tables() -> list[Any]:
         for name, table in vars(owner).items()
         if name.startswith("_global_") and isinstance(table, dict)
     ]
-    return [*hooks, getattr(torch.cuda, "_lazy_seed_tracker", None)]
+    return [*hooks, getattr(torch.cuda, "_lazy_seed_tracker", None), torch._tensor_str.PRINT_OPTS]
 
 
 def default_device() -> Any:

@@ -214,7 +214,7 @@ class Scene:
     @functools.cached_property
     def running_order(self) -> list[Node]:
         """The nodes that the pass runs, in the engine's order: latest first."""
-        nodes = [node for node in self.graph if node in self.wanted]
+        nodes = [n for n in self.graph if n in self.wanted and internals.leaf_of(n) is None]
         return sorted(nodes, key=lambda node: -(internals.sequence_nr(node) or 0))
 
     @functools.cached_property
@@ -258,6 +258,13 @@ class Scene:
         self.leads.subject = names[0].path if names and names[0].is_global else ""
         if not (tensor.is_complex() or tensor.is_quantized):
             self.leads.values = tuple(sample(tensor, 1024).cpu().double().tolist())
+
+    def weigh_graph(self) -> None:
+        """A replay counts only if its graph holds the same numbers."""
+        kept = [saved.tensor for node in self.running_order[-50:] for saved in self.saved_by(node)]
+        dense = [t for t in (*self.roots, *kept) if t is not None and internals.is_dense(t)]
+        sums = [t.detach().nan_to_num(1, 2, 3).sum().item() for t in dense if t.is_floating_point()]
+        self.leads.values = tuple(sums) if len(sums) > len(self.roots) else None
 
 
 def _storage(subject: torch.Tensor | Memory | None) -> Any:

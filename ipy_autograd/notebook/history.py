@@ -63,11 +63,12 @@ class History:
             return self._find_timed(code)
         numbered = re.match(r"<ipython-input-(\d+)-", name)
         entry = linecache.cache.get(name, ())
-        if role_of(name) is not Role.USER or len(entry) < 4 or entry[1] is not None:
-            return None  # only a cell is cached without a time of modification
+        if role_of(name) is not Role.USER or len(entry) < 4:
+            return None
         compiled = "".join(entry[2]).strip()
+        named = int(numbered[1]) if numbered else None
         # The same text may have run several times. A terminal's file name says which run it was.
-        cells = sorted(self.cells[::-1], key=lambda c: not numbered or c.number != int(numbered[1]))
+        cells = sorted(self.cells, key=lambda c: (c.number != named, -c.number))
         unit = next((cell.unit for cell in cells if self._compiles_to(cell, compiled)), None)
         if unit is None:
             return None
@@ -81,7 +82,7 @@ class History:
     def _compiles_to(self, cell: CellRun, compiled: str) -> bool:
         text = cell.unit.text.strip()
         if text == compiled or (
-            text.startswith("%%") and text.endswith(compiled.removeprefix("# "))
+            text.startswith("%%") and cell.unit.tree and text.endswith(compiled.removeprefix("# "))
         ):
             return True
         parsed = self.shell.history_manager.input_hist_parsed if self.shell.history_manager else []

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from .. import syntax
 from ..evidence.scene import Leads, Scene
@@ -64,23 +64,28 @@ def _same_line(one: Site | None, other: Site | None) -> bool:
     )
 
 
-def doubt(first: Account, replay: Account, sources: Sources, drew_random: bool) -> str | None:
+def doubt(first: Account, replay: Account, sources: Sources) -> str | None:
     """Why a replay that started from other values may have found another culprit than the real one.
 
     A counter or a random draw can send it down another branch, to a line that fails the same way.
     """
-    culprit = replay.findings[0].culprit
-    if (
-        culprit is None
-        or _same_line(culprit, first.failure)
-        or _same_values(first.leads, replay.leads)
-    ):
+    finding = replay.findings[0]
+    culprit = finding.culprit
+    if culprit is None or _same_values(first.leads, replay.leads):
         return None
-    if drew_random and first.leads.values is not None and _chosen_at_run_time(culprit, sources):
-        return "a random draw may have chosen another line this time"
-    for frame in culprit.frames:
-        if not frame.library and (rival := _rival(frame, frame is culprit.frames[-1], sources)):
-            return f"line {frame.line} did it this time, but line {rival.lineno} may have then"
+    if finding.kind == "nan-gradient":
+        return "it met a NaN too, but on other numbers"
+    if _same_line(culprit, first.failure):
+        return None
+    # The frames that the traceback shares with the culprit certainly ran.
+    certain = {frame.place for frame in first.failure.frames} if first.failure else set()
+    for frame, inner in itertools.zip_longest(culprit.frames, culprit.frames[1:]):
+        if frame.library or frame.place in certain:
+            continue
+        if _is_indirect(frame, inner, sources) or _has_rival(frame, inner is None, sources):
+            return (
+                f"line {frame.line} did it this time, but the failed run may have gone another way"
+            )
     return None
 
 
@@ -93,49 +98,50 @@ def _same_values(one: Leads, other: Leads) -> bool:
     )
 
 
-def _chosen_at_run_time(culprit: Site, sources: Sources) -> bool:
-    """Whether some call on the way goes through a variable, so may go elsewhere another time."""
-    for frame, inner in zip(culprit.frames, culprit.frames[1:], strict=False):
-        name = syntax.callee(sources.node_at(frame))
-        if not (frame.library or inner.library) and not inner.function.endswith(
-            (name or "?", "forward")
+def _is_indirect(frame: Frame, inner: Frame | None, sources: Sources) -> bool:
+    """Whether a call goes through a variable, which may hold another function another time."""
+    node = sources.node_at(frame)
+    if inner is None or inner.library or not isinstance(node, ast.Call):
+        return False
+    if isinstance(node.func, ast.Attribute) or inner.function.endswith(("forward", "__", "hook")):
+        return False
+    return inner.function != syntax.callee(node) and not inner.function.endswith("backward")
+
+
+def _has_rival(frame: Frame, innermost: bool, sources: Sources) -> bool:
+    """Whether another statement could have run instead of this frame's, and written in its place."""
+    unit = sources.unit_of(frame)
+    if unit.tree is None:
+        return False
+    scope, path = syntax.path_in_scope(unit.tree, frame.line)
+    node = unit.node_at(frame)
+    target = syntax.written_by(node) if innermost else None
+    mine = _conditions(path, frame.line)
+    for other in syntax.walk_scope(scope):
+        acts = syntax.written_by(other) or (
+            isinstance(other, ast.Call) and syntax.callee(other) != "print"
+        )
+        line = getattr(other, "lineno", frame.line)
+        if not acts or line == frame.line:
+            continue
+        around = syntax.path_in_scope(unit.tree, line)[1]
+        theirs = _conditions(around, line)
+        if any((test, not arm) in mine for test, arm in theirs):
+            return True  # the other arm of an `if`
+        skips = (ast.Return, ast.Continue)
+        if line < frame.line and any(
+            isinstance(t.body[-1], skips) for t, arm in theirs - mine if arm
         ):
+            return True
+        same_target = target and syntax.root_name(syntax.written_by(other)) == syntax.root_name(
+            target
+        )
+        if same_target and theirs != mine:
             return True
     return False
 
 
-def _rival(frame: Frame, innermost: bool, sources: Sources) -> Any:
-    """Another statement, under other conditions, that could write what this frame's does."""
-    unit = sources.unit_of(frame)
-    if unit.tree is None:
-        return None
-    scope, path = syntax.path_in_scope(unit.tree, frame.line)
-    node = unit.node_at(frame)
-    target = syntax.written_by(node) if innermost else None
-    if target is not None:
-        names = {syntax.root_name(target)}
-    else:
-        names = {syntax.root_name(argument) for argument in getattr(node, "args", ())}
-    mine = _conditions(path, frame.line)
-    for other in syntax.walk_scope(scope):
-        if (
-            not isinstance(other, (ast.Assign, ast.AugAssign, ast.Call))
-            or other.lineno == frame.line
-        ):
-            continue
-        theirs = _conditions(syntax.path_in_scope(unit.tree, other.lineno)[1], other.lineno)
-        if theirs == mine:
-            continue
-        if syntax.root_name(syntax.written_by(other)) in names - {None}:
-            return other
-        instead = any((test, not arm) in mine for test, arm in theirs)
-        given = {syntax.root_name(argument) for argument in getattr(other, "args", ())} - {None}
-        if instead and names & given and syntax.callee(other) != "print":
-            return other
-    return None
-
-
-def _conditions(path: list[ast.stmt], line: int) -> set[tuple[ast.stmt, bool]]:
+def _conditions(path: list[ast.stmt], line: int) -> set[tuple[ast.If, bool]]:
     return {
         (statement, line <= (statement.body[-1].end_lineno or 0))
         for statement in path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import signal
 import threading
 import time
@@ -49,6 +50,17 @@ class Brake:
     def pull(self, reason: str, cause: str = "guard", obstacle: int | None = None) -> NoReturn:
         self.stop = self.stop or Stop(reason, cause, obstacle)
         raise self.stop.copy()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """Lower the guards for a moment, and hold interrupts back."""
+        before = self.engaged, self._interruptible
+        self.engaged = self._interruptible = False
+        try:
+            with internals.unobserved():
+                yield
+        finally:
+            self.engaged, self._interruptible = before
 
     def check(self) -> None:
         limit = self.limits.seconds
@@ -111,7 +123,7 @@ class Brake:
             try:
                 self._interruptible = True
                 self.check()
-                work()
+                contextvars.copy_context().run(work)
             finally:
                 self._interruptible = False
         except BaseException as error:

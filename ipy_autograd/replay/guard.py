@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import importlib.util
 import os
 import signal
 import socket
@@ -21,7 +22,7 @@ import torch
 
 from ..evidence import internals
 from ..patches import Patches, loaded
-from ..source import Role, role_of
+from ..source import Role, is_ours, role_of
 from .brake import Brake
 from .files import WRITE_FLAGS, Overlay
 from .natures import TRACKERS
@@ -141,6 +142,7 @@ class _Rules:
         self.skip(subprocess, "call check_call", 0)
         self.route(subprocess, "run", self._run)
         self.route(os, "write", self._write)
+        self.route(loaded("_frozen_importlib"), "_find_and_load", self._import)
         self.refuse(os, "_exit abort", "end the process")
         self.route(signal, "signal", lambda original, number, handler: signal.getsignal(number))
         self.route(atexit, "register", lambda original, function, *args, **kwargs: function)
@@ -166,6 +168,21 @@ class _Rules:
         if kwargs.get("capture_output") or kwargs.get("stdout") == subprocess.PIPE:
             self.brake.pull("it would start a command, and needs its output")
         return subprocess.CompletedProcess(args[0] if args else kwargs.get("args", ""), 0)
+
+    def _import(self, original: Any, name: str, *args: Any) -> Any:
+        """An import cannot be undone, and one that ran under the guards would stay crippled."""
+        if name in sys.modules:
+            return original(name, *args)
+        frame: Any = sys._getframe()
+        while is_ours(frame.f_code.co_filename) or "importlib" in frame.f_code.co_filename:
+            frame = frame.f_back
+        package = name.partition(".")[0]
+        harmless = package in ("torch", "numpy", *sys.stdlib_module_names)
+        with self.brake.released():
+            asked = not harmless and role_of(frame.f_code.co_filename) is Role.USER
+            if not (asked and (package in sys.modules or importlib.util.find_spec(package))):
+                return original(name, *args)  # a library's lazy import of its own parts
+        return self.brake.pull(f"it would import `{name}` for the first time")
 
     def _write(self, original: Any, descriptor: int, data: Any) -> int:
         """Raw descriptors of files and terminals. Pipes wake the kernel's own threads."""

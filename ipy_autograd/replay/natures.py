@@ -8,7 +8,9 @@ import enum
 import functools
 import io
 import random
+import threading
 import types
+import weakref
 from typing import Any
 
 import numpy
@@ -24,6 +26,7 @@ class Nature(enum.Enum):
     TENSOR = "see tensors.py"
     ARRAY = "see arrays.py"
     STATEFUL = "native, with a state that can be read and set"
+    WEAK = "refers weakly to another object"
     FILE = "an open file"
     SINK = "it reports to the outside world, and a replay can go on without it"
     SEQUENCE_ITERATOR = "can be copied at its position"
@@ -60,9 +63,24 @@ _HOLDERS: tuple[type, ...] = (
 )
 _STATEFUL = (
     *(torch.Generator, random.Random, numpy.random.RandomState, numpy.random.BitGenerator),
-    *(numpy.random.Generator, io.BytesIO, io.StringIO, bytearray, array.array),
+    *(
+        numpy.random.SeedSequence,
+        numpy.random.Generator,
+        io.BytesIO,
+        io.StringIO,
+        bytearray,
+        array.array,
+    ),
 )
-_CONTAINERS = (dict, list, set, collections.deque, types.CellType, types.SimpleNamespace)
+_CONTAINERS = (
+    threading.local,
+    dict,
+    list,
+    set,
+    collections.deque,
+    types.CellType,
+    types.SimpleNamespace,
+)
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
@@ -95,6 +113,7 @@ def nature_of(kind: type) -> Nature:
         )
     for kinds, nature in (
         (_STATEFUL, Nature.STATEFUL),
+        ((weakref.ref, weakref.finalize, *weakref.ProxyTypes), Nature.WEAK),
         (_FILES, Nature.FILE),
         (_SEQUENCE_ITERATORS, Nature.SEQUENCE_ITERATOR),
         (_HOLDERS, Nature.HOLDER),
@@ -124,7 +143,7 @@ def _by_native_part(kind: type) -> Nature:
         index -= 1
     native = bases[max(index, 0)]
     runs = any(hasattr(native, name) for name in ("__next__", "__anext__", "__await__"))
-    if runs and package_of(native) != "weakref":  # a weak proxy claims every protocol
+    if runs:
         return Nature.UNTOUCHABLE
     package = package_of(native)
     if package not in _HARMLESS_NATIVES and not package.startswith("_cython"):
@@ -145,8 +164,13 @@ def saved_state(value: Any) -> Any:
     """For an object of nature STATEFUL, a function that puts today's state back."""
     if isinstance(value, numpy.random.Generator):
         value = value.bit_generator
+    if isinstance(value, numpy.random.SeedSequence):  # it counts the children that it has spawned
+        seeds: Any = value
+        return functools.partial(seeds.__setstate__, seeds.__reduce__()[2])
     if isinstance(value, numpy.random.BitGenerator):
-        return functools.partial(setattr, value, "state", value.state)
+        state, seeds = value.state, getattr(value, "seed_seq", None)
+        unspawn = saved_state(seeds) if isinstance(seeds, numpy.random.SeedSequence) else int
+        return lambda: (setattr(value, "state", state), unspawn())  # type: ignore[func-returns-value]
     if hasattr(value, "set_state"):  # a `torch.Generator` or a `RandomState`
         return functools.partial(value.set_state, value.get_state())
     if isinstance(value, random.Random):

@@ -12,20 +12,24 @@ import functools
 import gc
 import operator
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..evidence import internals
+from ..patches import loaded
 from ..source import Role, is_ours, role_of
 from .brake import Brake
 from .natures import Nature, is_file, nature_of, package_of, saved_state
 from .standins import Sink, tripwire
+from .usage import is_definition
 
 Place = Callable[[Any], None]
 """Puts a stand-in where an object was found."""
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
-_DEFINITIONS = (types.ModuleType, type, types.FunctionType)
 _UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
 _ABSENT = object()
 
@@ -63,6 +67,7 @@ class Snapshot:
         self._obstacles: list[tuple[Any, str]] = []
         self._natures: dict[type, Nature] = {}
         self._slots: dict[type, list[Any]] = {}
+        self._images: list[Any] = []
         self._words: set[str] = set()
         self._libraries: list[tuple[Any, set[str]]] = []
         self._scopes: set[int] = set()
@@ -105,6 +110,8 @@ class Snapshot:
             for owner, done in list(self._libraries):
                 self._add_named_attributes(owner, done)
         self._set_tripwires()
+        for image in self._images:
+            image.readonly = 1  # which makes Pillow copy its pixels before it changes them
         for value, stand_in in self._stand_ins:
             for place in self._places[id(value)]:
                 place(stand_in)
@@ -132,6 +139,8 @@ class Snapshot:
             self._add_attributes(value, root)
         elif nature is Nature.TENSOR:
             self.tensors.append(value)
+            for slot in internals.HOOK_SLOTS:
+                self.add(getattr(value, slot, None), root)
             self._add_attributes(value, root)
         elif nature is Nature.ARRAY:
             self.arrays.append(value)
@@ -141,6 +150,8 @@ class Snapshot:
             self._visit_holder(value, root)
         elif nature is Nature.STATEFUL:
             self._undo.append(saved_state(value))
+        elif nature is Nature.WEAK:
+            self._visit_weak(value, root)
         elif nature is Nature.FILE:
             self._visit_file(value, root)
         elif nature is Nature.SINK:
@@ -168,6 +179,17 @@ class Snapshot:
         else:
             for item in gc.get_referents(value):
                 self.add(item, root, holder=value)
+
+    def _visit_weak(self, value: Any, root: str) -> None:
+        if type(value) is weakref.finalize:
+            registry = vars(weakref.finalize)["_registry"]
+            if value in registry:
+                self._undo.append(functools.partial(registry.setdefault, value, registry[value]))
+        elif type(value) in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                self.add(value.__sizeof__.__self__, root)
+        else:
+            self.add(weakref.ref.__call__(value), root)
 
     def _visit_file(self, file: Any, root: str) -> None:
         self.files.append(file)
@@ -209,16 +231,18 @@ class Snapshot:
             return
         members, name = vars(owner), getattr(owner, "__name__", "")
         is_module = isinstance(owner, types.ModuleType)
-        for word in self._words - done - _UNDONE_ELSEWHERE:
-            if word.startswith("__"):
-                continue
-            value = members.get(word, _ABSENT)
-            if value is not _ABSENT:
+        words = set(self._words)
+        if is_module and _is_users(owner):  # all its data, and any function that may be looked up
+            by_text = not words.isdisjoint(("getattr", "vars", "__dict__"))
+            words.update(k for k, v in members.items() if by_text or not is_definition(v))
+        for word in (words & members.keys()) - done - _UNDONE_ELSEWHERE:
+            if not word.startswith("__"):
+                value = members[word]
                 self.add(value, f"{name}.{word}", functools.partial(setattr, owner, word))
                 self._undo.append(functools.partial(_restore_attribute, owner, word, value))
         if is_module and not done and _is_users(owner):
             self._undo.append(functools.partial(_drop_new_data, owner, set(members)))
-        done |= self._words
+        done |= words
 
     def _add_items(self, value: Any, root: str) -> None:
         if issubclass(type(value), dict):
@@ -230,6 +254,13 @@ class Snapshot:
                     self.add(key, root)
                 if type(item) not in _PLAIN_VALUES:
                     self.add(item, root, functools.partial(base.__setitem__, value, key))
+            if issubclass(type(value), collections.defaultdict):
+                factory = value.default_factory
+                place = functools.partial(setattr, value, "default_factory")
+                self._undo.append(functools.partial(place, factory))
+                self.add(factory, root, place)
+        elif issubclass(type(value), threading.local):
+            self.add(vars(value), root)
         elif type(value) is types.CellType:
             content = _ABSENT
             with contextlib.suppress(ValueError):
@@ -253,7 +284,7 @@ class Snapshot:
 
     def _add_attributes(self, value: Any, root: str) -> None:
         kind = type(value)
-        if kind.__dictoffset__:
+        if kind.__dictoffset__ and not issubclass(kind, threading.local):
             with contextlib.suppress(AttributeError):
                 own = object.__getattribute__(value, "__dict__")
                 self.add(own, root)
@@ -268,6 +299,8 @@ class Snapshot:
                 content = _ABSENT
             self._undo.append(functools.partial(_restore_slot, value, slot, content))
             self.add(content, root, functools.partial(slot.__set__, value))
+        if (image := loaded("PIL.Image:Image")) and issubclass(kind, image):
+            self._images.append(value)
         if package_of(kind) == "pandas":
             for item in gc.get_referents(value):  # its blocks keep their arrays in C fields
                 self.add(item, root)
@@ -363,7 +396,7 @@ def _restore_attribute(owner: Any, name: str, value: Any) -> None:
 
 def _drop_new_data(module: types.ModuleType, names: set[str]) -> None:
     for name, value in list(vars(module).items()):
-        if name not in names and not isinstance(value, _DEFINITIONS):
+        if name not in names and not is_definition(value):
             delattr(module, name)
 
 

@@ -98,9 +98,16 @@ class Planner:
         if self.cells[self.last].grad_mode is False:
             on = [i for i, cell in enumerate(self.cells) if cell.grad_mode]
             chosen |= set(on[-1:])
-        return self._bridged(
-            {index for index in chosen if index == self.last or self._usable(index)}
-        )
+        chosen = self._bridged({i for i in chosen if i == self.last or self._usable(i)})
+        # A function or class that has been redefined since is needed as it then was.
+        earlier = {
+            self._binder(name, index)
+            for index in chosen
+            for later in range(index + 1, self.last + 1)
+            for name in self.usage(index).reads & self.usage(later).binds
+            if is_definition(self.namespace.get(name))
+        }
+        return self._bridged(chosen | {index for index in earlier if index is not None})
 
     def _builder(self, sequence_nr: int) -> int:
         for index in range(self.last, -1, -1):

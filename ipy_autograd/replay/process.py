@@ -64,6 +64,7 @@ def _settings() -> Iterator[Setting]:
     yield _loggers, _set_loggers
     yield from (_attribute(sys, name) for name in ("argv", "stdout", "stderr"))
     yield numpy.geterr, lambda wanted: numpy.seterr(**wanted)
+    yield numpy.get_printoptions, lambda wanted: numpy.set_printoptions(**wanted)
     yield torch.is_grad_enabled, torch.set_grad_enabled
     yield (
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),

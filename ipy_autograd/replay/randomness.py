@@ -46,9 +46,6 @@ class RandomState:
                 where = () if kind == "mps" else (index,)
                 getattr(torch, kind).set_rng_state(_to_tensor(state), *where)
 
-    def same_outside_torch(self, other: RandomState) -> bool:
-        return self.python == other.python and repr(self.numpy) == repr(other.numpy)
-
 
 def _to_bytes(state: Any) -> bytes:
     return state.numpy().tobytes()

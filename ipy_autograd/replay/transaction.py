@@ -23,7 +23,6 @@ from .arrays import ArrayState
 from .brake import Brake, Stop
 from .budget import MemoryBudget
 from .objects import Snapshot
-from .randomness import RandomState
 from .running import Plan, Program
 from .tensors import TensorState
 from .workspace import Limits, Workspace
@@ -38,8 +37,6 @@ class Attempt(Generic[T]):
     """What the observer made of it, unless the run was stopped."""
     stop: Stop | None = None
     damage: str = ""
-    drew_random: bool = False
-    """It used Python's or numpy's global generator."""
 
 
 class Replayer:
@@ -132,7 +129,6 @@ class Replayer:
         result: Attempt[Any],
         arrays: ArrayState,
     ) -> None:
-        before = RandomState.capture() if program.plan.piece else None
         recorder.start()
         try:
             with setup():
@@ -146,8 +142,7 @@ class Replayer:
                 brake.pull("it would write to a large or file-backed numpy array", "array")
             if brake.stop is None:
                 with internals.unobserved():
-                    drew = before and not before.same_outside_torch(RandomState.capture())
-                    result.seen, result.drew_random = observe(scene), bool(drew)
+                    result.seen = observe(scene)
         finally:
             scene.close()
             if error is not None:
