@@ -115,3 +115,10 @@ def test_untried_fixes_are_tried_when_asked(kernel):
     )
     kernel.ok("%autograd_replay")
     assert kernel.report()["findings"][0]["fixes"][0]["grade"] == "same-result"
+
+
+def test_earlier_tries_at_the_same_cell_do_not_lower_the_grade(kernel):
+    kernel.ok("net = nn.Linear(2, 2)\nseen = []")
+    cell = "seen.append(1)\ny = net(torch.ones(2)).exp()\ny += 1\ny.sum().backward()"
+    for text in (cell, cell, cell + "  # again"):
+        assert kernel.fail(text).finding["fixes"][0]["grade"] == "same-result"

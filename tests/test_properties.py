@@ -1,7 +1,7 @@
 """Generated programs of views and writes. Seeded, so a failure repeats."""
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from .conftest import RESET
@@ -112,6 +112,7 @@ seen = [[look(t) for t in (w, p, data, hidden, row, column, older, *kept)], repr
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture], **SEEDED)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=7), st.integers(0, 7))
+@example(["hidden.retain_grad()", "hidden = hidden + 1"], 0)
 def test_state_is_the_same_with_and_without_the_extension(bare, tmp_path, steps, split):
     guarded = [f"try:\n    {step}\nexcept RuntimeError:\n    pass" for step in steps]
     failing = [

@@ -9,6 +9,7 @@ import time
 import types
 from typing import Any
 
+from ..messages import classify
 from ..patches import loaded
 from ..replay.randomness import RandomState
 from ..replay.workspace import CellRun
@@ -53,6 +54,7 @@ class History:
             self._append(CellRun(Unit(result.execution_count, None, result.info.raw_cell)))
         if self.cells and (self._start is not None or error is not None):
             self.cells[-1].failed = error is not None
+            self.cells[-1].refused = classify(error) is not None
             self.cells[-1].interrupted = result is None or isinstance(error, KeyboardInterrupt)
         self._start, self._next_number = None, self.shell.execution_count
 

@@ -63,7 +63,10 @@ class Planner:
         """The required cells, by number, with all that they depend on and that there is time for."""
         numbers = set(required)
         chosen = {i for i, cell in enumerate(self.cells) if cell.number in numbers} | {self.last}
-        everything = self._closure(chosen)
+        # An earlier try at the same thing has the fault too, and no edit would reach it.
+        texts = {self.cells[index].unit.text for index in chosen}
+        tries = {i for i, c in enumerate(self.cells) if c.refused or c.unit.text in texts}
+        everything = self._closure(chosen, without=tries - chosen)
         slowest_first = sorted(everything - chosen, key=lambda index: -self.cells[index].seconds)
         while seconds is not None and slowest_first and self._plan(everything).seconds > seconds:
             everything.remove(slowest_first.pop(0))
@@ -156,7 +159,9 @@ class Planner:
                     makers.add(self._binder(name, index))
         return self._bridged(chosen | {index for index in makers if index is not None})
 
-    def _closure(self, chosen: set[int], at_any_size: bool = False) -> set[int]:
+    def _closure(
+        self, chosen: set[int], at_any_size: bool = False, without: Collection[int] = ()
+    ) -> set[int]:
         """Add every cell that made or changed something that the chosen ones use.
 
         What a cell made at great size, such as a data set, is used as it is.
@@ -164,7 +169,7 @@ class Planner:
         chosen, needed = set(chosen), set[str]()
         rebound: set[str] = set()
         for index in range(self.last, -1, -1):
-            if index not in chosen and not self._usable(index):
+            if index not in chosen and (index in without or not self._usable(index)):
                 continue
             usage = self.usage(index)
             data = {n for n in needed if n in rebound or not is_definition(self.namespace.get(n))}

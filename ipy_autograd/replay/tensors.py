@@ -112,11 +112,35 @@ class TensorState(Overseer):
             return False
         self._aliases[key] = tensor
         self._rebasable.add(internals.identity(tensor))
-        self._undo.callback(internals.swap, tensor, alias)
+        self._undo.callback(self._swap_back, tensor, alias)
         self._note_hooks(tensor)
         if gradient is not None:  # a frozen parameter keeps the gradient that it had
             tensor.grad = gradient
         return True
+
+    def _swap_back(self, tensor: torch.Tensor, original: torch.Tensor) -> None:
+        try:
+            internals.swap(tensor, original)
+        except RuntimeError:
+            torch.clear_autocast_cache()  # the other holder of weak references, after `retain_grad`
+            try:
+                internals.swap(tensor, original)
+            except RuntimeError:
+                self.damage = f"a {list(tensor.shape)} tensor kept its values but lost its history"
+
+    def retain_grad(self, original: Any, tensor: torch.Tensor) -> None:
+        """Torch's own would refer weakly to an alias, which could then never be swapped back."""
+        with internals.unobserved():
+            if internals.identity(tensor) not in self._rebasable or tensor.is_leaf:
+                return original(tensor)
+            key, total = internals.identity(tensor), torch.zeros_like(tensor)
+
+            def keep(gradient: torch.Tensor | None) -> None:
+                if gradient is not None and internals.identity(tensor) == key:
+                    tensor.grad = total.add_(gradient.detach())
+
+            tensor.register_hook(keep)
+        return None
 
     def _note(self, tensor: torch.Tensor) -> None:
         """Remember what a tensor without an alias has besides its values."""

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from ..evidence import internals
 from ..evidence.calls import tensors_in
 from ..evidence.recorder import Recorder
@@ -101,6 +103,7 @@ class Replayer:
                 tensors.guard(snapshot.tensors)
             for target in internals.SCRIPT_CALLS:
                 patches.wrap(*target, _protecting(tensors), brake.applies)
+            patches.wrap(torch.Tensor, "retain_grad", tensors.retain_grad, brake.applies)
             brake.engaged = True
             self._run(program, recorder, brake, setup, observe, result, arrays)
         result.stop, result.damage = brake.stop, tensors.damage

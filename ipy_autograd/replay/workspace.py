@@ -23,6 +23,8 @@ class CellRun:
     seconds: float = 0.0
     """How long it ran, less an allowance for first imports."""
     failed: bool = False
+    refused: bool = False
+    """It failed with an autograd error."""
     interrupted: bool = False
 
     @property
