@@ -213,6 +213,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault(name):
+    if name == "inside a non-reentrant checkpoint" and not SEES_SAVED:
+        pytest.skip("this torch hands back a tensor that its hook never saw")
     kind, source = FAULTS[name]
     report, _, error = run(source, SETUP)
     (finding,) = report.findings

@@ -3,6 +3,8 @@
 import nbclient
 import pytest
 
+from ipy_autograd.evidence.internals import SEES_SAVED, missing
+
 from .kernel import line_of, place_of
 from .notebooks import ROOT, as_notebook
 
@@ -77,7 +79,8 @@ def test_xmode_and_debug(kernel):
 
 def test_first_facts_come_first_then_the_diagnosis_then_the_fixes(kernel):
     first, *middle, last = (panel["text/plain"] for panel in kernel.fail(BUG).panels)
-    assert "`y`: float32 [3], saved at version 0, now at 1" in first and "y += 1" not in first
+    assert "[3], saved at version 0, now at 1" in first and "y += 1" not in first
+    assert "`y`: float32" in first or not SEES_SAVED
     assert "y += 1" in middle[-1] and "Fix 1" not in middle[-1]
     assert "Fix 1 (same result)" in last
 
@@ -93,7 +96,7 @@ def test_the_post_mortem_alone_names_every_stale_tensor(kernel):
         loss.backward()
         """)
     assert reply.replay["status"] == "skipped" and reply.finding["culprit"] is None
-    if kernel.value("__import__('ipy_autograd').evidence.internals.SEES_SAVED"):
+    if SEES_SAVED:
         names = [tensor["name"] for tensor in reply.finding["tensors"]]
         assert names == [f"model.{index}.weight" for index in range(24, 0, -1)]
         assert reply.finding["tensors"][0]["views"] == ["t"]
@@ -156,10 +159,8 @@ def test_a_checked_cell_is_an_ordinary_cell(kernel):
     assert (
         reply.number == before + 1 and reply.of("execute_result")[0]["data"]["text/plain"] == "42"
     )
-    assert (
-        reply.text
-        == "autograd: no faults found in 2 torch calls, 0 in-place writes and 1 backward pass."
-    )
+    said = "autograd: no faults found in 2 torch calls, 0 in-place writes and 1 backward pass."
+    assert reply.text == " ".join((said, *missing()))
     assert kernel.value(f"[Out[{reply.number}], runs]") == [42, [1]]
     assert not kernel.ok("%%autograd_check\n6 * 7;").of("execute_result")
     assert kernel.fail("%%autograd_check\n" + BUG).replay["status"] == "not-needed"

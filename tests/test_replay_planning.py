@@ -2,6 +2,8 @@
 
 import pytest
 
+from ipy_autograd.evidence.internals import SEES_SAVED
+
 from .kernel import line_of, place_of
 
 LEAF = "x = torch.ones(3, requires_grad=True)"
@@ -15,7 +17,8 @@ def test_three_cells_with_others_between(kernel):
     write = kernel.ok("part = y.detach()[:2]\npart *= 2").number
     kernel.ok("z = torch.ones(2); z += 1")
     reply = kernel.fail("loss.backward()")
-    assert reply.replay["cells"] == [forward, write, reply.number]
+    if SEES_SAVED:  # without, any tensor at the same version is a suspect
+        assert reply.replay["cells"] == [forward, write, reply.number]
     assert place_of(reply.finding["culprit"]) == (write, 2)
 
 

@@ -185,8 +185,12 @@ def test_memory_is_flat_over_200_failures(kernel):
     kernel.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal\nimport psutil")
     cell = "y = torch.ones(250_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
     sizes = []
-    for count in (20, 180):
-        for _ in range(count):
-            assert kernel.run(cell).panels
-        sizes.append(kernel.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
+    kernel.ok("gc.freeze()")  # or each failure's collection walks all of torch
+    try:
+        for count in (20, 180):
+            for _ in range(count):
+                assert kernel.run(cell).panels
+            sizes.append(kernel.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
+    finally:
+        kernel.ok("gc.unfreeze()")
     assert sizes[1] - sizes[0] < 25e6  # one failure's tensors alone are 2 MB

@@ -172,9 +172,14 @@ def _operand_at(scene: Scene, saved: Moment, versions: tuple[int, int], shape: A
     if not saved.operands:
         everything = list(scene.recorder.ledger.memories.values())
         operands = [(m, m.writes[-1].target.lineage()[0].layout) for m in everything if fits(m)]
-    alike = [pair for pair in operands if tuple(pair[1].shape) == shape]
+    # An op may save an operand transposed, as `linear` does its weight.
+    alike = [pair for pair in operands if sorted(pair[1].shape) == sorted(shape or ())]
     operands = alike or (operands if saved.operands else [])
-    return operands[0] if len({memory for memory, _ in operands}) == 1 else (None, None)
+    writers = {memory.first_write_from(versions[0], saved.clock) for memory, _ in operands}
+    agreed = len(writers) == 1 or (
+        alike and len({write and write.moment for write in writers}) == 1
+    )
+    return operands[0] if agreed else (None, None)
 
 
 def _name(scene: Scene, stale: Stale) -> str | None:

@@ -35,7 +35,11 @@ SEES_SAVED = hasattr(getattr(_autograd, "SavedTensor", None), "data")
 def missing() -> list[str]:
     """What reports lack on this release of torch."""
     needs = [
-        (SEES_SAVED, "hides stale saved tensors, so they are named only from a recording"),
+        (
+            SEES_SAVED,
+            "hides saved tensors: only a recording names them, and it may miss "
+            "a silent write inside a checkpoint",
+        ),
         (hasattr(_autograd, "_get_sequence_nr"), "cannot tell which cell built a graph"),
         (hasattr(_autograd, "_get_creation_meta"), "does not say why a view is restricted"),
         (hasattr(torch.autograd, "_engine_run_backward"), "hides its backward passes from us"),

@@ -101,11 +101,15 @@ def _same_values(one: Leads, other: Leads) -> bool:
 def _is_indirect(frame: Frame, inner: Frame | None, sources: Sources) -> bool:
     """Whether a call goes through a variable, which may hold another function another time."""
     node = sources.node_at(frame)
-    if inner is None or inner.library or not isinstance(node, ast.Call):
+    if node is None or inner is None or inner.library:
         return False
-    if isinstance(node.func, ast.Attribute) or inner.function.endswith(("forward", "__", "hook")):
+    if inner.function.endswith(("forward", "backward", "__", "hook")):
         return False
-    return inner.function != syntax.callee(node) and not inner.function.endswith("backward")
+    parts = ast.walk(node) if frame.span is None else [node]  # Python 3.10 may know only the line
+    calls = [part for part in parts if isinstance(part, ast.Call)]
+    if len(calls) == 1 and isinstance(calls[0].func, ast.Attribute):
+        return False
+    return bool(calls) and inner.function not in map(syntax.callee, calls)
 
 
 def _has_rival(frame: Frame, innermost: bool, sources: Sources) -> bool:
