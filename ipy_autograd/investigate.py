@@ -226,7 +226,13 @@ class Investigation:
 
         units = [cell.unit for cell in self.workspace.cells]
         bench = fixes.Bench(
-            self.workspace.sources, units, plan_for, run, diagnose, self._planner.dependents
+            self.workspace.sources,
+            units,
+            plan_for,
+            run,
+            diagnose,
+            self._planner.dependents,
+            self._planner.models_made_by,
         )
         self.update(findings=fixes.attach(self.report, bench))
 

@@ -137,6 +137,8 @@ class Fix:
     """What was checked, or how the maths changes."""
     rerun: tuple[int, ...] = ()
     zero_grad: bool = False
+    remakes: tuple[str, ...] = ()
+    """The models whose weights would be lost by running the cells in `rerun`."""
 
 
 @dataclass(frozen=True)

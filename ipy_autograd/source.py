@@ -194,15 +194,16 @@ class Sources:
         span = unit.span_of(node)
         return self._frame(unit, span[0], function, span, ())
 
-    def frames(self, stack: Stack) -> tuple[Frame, ...]:
+    def frames(self, stack: Stack, exact: bool = True) -> tuple[Frame, ...]:
+        """Without `exact`, only the line of the innermost step is known, not its expression."""
         frames = []
-        for code, lasti, loop in reversed(stack):
+        for depth, (code, lasti, loop) in reversed(list(enumerate(stack))):
             unit, shift = self.locate(code)
             line = self.line_of(code, lasti)
             source = unit.line(line).lstrip()
             if unit.text and not source.startswith("%%") and (line > 0):
                 plain = not source.startswith(("%", "!", "#")) or code.co_filename in self._virtual
-                span = _span(code, lasti, unit, shift) if plain else None
+                span = _span(code, lasti, unit, shift) if plain and (exact or depth) else None
                 name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
                 values = tuple((n, repr(v)) for n, v in loop)
                 frames.append(self._frame(unit, line, name, span, values))

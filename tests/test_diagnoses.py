@@ -322,7 +322,7 @@ def test_nan_names_indices_and_inputs():
     (finding,) = run("(w * torch.tensor([1.0, -2.0, 1.0])).sqrt().sum().backward()", SETUP)[
         0
     ].findings
-    assert finding.why == "Its result is nan at [1] (input -2)."
+    assert finding.why == "Its result is nan at [1] (input = -2)."
 
 
 @pytest.mark.skipif(not SEES_SAVED, reason="this torch shows only the stale tensor that raised")
@@ -346,3 +346,14 @@ def test_data_parallel_is_recognised_from_the_message_alone():
         0
     ].findings
     assert finding.culprit is None and "optimizer step inside the replicated call" in finding.why
+
+
+def test_a_numpy_write_is_named_and_underlined_by_its_statement():
+    source = """
+        staging, other = np.ones(3, dtype="float32"), np.zeros(3)
+        loss = (torch.from_numpy(staging) * w).sum()
+        staging[:] = other[:3]
+        loss.backward()"""
+    report = run(source, SETUP)[0]
+    assert report.findings[0].headline.startswith("`staging` changed")
+    assert "^" * len("staging[:] = other[:3]") in str(report)

@@ -122,3 +122,9 @@ def test_earlier_tries_at_the_same_cell_do_not_lower_the_grade(kernel):
     cell = "seen.append(1)\ny = net(torch.ones(2)).exp()\ny += 1\ny.sum().backward()"
     for text in (cell, cell, cell + "  # again"):
         assert kernel.fail(text).finding["fixes"][0]["grade"] == "same-result"
+
+
+def test_it_warns_before_a_model_is_built_anew(kernel):
+    kernel.ok("net = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.ReLU(inplace=True))")
+    kernel.fail("net(torch.ones(2)).sum().backward()")
+    assert "That builds `net` anew" in kernel.ok("%autograd_fix 1").printed

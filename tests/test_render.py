@@ -49,10 +49,19 @@ def test_whole_text(kernel, name):
         assert shown == (GOLDEN / f"{name}.txt").read_text()
 
 
+def _within(old, new):
+    """A later release may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and _within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return all(_within(*pair) for pair in zip(old, new, strict=True))
+    return old == new
+
+
 def test_a_saved_report_of_schema_1_opens_whole():
     data = json.loads((GOLDEN / "schema1.json").read_text())
     report = Report.from_dict(data)
-    assert report.to_dict() == data
+    assert _within(data, report.to_dict())
     assert "optimizer.step()" in str(report) and "<svg" in html.to_page(report)
 
 

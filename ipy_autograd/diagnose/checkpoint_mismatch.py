@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import itertools
 from typing import Any
 
@@ -71,7 +70,7 @@ def _branch(scene: Scene, sites: list[Site]) -> Site | None:
                 frame = site.frames[depth]
                 test = getattr(statement, "test", None) or statement.iter
                 at = scene.sources.frame_at(scene.sources.unit_of(frame), test, frame.function)
-                return dataclasses.replace(site, frames=(*site.frames[:depth], at))
+                return Site((*site.frames[:depth], at))
     return None
 
 

@@ -12,7 +12,7 @@ from .story import Story, details_of, facts_of, quoted
 KIND = "leaf-write"
 _WHY = "Gradients are taken with respect to a leaf, so a tracked op may not overwrite it."
 _ADVICE = {
-    "update": "To set or update its values, write under `with torch.no_grad():`.",
+    "update": "To set or update its values, write under `torch.no_grad()`.",
     "computation": "Compute a new tensor, or write to a clone. A running total needs no "
     "`requires_grad=True`: it gets that from its terms.",
     "moved": "Write to a clone of the leaf, or create the buffer without `requires_grad=True`.",

@@ -45,6 +45,8 @@ def where(site: Site) -> str:
 def code_at(frame: Frame) -> str:
     span = frame.span
     text = frame.source[span[1] : span[3] if span[2] == span[0] else None] if span else frame.source
+    if span and frame.source[span[3] :].lstrip().startswith("= "):  # `x[i] = value`
+        text = frame.source[span[1] :]
     text = text.strip()
     return text if len(text) <= 30 else text[:29] + "…"
 

@@ -69,7 +69,7 @@ def _offenders(output: torch.Tensor, operands: list[tuple[str, torch.Tensor]]) -
         for name, operand in operands:
             try:
                 value = operand.detach().expand(output.shape)[index].item()
-                given.append(f"{name} {value:g}")
+                given.append(f"{name} = {value:g}")
             except (RuntimeError, TypeError):
                 given.append(f"{name} of shape {list(operand.shape)}")
         where = f" at {list(index)}" if index else ""

@@ -79,7 +79,7 @@ class Scene:
         return Site(frames, module) if frames else None
 
     def site(self, moment: Moment | None) -> Site | None:
-        frames = self.sources.frames(moment.stack) if moment else ()
+        frames = self.sources.frames(moment.stack, exact=moment.op != "numpy") if moment else ()
         if not moment or not frames:
             return None
         return Site(self.outer_frames + frames, moment.module and self._module(*moment.module))
@@ -120,6 +120,8 @@ class Scene:
     def target_text(self, site: Site | None) -> str | None:
         """What the source calls the tensor that a site writes."""
         target = syntax.written_by(self.syntax_at(site))
+        while isinstance(target, ast.Subscript) and _indexes_a_tensor(target):
+            target = target.value
         return None if target is None else ast.unparse(target)
 
     def result_text(self, site: Site | None) -> str | None:
@@ -265,6 +267,11 @@ class Scene:
         dense = [t for t in (*self.roots, *kept) if t is not None and internals.is_dense(t)]
         sums = [t.detach().nan_to_num(1, 2, 3).sum().item() for t in dense if t.is_floating_point()]
         self.leads.values = tuple(sums) if len(sums) > len(self.roots) else None
+
+
+def _indexes_a_tensor(node: ast.Subscript) -> bool:
+    """`x[i, j]` and `x[:n]` are parts of `x`, but `x[i]` may be one tensor of a list."""
+    return isinstance(node.slice, (ast.Tuple, ast.Slice))
 
 
 def _storage(subject: torch.Tensor | Memory | None) -> Any:

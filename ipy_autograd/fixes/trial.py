@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +34,7 @@ class Bench:
     """Runs cells, with edits, in a transaction. None if the run was stopped."""
     diagnose: Callable[[Scene], tuple[Finding, ...]]
     dependents: Callable[[set[int], Cells], Cells]
+    models_made_by: Callable[[Cells], tuple[str, ...]]
 
 
 @dataclass
@@ -165,8 +165,11 @@ class Trials:
     def _fix(self, candidate: Candidate, grade: str, note: str, cells: Cells) -> Fix:
         edited = {old.cell for old, _ in candidate.units if old.cell is not None}
         rerun = self.bench.dependents(edited, cells) if self.bench.cells else ()
-        fix = Fix(candidate.title, grade, candidate.edits(), note, rerun)
-        return dataclasses.replace(fix, zero_grad=self.finding.kind in _STOP_IN_BACKWARD)
+        zero_grad, remakes = (
+            self.finding.kind in _STOP_IN_BACKWARD,
+            self.bench.models_made_by(rerun),
+        )
+        return Fix(candidate.title, grade, candidate.edits(), note, rerun, zero_grad, remakes)
 
 
 _STOP_IN_BACKWARD = (

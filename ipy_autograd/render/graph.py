@@ -171,4 +171,15 @@ def _tidy(svg: str) -> str:
         r'<g data-node="\1" tabindex="0" role="button" class="node',
         svg,
     )
+    svg = re.sub(r"(?s)<g data-node=.*?</g>", lambda node: _centred(node[0]), svg)
     return re.sub(r'<g id="\w+"', "<g", svg).replace("\n", "")
+
+
+def _centred(node: str) -> str:
+    """Graphviz places each line by its width in a font that the browser may not have."""
+    outline = re.search(r' (?:points|d)="([^"]+)"', node)
+    if outline is None:
+        return node
+    across = [float(x) for x in re.findall(r"(-?[\d.]+),", outline[1])]
+    middle = f'text-anchor="middle" x="{(min(across) + max(across)) / 2:.1f}"'
+    return re.sub(r'text-anchor="start" x="[^"]*"(?=[^<>]*>)', middle, node)

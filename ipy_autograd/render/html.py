@@ -193,7 +193,10 @@ def _fix(number: int, fix: Fix, is_open: bool) -> str:
                 diff += '<span class="ag-gap"></span>'
                 continue
             unit, line = place, "@" + place
-        text = _escape(words.printable(line.removeprefix("@"))[:300])
+        elif not line.strip():
+            continue
+        shown = line[1:] if line[0] == "@" else f"{line[0]} {line[1:]}"
+        text = _escape(words.printable(shown)[:300])
         diff += f'<span class="{kinds.get(line[:1], "")}">{text}\n</span>'
     code = fix_as_cell(fix)[0] or "\n".join(lines)
     how = f"`%autograd_fix {number}` puts it into a new cell. " * any(

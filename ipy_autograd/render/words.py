@@ -183,5 +183,7 @@ def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
 def after_fix(fix: Fix) -> str:
     steps = [f"run {cells_text(fix.rerun)} again"] if fix.rerun else []
     if fix.zero_grad:
-        steps.insert(0, "zero the gradients, which the failed run left half added")
-    return f"Then {', and '.join(steps)}." if steps else ""
+        steps.insert(0, "zero the gradients, which the last run has added to")
+    names = ", ".join(f"`{name}`" for name in fix.remakes)
+    warning = f" That builds {names} anew: save any trained weights first." * bool(names)
+    return f"Then {', and '.join(steps)}.{warning}" if steps else ""

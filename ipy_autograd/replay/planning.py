@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from ..evidence import internals
 from ..evidence.scene import Leads
 from .running import Plan
@@ -58,6 +60,12 @@ class Planner:
                 found.append(cell.number)
                 touched |= self.usage(index).affects
         return tuple(dict.fromkeys((*found, self.cells[self.last].number)))
+
+    def models_made_by(self, numbers: Collection[int]) -> tuple[str, ...]:
+        """The variables that these cells bind, and that now hold a module with weights."""
+        chosen = [i for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers]
+        names = sorted({name for index in chosen for name in self.usage(index).binds})
+        return tuple(name for name in names if _has_weights(self.namespace.get(name)))
 
     def from_scratch(self, required: Iterable[int], seconds: float | None) -> Plan:
         """The required cells, by number, with all that they depend on and that there is time for."""
@@ -181,6 +189,13 @@ class Planner:
                 needed -= usage.binds
             rebound |= usage.binds
         return chosen
+
+
+def _has_weights(value: Any) -> bool:
+    try:
+        return issubclass(type(value), torch.nn.Module) and any(True for _ in value.parameters())
+    except AttributeError:  # `super().__init__()` was never called
+        return False
 
 
 def _in_graph(value: Any) -> bool:
