@@ -128,3 +128,10 @@ def test_it_warns_before_a_model_is_built_anew(kernel):
     kernel.ok("net = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.ReLU(inplace=True))")
     kernel.fail("net(torch.ones(2)).sum().backward()")
     assert "That builds `net` anew" in kernel.ok("%autograd_fix 1").printed
+
+
+def test_a_cell_that_shares_only_a_constant_need_not_run_again(kernel):
+    edited = kernel.ok("WIDTH = 2\ndef f(h):\n    h += 1\n    return h").number
+    kernel.ok("net = nn.Linear(WIDTH, WIDTH)")
+    reply = kernel.fail("f(net(torch.ones(2)).exp()).sum().backward()")
+    assert reply.finding["fixes"][0]["rerun"] == [edited, reply.number]

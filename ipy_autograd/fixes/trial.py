@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -100,8 +101,8 @@ class Trials:
         self, candidate: Candidate, depth: int = 1, faults: tuple[Any, ...] = ()
     ) -> Fix | None:
         """The graded fix, or None for a candidate that must not be shown."""
-        if any(old.cell is None for old, _ in candidate.units):
-            return self._untried(candidate, "It changes a file, which we never do.")
+        if files := [os.path.basename(old.file) for old, _ in candidate.units if old.file]:
+            return self._untried(candidate, f"Make this edit in {' and '.join(files)} yourself.")
         edits = {old.cell or 0: new for old, new in candidate.units}
         cells = self.bench.plan(set(edits)) if self._count < _MAX_TRIALS else None
         if cells is None or not self._shows_fault(cells):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from .workspace import CellRun, Workspace
 
 _MAX_BUILDERS = 6
 _LARGE = 256 << 20
+_SETTINGS = (int, float, str, types.ModuleType, torch.device)
+"""Running a cell again gives these the same values, so their users need not run again."""
 
 
 class Planner:
@@ -58,7 +61,11 @@ class Planner:
                 cell.number in among and touched & self.usage(index).reads
             ):
                 found.append(cell.number)
-                touched |= self.usage(index).affects
+                touched |= {
+                    name
+                    for name in self.usage(index).affects
+                    if not issubclass(type(self.namespace.get(name)), _SETTINGS)
+                }
         return tuple(dict.fromkeys((*found, self.cells[self.last].number)))
 
     def models_made_by(self, numbers: Collection[int]) -> tuple[str, ...]:
