@@ -54,6 +54,8 @@ class Moment:
     cuts: tuple[Cut, ...] = ()
     poison: Poison | None = None
     watches: tuple[Any, ...] = ()
+    exact: bool = True
+    """Its innermost step points at the very expression, not only at the line."""
     hooked: bool = False
     """Saved-tensor hooks were active."""
     decorated: types.CodeType | None = None

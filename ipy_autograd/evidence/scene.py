@@ -79,7 +79,7 @@ class Scene:
         return Site(frames, module) if frames else None
 
     def site(self, moment: Moment | None) -> Site | None:
-        frames = self.sources.frames(moment.stack, exact=moment.op != "numpy") if moment else ()
+        frames = self.sources.frames(moment.stack, moment.exact) if moment else ()
         if not moment or not frames:
             return None
         return Site(self.outer_frames + frames, moment.module and self._module(*moment.module))

@@ -110,6 +110,7 @@ class SharedMemoryWatch:
         if values is None:
             return
         moment = self.ledger.timeline.now(ran and ran[0], "numpy")
+        moment.exact = False
         if ran and moment.stack:
             code, _, loop = moment.stack[0]
             moment.stack = ((code, ran[1], loop), *moment.stack[1:])
