@@ -30,6 +30,7 @@ EXPECTED = {
     "list_of_losses_rebuilt_with_torch_tensor": ("runs", "torch.stack(terms)"),
     "loss_terms_summed_as_floats": ("runs", "total = total + nll"),
     "first_derivative_without_create_graph": ("runs", "create_graph=True"),
+    "loss_history_keeps_tensors_for_numpy": ("runs", "append(loss.detach())"),
     "grad_mode_left_off_by_earlier_cell": ("runs", "with torch.no_grad():"),
 }
 NEVER = (".data", "allow_unused", "loss.requires_grad")

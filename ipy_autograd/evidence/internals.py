@@ -18,7 +18,6 @@ _C: Any = torch._C
 _autograd: Any = _C._autograd
 Node = Any
 """A node of the backward graph."""
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 unobserved = _C.DisableTorchFunction
 """A context in which no function mode and no subclass sees what we do."""

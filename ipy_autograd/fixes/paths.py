@@ -119,6 +119,8 @@ def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         changes = {subject: expression(f"{document.operand(subject)}.{step}()")}
         maths = "it differentiates the mean" if step == "mean" else ""
         yield document.candidate(f"call `.{step}()` first", changes, maths=maths)
+    elif situation == "numpy":
+        yield from _detach_for_numpy(finding, desk)
     elif situation == "flag" and node is not None:
         statement = document.statement(node)
         if found := re.match(
@@ -138,6 +140,25 @@ def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         quotient = f"torch.floor({document.operand(node.left)} / {document.operand(node.right)})"
         maths = "its gradient is zero"
         yield document.candidate("use `torch.floor`", {node: expression(quotient)}, maths=maths)
+
+
+def _detach_for_numpy(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """A library call converts a tensor that it is given, or a list of them, such as a loss curve."""
+    if finding.culprit is None:
+        return
+    document, node = desk.open(finding.culprit.user_frame)
+    name = finding.tensors[0].name if finding.tensors else ""
+    holder = re.sub(r"\[\d+\]$", "", name)
+    for other in desk.mentioning(".append(", finding.culprit.frames) if holder != name else ():
+        for call in other.nodes(cst.Call):
+            if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
+                value = call.args[0].value
+                changes = {value: expression(f"{other.operand(value)}.detach()")}
+                yield other.candidate(f"put detached values into `{holder}`", changes)
+    for argument in node.args[:4] if isinstance(node, cst.Call) else ():
+        if isinstance(value := argument.value, (cst.Name, cst.Attribute, cst.Subscript, cst.Call)):
+            changes = {value: expression(f"{document.code(value)}.detach()")}
+            yield document.candidate(f"detach `{document.code(value)}`", changes)
 
 
 def _store_detached(attribute: str, finding: Finding, desk: Desk) -> Iterator[Candidate]:
