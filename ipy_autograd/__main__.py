@@ -72,9 +72,8 @@ def _traceback(error: BaseException) -> str:
         return "".join(traceback.format_exception(type(error), error, frames))
     del getattr(error, "__notes__", [])[-1:]  # the report, which is printed below
     short, hidden = pruned(error.__traceback__)
-    return "".join(traceback.format_exception(type(error), error, short)) + (
-        f"({hidden} frames of torch plumbing hidden)\n\n"
-    )
+    count = f"({hidden} frame{'s' * (hidden != 1)} of torch hidden)\n" * (hidden > 0)
+    return "".join(traceback.format_exception(type(error), error, short)) + count + "\n"
 
 
 def main() -> int:

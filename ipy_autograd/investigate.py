@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _SLOW = 1.0
 """Seconds of cell beyond which the last iteration is tried before the whole."""
+_SHIFTED = "The loop counts shown are those of the replay, which failed at"
 _RUNS_PER_TRIAL = 5
 """Trials need the plan at least three times, and recorded runs are slower."""
 
@@ -179,7 +180,15 @@ class Investigation:
             return Replay("not-reproduced", reason, cells, seconds)
         self._first.leads.variables |= attempt.seen.leads.variables
         self._accept(attempt.seen.findings)
+        self._note_iteration(attempt.seen)
         return Replay("reproduced", plan.description, cells, seconds, restored=not harm)
+
+    def _note_iteration(self, replay: Account) -> None:
+        then, now = (run.failure.iteration if run.failure else "" for run in (self._first, replay))
+        notes = tuple(note for note in self.report.notes if not note.startswith(_SHIFTED))
+        if then and now and then != now:
+            notes += (f"{_SHIFTED} {now}; your run failed at {then}.",)
+        self.update(notes=notes)
 
     def _accept(self, findings: tuple[Finding, ...]) -> None:
         """Take the replay's word on the fault that it was run for, and on nothing else."""
@@ -204,7 +213,9 @@ class Investigation:
             if blocked or budget is None or not self.workspace.cells:
                 return None
             allowance = None if budget.left is None else budget.left / _RUNS_PER_TRIAL
-            plan = self._planner.from_scratch({*numbers, *self.report.replay.cells}, allowance)
+            refused = {cell.number for cell in self.workspace.cells if cell.refused}
+            story = set(self.report.replay.cells) - refused  # no edit would reach an earlier try
+            plan = self._planner.from_scratch(numbers | story, allowance)
             runnable = all(cell.unit.tree for cell in plan.cells)
             return (
                 plan.numbers if runnable and budget.covers(plan.seconds * _RUNS_PER_TRIAL) else None
@@ -233,6 +244,7 @@ class Investigation:
             diagnose,
             self._planner.dependents,
             self._planner.models_made_by,
+            self._planner.outlives,
         )
         self.update(findings=fixes.attach(self.report, bench))
 

@@ -139,6 +139,8 @@ class Fix:
     zero_grad: bool = False
     remakes: tuple[str, ...] = ()
     """The models whose weights would be lost by running the cells in `rerun`."""
+    reset: str = ""
+    """Code to run once before them, because variables still hold the failed graph."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ EXPECTED = {
     "fused_optimizer_step_goes_unnoticed": ("same-result", "generator_loss.backward"),
     "two_heads_backward_one_at_a_time": ("same-result", "kind_loss.backward(retain_graph=True)"),
     "forward_hook_ablates_units_in_place": ("same-result", "return output"),
+    "rotary_halves_overwritten_by_helper": ("same-result", "q[..., 1::2].clone()"),
+    "backward_omits_none_in_the_middle": ("runs", "return g, None, grad_step"),
+    "fast_weights_updated_in_a_dict": ("runs", "fast[name] = fast[name] - "),
+    "log_probabilities_never_cleared": ("runs", "policy.rewards.clear()"),
     "time_stepping_reuses_graph": ("runs", "current = current.detach()"),
     "lstm_state_carried_across_chunks": ("runs", "part.detach() for part in state"),
     "gan_step_makes_broadcast_views_stale": ("runs", "replica = replicate(gan)"),
@@ -70,6 +74,43 @@ def test_a_fix_that_loses_the_write_is_not_shown(kernel):
     assert all("row = row" not in added(fix) for fix in reply.finding["fixes"])
 
 
+def test_a_helper_that_exists_for_its_write_keeps_it(kernel):
+    for cell in read_case("rotary_halves_overwritten_by_helper").cells:
+        kernel.run(cell)
+    assert all("q = q.clone()" not in added(f) for f in kernel.report()["findings"][0]["fixes"])
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lstm_state_kept_on_the_module",
+        "log_probabilities_never_cleared",
+        "rnn_state_carried_across_updates",
+        "kv_cache_reset_outside_inference_mode",
+    ],
+)
+def test_the_instructions_work_in_the_session_that_failed(kernel, name, failures):
+    case = read_case(name)
+    cells = {
+        kernel.run(cell).number: cell for cell in case.cells + case.cells[-1:] * (failures - 1)
+    }
+    fix = kernel.report()["findings"][0]["fixes"][0]
+    assert fix["grade"] != "untried" and "retain_graph=True" not in added(fix)
+    cells |= {edit["cell"]: edit["source"] for edit in fix["edits"]}
+    for cell in (fix["reset"] or "pass", *(cells[number] for number in fix["rerun"])):
+        kernel.ok(cell)
+
+
+def test_an_untried_fix_is_no_stab_in_the_dark(kernel):
+    kernel.ok("%config AutogradCheck.try_fixes = False")
+    kernel.ok("w = torch.ones(3, requires_grad=True); queue = torch.ones(3)")
+    reply = kernel.fail("q = w * 2\nloss = q @ queue\nqueue[0] = 2\nloss.backward()")
+    titles = " ".join(fix["title"] for fix in reply.finding["fixes"])
+    assert "clone `queue`" in titles and "clone `q`" not in titles
+    assert "`%autograd_replay` will try the fixes" in reply.text
+
+
 def test_open_intent_shows_both_and_their_difference(kernel):
     for cell in read_case("second_decoder_adds_into_shared_latent").cells:
         kernel.run(cell)
@@ -94,6 +135,7 @@ def test_autograd_fix(kernel):
     failing = kernel.fail("x = torch.ones(3, requires_grad=True)\nf(x).sum().backward()").number
     reply = kernel.ok("%autograd_fix 1")
     assert reply.payload[0]["text"] == "def f(x):\n    y = x.exp()\n    y = y + 1\n    return y"
+    assert "use it in place of that cell" in reply.printed
     assert (
         f"run cells {first}, {failing} again" in reply.printed
         and "zero the gradients" in reply.printed

@@ -250,3 +250,11 @@ def test_a_trial_does_not_import_what_the_user_has_not(kernel, tmp_path):
     assert reply.finding["culprit"] and reply.finding["fixes"][0]["grade"] == "untried"
     kernel.ok("import late\ndel sys.path[0], sys.modules['late']")
     assert (tmp_path / "figures").is_dir()
+
+
+@pytest.mark.parametrize("write", ["np.add.at(mapped, [0], 1)", "mapped[0] += 1", "plain[0] += 1"])
+def test_a_file_behind_an_array_is_not_written(kernel, tmp_path, write):
+    kernel.ok("mapped = np.memmap('counts', 'uint8', 'w+', shape=2); plain = np.asarray(mapped)")
+    reply = kernel.fail(f"{write}\n{BUG}")
+    assert reply.finding["culprit"] or "file-backed" in reply.replay["reason"]
+    assert (tmp_path / "counts").read_bytes() == b"\x01\x00"

@@ -175,3 +175,12 @@ def test_a_file_that_changed_after_its_import_is_not_quoted(kernel, tmp_path):
     (tmp_path / "edited.py").write_text("def f(h):\n    z = h.sum()\n    h += 1\n    return z\n")
     frame = kernel.fail(LEAF + "\nedited.f(x.exp()).backward()").finding["culprit"]["frames"][-1]
     assert (frame["line"], frame["source"]) == (2, "# this file has changed since it was imported")
+
+
+def test_it_says_when_the_replay_failed_in_another_iteration(kernel):
+    kernel.ok(LEAF + "; buffer = []")
+    reply = kernel.fail(
+        "for t in range(9):\n    buffer.append(t)\n    if len(buffer) > 3:\n"
+        "        y = x.exp()\n        y += 1\n        y.sum().backward()"
+    )
+    assert "the replay, which failed at t=0; your run failed at t=3" in reply.text

@@ -113,6 +113,22 @@ STATE = {
         "holder[0].n += 1; own.n += 1; var.set(var.get() + 1); image.putpixel((0, 0), own.n); rng.spawn(1)",
         "[box.n, own.n, image.getpixel((0, 0)), rng.spawn(1)[0].random()]",
     ),
+    "ufunc.at on a large array": ("big = np.zeros(3_000_000)", "np.add.at(big, [0], 1)", "big[0]"),
+    **{
+        f"pandas: {change}": (
+            "import pandas as pd\ndf = pd.DataFrame({'a': np.zeros(3), 'b': np.ones(3), 's': list('xyz')})\n"
+            "column, copy = df['b'], df.copy(deep=False)",
+            change,
+            "[repr([df, column, copy]), df.iloc.__setitem__((0, 1), df.iloc[1, 1] * 2), repr([df, column, copy])]",
+        )
+        for change in (
+            "df['a'] += 1; column += 1",
+            "df[f'new{df.shape[1]}'] = df.a + 1; df.loc[len(df)] = df.iloc[0]",
+            "df.loc[0, 'b'] += 1; df.at[1, 's'] += '!'; df.iloc[:, 0] += 2",
+            "df.drop(df.index[-1], inplace=True); df.index += 1; df.columns += '_'",
+            "df.pop(df.columns[0]); df.index.name = f'{df.index.name}!'; df *= 2",
+        )
+    },
     "history": ("5", "6", "[len(In), len(Out), _]"),
 }
 

@@ -54,7 +54,7 @@ _EXPLANATIONS = {
     "optimize": (
         "{name} is a computed tensor, so an optimizer cannot update it",
         "An op such as `.to(device)` or `* 0.1` after `requires_grad=True` gives a result, not a leaf.",
-        "Finish making the tensor first, and call `.requires_grad_()` last.",
+        "Make the finished tensor a leaf: end with `.detach().requires_grad_()`.",
     ),
     "derivative": (
         "`{op}` has no derivative here",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from typing import Any
 
 from .. import syntax
@@ -13,6 +14,7 @@ from ..report import Finding, Site
 from .story import Story
 
 KIND = "checkpoint-mismatch"
+_DRAW = re.compile(r"(?<!torch)(?:\brandom|\brng|\.rand\w*)\b[\w.]*\(")
 
 
 def explain(scene: Scene) -> list[Finding]:
@@ -68,10 +70,25 @@ def _branch(scene: Scene, sites: list[Site]) -> Site | None:
         for arm, (depth, statement) in mine.items():
             if arm not in theirs:
                 frame = site.frames[depth]
-                test = getattr(statement, "test", None) or statement.iter
+                if (test := _decider(statement)) is None:
+                    return None
                 at = scene.sources.frame_at(scene.sources.unit_of(frame), test, frame.function)
                 return Site((*site.frames[:depth], at))
     return None
+
+
+def _decider(statement: Any) -> ast.expr | None:
+    """The expression that sent the two runs different ways through an `if` or a loop.
+
+    A loop whose turns can be skipped looks like one that ended early. Only a random draw in one of
+    the suspects tells them apart.
+    """
+    suspects = [getattr(statement, "test", None) or statement.iter]
+    if not isinstance(statement, ast.If):
+        suspects += [n.test for n in syntax.walk_scope(statement) if isinstance(n, ast.If)]
+    if len(suspects) > 1:
+        suspects = [test for test in suspects if _DRAW.search(ast.unparse(test))]
+    return suspects[0] if len(suspects) == 1 else None
 
 
 def _arms(scene: Scene, site: Site) -> dict[Any, tuple[int, Any]]:

@@ -13,8 +13,10 @@ KIND = "leaf-write"
 _WHY = "Gradients are taken with respect to a leaf, so a tracked op may not overwrite it."
 _ADVICE = {
     "update": "To set or update its values, write under `torch.no_grad()`.",
-    "computation": "Compute a new tensor, or write to a clone. A running total needs no "
-    "`requires_grad=True`: it gets that from its terms.",
+    "computation": "Compute a new tensor, or write to a clone. If it only collects results, drop its "
+    "`requires_grad=True`: it gets that from them.",
+    "constant": "If this only sets its start values, write under `torch.no_grad()`, or require grad "
+    "afterwards. If gradients should flow through the write, compute a new tensor.",
     "moved": "Write to a clone of the leaf, or create the buffer without `requires_grad=True`.",
 }
 
@@ -38,7 +40,9 @@ def explain(scene: Scene) -> list[Finding]:
 
     others = [t for t in scene.operands if t is not target and internals.grad_fn(t) is not None]
     is_update = isinstance(leaf, torch.nn.Parameter) or (leaf is not None and leaf.grad is not None)
-    situation = "moved" if moved else "update" if is_update and not others else "computation"
+    situation = (
+        "moved" if moved else "computation" if others else "update" if is_update else "constant"
+    )
     story = Story(scene)
     text = "this makes it a leaf that requires grad"
     made = story.event("made", name or "leaf", text, flagged, details=details_of(leaf))

@@ -17,17 +17,34 @@ _MAX_WALK = 5000
 
 def loops_around(scene: Scene, site: Site | None) -> list[Any]:
     """The loops of the user's code that a site is in, outermost first."""
-    found: list[Any] = []
+    return [loop for _, loop in _loops_by_cell(scene, site)]
+
+
+def _loops_by_cell(scene: Scene, site: Site | None) -> list[tuple[int | None, Any]]:
+    found: list[tuple[int | None, Any]] = []
     for frame in site.frames if site else ():
         if not frame.library and (tree := scene.sources.unit_of(frame).tree):
             path = syntax.path_in_scope(tree, frame.line)[1]
-            found += [statement for statement in path if isinstance(statement, syntax.LOOPS)]
+            found += [(frame.cell, part) for part in path if isinstance(part, syntax.LOOPS)]
     return found
 
 
 def built_outside_loop(scene: Scene, forward: Site | None, backward: Site | None) -> bool:
-    loops = loops_around(scene, backward)
-    return bool(forward and loops) and loops[-1] not in loops_around(scene, forward)
+    """A loop in an earlier run of the cell, edited since or not, counts as the same loop."""
+    loops = _loops_by_cell(scene, backward)
+    if not (forward and loops):
+        return False
+    cell, loop = loops[-1]
+    return not any(
+        other is loop or (there != cell and _alike(other, loop))
+        for there, other in _loops_by_cell(scene, forward)
+    )
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Whether two loops have most of their statements in common."""
+    these, those = ({ast.dump(statement) for statement in loop.body} for loop in (one, other))
+    return 2 * len(these & those) >= len(these)
 
 
 def later(earlier: Site | None, site: Site | None) -> str:

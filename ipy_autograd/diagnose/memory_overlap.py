@@ -157,7 +157,8 @@ def _finding(
     ranges = _ranges(written, read)
     headline = f"{quoted(name, 'the target')} is written from memory that overlaps it"
     if situation == "self":
-        headline = f"{quoted(name, 'the target')} is written, but its elements share memory"
+        subject = scene.target_text(culprit) or name  # the view, not the base that it expands
+        headline = f"{quoted(subject, 'the target')} is written, but its elements share memory"
     shape = {"shape": tuple(written.shape), "dtype": written.dtype} if written else {}
     return story.finish(
         KIND,

@@ -204,8 +204,8 @@ def _after_a_backward(stale: Stale) -> bool:
     return bool(stale.write and stale.saved and stale.write.moment.passes > stale.saved.passes)
 
 
-def _situation(scene: Scene, stale: Stale, origin: Site | None, carriers: Any) -> str:
-    write = stale.write
+def _situation(scene: Scene, group: list[Stale], origin: Site | None, carriers: Any) -> str:
+    stale, write = group[0], group[0].write
     names = scene.names.on_storage(id(stale.memory and stale.memory.storage()))
     learns = any(isinstance(name.value, torch.nn.Parameter) for name in names)
     if write and _after_a_backward(stale) and (write.moment.op == "step" or learns):
@@ -219,11 +219,13 @@ def _situation(scene: Scene, stale: Stale, origin: Site | None, carriers: Any) -
             return "metadata"
         if any(code.co_name == "backward" for code, *_ in write.moment.stack[:1]):
             return "in-backward"
-        if overwrite.disjoint(stale.layout, write):
+        if all(overwrite.disjoint(one.layout, one.write or write) for one in group):
             return "disjoint"
         ops = [birth.moment.op for birth in write.target.lineage() if birth.moment]
         if "detach" in ops and stale.slot == "result":
             return "alias"
+        if learns:
+            return "step-between"
     return "result" if stale.slot == "result" else "input"
 
 
@@ -243,7 +245,7 @@ def _finding(scene: Scene, group: list[Stale]) -> Finding:
     is_inside = in_loop and not loops.built_outside_loop(scene, origin, scene.failure)
     carried = is_inside and _after_a_backward(stale)
     carriers = loops.carriers(scene, stale.node, origin, None) if carried else ()
-    situation = _situation(scene, stale, origin, carriers)
+    situation = _situation(scene, group, origin, carriers)
     subject = quoted(facts.name, f"the {list(facts.shape)} tensor that {op} saved")
     words = {
         "name": quoted(facts.name, "the tensor"),

@@ -59,7 +59,9 @@ def view_ops(scene: Scene, tensor: torch.Tensor | None, node: Any) -> tuple[str,
 
 
 def also_affected(tensors: tuple[TensorFacts, ...]) -> str:
-    others = [f"`{t.name}`" if t.name else f"a {list(t.shape)} tensor" for t in tensors[1:]]
+    same = "self." + tensors[0].name.rpartition(".")[2]  # its earlier values, named from the source
+    rest = [t for t in tensors[1:] if t.name != same]
+    others = [f"`{t.name}`" if t.name else f"a {list(t.shape)} tensor" for t in rest]
     more = f" and {len(others) - 3} more" if len(others) > 3 else ""
     return f"Also affected: {', '.join(others[:3])}{more}." if others else ""
 

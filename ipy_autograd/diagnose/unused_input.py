@@ -22,9 +22,7 @@ _COPIES = frozenset(
 _WHY_COPY = (
     "It is a copy or a view made beside the graph: the output was computed from the original."
 )
-_ADVICE_COPY = (
-    "Ask for the gradient of the tensor that went into the forward pass, then convert that."
-)
+_ADVICE_COPY = "Ask for the gradient of the tensor that went into the forward pass, and slice that."
 
 
 def explain(scene: Scene) -> list[Finding]:

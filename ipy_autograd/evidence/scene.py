@@ -119,7 +119,9 @@ class Scene:
 
     def target_text(self, site: Site | None) -> str | None:
         """What the source calls the tensor that a site writes."""
-        target = syntax.written_by(self.syntax_at(site))
+        target = syntax.written_by(node := self.syntax_at(site))
+        if isinstance(target, ast.Subscript) and not isinstance(node, (ast.AugAssign, ast.Call)):
+            target = target.value  # item assignment writes only to a tensor or an array
         while isinstance(target, ast.Subscript) and _indexes_a_tensor(target):
             target = target.value
         return None if target is None else ast.unparse(target)

@@ -23,6 +23,7 @@ _OVERWRITE = (
     writes.inplace_false,
     copies.copy_the_array,
     copies.clone_what_is_saved,
+    copies.clone_the_slices,
     copies.clone_the_argument,
     order.forward_after_write,
     copies.copy_the_weights,

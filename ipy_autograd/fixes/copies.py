@@ -58,9 +58,34 @@ def clone_what_is_saved(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     for part in ordered[:4]:
         shown = "the result" if part is node else f"`{document.code(part)}`"
         title = f"clone {shown}, so that backward keeps what it saved"
+        named = document.code(part).split(".")[-1].partition("[")[0] in names
         yield document.candidate(
-            title, _cloned(document, part), redirects=part is node and not is_result
+            title,
+            _cloned(document, part),
+            redirects=part is node and not is_result,
+            guess=not (is_result if part is node else named),
         )
+
+
+def clone_the_slices(finding: Finding, desk: Desk) -> Iterator[Candidate]:
+    """Where the saving line uses slices that have names, clone them where they are taken."""
+    document, node = _users_node(finding.origin, desk)
+    if document is None:
+        return
+    statement = document.statement(node)
+    used = {name.value for name in document.nodes(cst.Name, statement)}
+    changes: dict[Any, Any] = {}
+    names = []
+    for assignment in document.nodes(cst.Assign, document.enclosing(node, cst.FunctionDef)):
+        sides = (assignment.targets[0].target, assignment.value)
+        parts = ([e.value for e in s.elements] if isinstance(s, cst.Tuple) else [s] for s in sides)
+        for target, value in zip(*parts, strict=False):
+            if document.code(target) in used and isinstance(value, cst.Subscript):
+                changes |= _cloned(document, value)
+                names.append(f"`{target.value}`")
+    if changes:
+        title = f"clone {' and '.join(dict.fromkeys(names))} where the slice is taken"
+        yield document.candidate(title, changes, redirects=True, guess=True)
 
 
 def copy_the_weights(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -150,9 +175,9 @@ def single_views(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         if isinstance(part, (cst.Name, cst.Attribute)):
             name = document.code(part)
             rows = expression(f"[{name}[i] for i in range(len({name}))]")
-            yield document.candidate(
-                f"index the rows of `{name}` instead of iterating", {part: rows}
-            )
+            title = f"index the rows of `{name}` instead of iterating"
+            known = any(facts.name.partition("[")[0] == name for facts in finding.tensors)
+            yield document.candidate(title, {part: rows}, guess=wrapper and not known)
 
 
 def slice_at_the_write(finding: Finding, desk: Desk) -> Iterator[Candidate]:

@@ -42,6 +42,10 @@ class Candidate:
     """It sends a write to another tensor, so it must be shown not to lose the write."""
     open_intent: bool = False
     """Whether the write was meant to reach the old tensor is the author's to say."""
+    reset: tuple[str, ...] = ()
+    """Lines that rid variables of the failed graph, which the edit would only do next time."""
+    guess: bool = False
+    """One of several stabs, of which only a trial can tell the right one."""
 
     def then(self, other: Candidate) -> Candidate:
         units = dict(self.units)
@@ -55,6 +59,8 @@ class Candidate:
             self.maths or other.maths,
             self.redirects or other.redirects,
             all(c.open_intent for c in (self, other) if c.redirects),
+            tuple(dict.fromkeys((*self.reset, *other.reset))),
+            self.guess or other.guess,
         )
 
     def edits(self) -> tuple[Edit, ...]:

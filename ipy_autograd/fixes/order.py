@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -229,22 +230,46 @@ def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
         if document is None:
             continue
         backward = document.statement(node)
-        lines = [document.parse(_detaching(carrier)) for carrier in finding.carriers]
-        names = " and ".join(f"`{carrier.removesuffix('[:]')}`" for carrier in finding.carriers)
-        more = {"maths": "gradients stop at the previous update"}
+        action, codes, maths = _letting_go(finding.carriers, desk)
+        lines = [document.parse(code) for code in codes]
+        more = {"maths": maths, "reset": codes}
         freed = finding.site("freed")
         if freed and freed.frames[-1].place != needed.frames[-1].place:
             shared, statements = _together(desk, freed, needed)
             if shared is document:
-                yield document.candidate(
-                    f"detach {names}", {statements[0]: [statements[0], *lines]}, **more
-                )
+                yield document.candidate(action, {statements[0]: [statements[0], *lines]}, **more)
         for loop in (n for n in document.ancestors(backward) if isinstance(n, _LOOPS)):
             changes = _without_retain(document, backward)
             changes[loop.body] = lambda body, lines=lines: body.with_changes(
                 body=[*body.body, *lines]
             )
-            yield document.candidate(f"detach {names} after each update", changes, **more)
+            yield document.candidate(f"{action} after each update", changes, **more)
+
+
+def _letting_go(carriers: tuple[str, ...], desk: Desk) -> tuple[str, tuple[str, ...], str]:
+    """What to call the repair, its lines, and how it changes the maths.
+
+    A list that grows is emptied, with its owner's other such lists: detached, its old items would
+    stay in the loss.
+    """
+    names = [carrier.removesuffix("[:]") for carrier in carriers]
+    text = "\n".join(unit.text for unit in desk.cells)
+    grown = dict.fromkeys(re.findall(r"([\w.]+)\.append\(", text))
+    tails = {name.rpartition(".")[2] for name in grown}
+    if not all(
+        c.endswith("[:]") and n.rpartition(".")[2] in tails
+        for c, n in zip(carriers, names, strict=True)
+    ):
+        listed = " and ".join(f"`{name}`" for name in names)
+        return (
+            f"detach {listed}",
+            tuple(map(_detaching, carriers)),
+            "gradients stop at the previous update",
+        )
+    owners = {name.rpartition(".")[0] for name in names} - {""}
+    names += [name for name in grown if name.rpartition(".")[0] in owners and name not in names]
+    listed = " and ".join(f"`{name}`" for name in names)
+    return f"empty {listed}", tuple(f"{name}.clear()" for name in names), "old items leave the loss"
 
 
 def _detaching(carrier: str) -> str:

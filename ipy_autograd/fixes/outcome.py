@@ -80,6 +80,13 @@ class Outcome:
             ):
                 self.values[key] = numpy.array(numbers[:_SAMPLE])
 
+    def lacks_gradients_of(self, reference: Outcome) -> bool:
+        """Whether a tensor that learns in the reference gets no gradient here."""
+        return any(
+            name.endswith(".grad") and name not in self.values and name[:-5] in self.values
+            for name in reference.values
+        )
+
     def differences(self, reference: Outcome) -> list[str] | None:
         """What differs from the reference; None if there was nothing to compare."""
         shared = [name for name in reference.values if name in self.values]

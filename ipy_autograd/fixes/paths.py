@@ -88,9 +88,14 @@ def pad_the_return(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             values = "*" + values
         values = values.rstrip(", ")
         maths = "the arguments that are given None get no gradient"
-        for place, code in (("last", values + missing), ("first", f"{missing[2:]}, {values}")):
+        options = {"last": values + missing, "first": f"{missing[2:]}, {values}"}
+        parts = [document.code(e.value) for e in getattr(node.value, "elements", ())]
+        for gap in range(1, len(parts)):
+            options[f"middle ({gap + 1})"] = ", ".join([*parts[:gap], missing[2:], *parts[gap:]])
+        for place, code in options.items():
             changes = {node: document.parse(f"return {code}").body[0]}
-            yield document.candidate(f"return None for the {place} arguments", changes, maths=maths)
+            title = f"return None for the {place.partition(' ')[0]} arguments"
+            yield document.candidate(title, changes, maths=maths, guess=place != "last")
 
 
 def clamp_the_input(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -130,7 +135,11 @@ def use_the_api(finding: Finding, desk: Desk) -> Iterator[Candidate]:
             maths = "gradients stop at the new leaf"
             yield document.candidate("start a new leaf", {statement.body[0]: line}, maths=maths)
     elif situation == "optimize" and isinstance(node, cst.BaseExpression):
-        leaf = expression(f"{document.operand(node)}.detach().requires_grad_()")
+        outer = document.parent(node)
+        flagged = isinstance(outer, cst.Attribute) and outer.attr.value == "requires_grad_"
+        leaf = expression(
+            f"{document.operand(node)}.detach()" + ".requires_grad_()" * (not flagged)
+        )
         yield document.candidate(
             "make the result the leaf", {node: leaf}, maths="it is what now learns"
         )

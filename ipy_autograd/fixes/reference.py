@@ -147,9 +147,12 @@ def as_written(kind: str, situation: str) -> Iterator[None]:
         for name in ("setup_input_hook", "setup_output_hook"):
             patches.wrap(torch.utils.hooks.BackwardHook, name, _own_memory, lambda: True)
         if situation == "custom-function":
-            apply = vars(torch.autograd.Function)["apply"].__func__
-            own = classmethod(lambda *args, **kwargs: _own_memory(apply, *args, **kwargs))
-            patches.set(torch.autograd.Function, "apply", own)
+            apply = vars(torch.autograd.Function)["apply"]  # in Python or, from torch 2.14, in C
+
+            def own(kind: Any, *args: Any, **kwargs: Any) -> Any:
+                return _own_memory(apply.__get__(None, kind), *args, **kwargs)
+
+            patches.set(torch.autograd.Function, "apply", classmethod(own))
         patches.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy, _copy))
         mode = _AsWritten(situation)
         internals.push_mode(mode)

@@ -36,6 +36,8 @@ class Bench:
     diagnose: Callable[[Scene], tuple[Finding, ...]]
     dependents: Callable[[set[int], Cells], Cells]
     models_made_by: Callable[[Cells], tuple[str, ...]]
+    outlives: Callable[[str, Cells], bool]
+    """Whether the variable that a line of code starts with keeps its value as these cells start."""
 
 
 @dataclass
@@ -72,7 +74,7 @@ class Trials:
             if grades.count("same-result") >= 2:
                 break
             fix = self._judge(candidate)
-            if fix is not None and all(fix.edits != other.edits for other in found):
+            if fix is not None and not any(_adds_nothing(fix, other) for other in found):
                 found.append(fix)
         order = ("same-result", "runs", "untried")
         found.sort(key=lambda fix: order.index(fix.grade))
@@ -146,7 +148,8 @@ class Trials:
         if differences == []:
             note = "Its values and gradients equal those of the code as written."
             return self._fix(candidate, "same-result", note, cells)
-        if candidate.redirects and not candidate.open_intent:
+        starves = wanted is not None and outcome.lacks_gradients_of(wanted)
+        if candidate.redirects and (starves or not candidate.open_intent):
             return None
         note = f"It changes the maths: {candidate.maths}." if candidate.maths else ""
         if differences:
@@ -157,8 +160,8 @@ class Trials:
         return self._fix(candidate, "runs", note.strip(), cells)
 
     def _untried(self, candidate: Candidate, note: str) -> Fix | None:
-        if candidate.redirects and not candidate.open_intent:
-            return None  # it may lose a write, and only a trial could tell
+        if candidate.guess or (candidate.redirects and not candidate.open_intent):
+            return None  # only a trial could tell whether it helps, or loses a write
         maths = f"It may change the maths: {candidate.maths}." if candidate.maths else ""
         every = tuple(unit.cell or 0 for unit in self.bench.cells)
         return self._fix(candidate, "untried", f"{note} {maths}".strip(), every)
@@ -166,17 +169,42 @@ class Trials:
     def _fix(self, candidate: Candidate, grade: str, note: str, cells: Cells) -> Fix:
         edited = {old.cell for old, _ in candidate.units if old.cell is not None}
         rerun = self.bench.dependents(edited, cells) if self.bench.cells else ()
-        zero_grad, remakes = (
-            self.finding.kind in _STOP_IN_BACKWARD,
-            self.bench.models_made_by(rerun),
+        if grade != "untried" and not self._works_from_here(candidate, rerun, cells):
+            rerun = cells
+        return Fix(
+            candidate.title,
+            grade,
+            candidate.edits(),
+            note,
+            rerun,
+            zero_grad=self.finding.kind in _STOP_IN_BACKWARD,
+            remakes=self.bench.models_made_by(rerun),
+            reset="\n".join(line for line in candidate.reset if self.bench.outlives(line, rerun)),
         )
-        return Fix(candidate.title, grade, candidate.edits(), note, rerun, zero_grad, remakes)
+
+    def _works_from_here(self, candidate: Candidate, rerun: Cells, tried: Cells) -> bool:
+        """The trial began from scratch, but the user begins from what the failed run left."""
+        if set(rerun) >= set(tried) or candidate.reset:
+            return True
+        run = self._run(rerun, {old.cell or 0: new for old, new in candidate.units})
+        return run is None or not run.failed
 
 
 _STOP_IN_BACKWARD = (
     *("modified-after-save", "backward-twice", "nan-gradient", "bad-custom-backward"),
     *("checkpoint-mismatch", "silent-write"),
 )
+
+
+def _adds_nothing(fix: Fix, earlier: Fix) -> bool:
+    """Whether a fix is an earlier one, perhaps with more edits that do not improve its grade."""
+
+    def changes(one: Fix) -> set[tuple[int | None, str]]:
+        lines = ((edit.cell, line) for edit in one.edits for line in edit.diff.splitlines())
+        return {(cell, line) for cell, line in lines if line[:1] in "+-"}
+
+    is_better = fix.grade == "same-result" != earlier.grade
+    return fix.edits == earlier.edits or (changes(fix) > changes(earlier) and not is_better)
 
 
 def _seen_before(finding: Finding, faults: tuple[Any, ...], candidate: Candidate) -> bool:

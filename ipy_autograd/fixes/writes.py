@@ -41,12 +41,21 @@ def _intent_is_open(document: Document, target: Any, statement: Any, finding: Fi
     if finding.situation != "self" and any(label.role == "viewed" for label in finding.labels):
         return False
     scope = document.enclosing(statement, cst.FunctionDef) or document.module
+    if isinstance(scope, cst.FunctionDef) and _is_its_purpose(document, scope, target):
+        return False
     end = document.span(statement)[2]
     uses = [name for name in document.nodes(cst.Name, scope) if name.value == target.value]
     loop = document.enclosing(statement, cst.For)
     if loop and any(name in uses for name in document.nodes(cst.Name, loop.target)):
         return False
     return any(document.span(name)[0] > end for name in uses)
+
+
+def _is_its_purpose(document: Document, function: Any, target: cst.Name) -> bool:
+    """A function that writes to an argument and returns nothing is there for that write."""
+    is_argument = target.value in (parameter.name.value for parameter in function.params.params)
+    returns = any(node.value for node in document.nodes(cst.Return, function))
+    return is_argument and not returns and not _is_output_hook(function, target)
 
 
 def out_of_place(finding: Finding, desk: Desk) -> Iterator[Candidate]:
@@ -56,6 +65,10 @@ def out_of_place(finding: Finding, desk: Desk) -> Iterator[Candidate]:
     if document is None:
         return
     statement = document.statement(node)
+    if isinstance(node, cst.AugAssign) and isinstance(node.target, cst.Subscript):
+        title, changes = _spelled_out(document, node)  # it helps if that is a dict or a list
+        more: dict[str, Any] = {"maths": _NEW_TENSOR, "redirects": True, "open_intent": True}
+        yield document.candidate(title, changes, guess=True, **more)
     if (found := _rewritten(document, node, statement)) is None:
         return
     title, target, changes = found
@@ -83,6 +96,15 @@ def _is_output_hook(function: cst.FunctionDef, target: cst.Name) -> bool:
     return len(names) >= 3 and names[-1] == target.value and not returns
 
 
+def _spelled_out(document: Document, node: cst.AugAssign) -> tuple[str, dict[Any, Any]]:
+    target, sign = document.code(node.target), document.code(node.operator)[:-1]
+    value = document.operand(node.value)
+    if sign == "+" and isinstance(node.value, cst.BinaryOperation):
+        value = document.code(node.value)
+    new = document.parse(f"{target} = {target} {sign} {value}").body[0]
+    return f"write `{target} = {target} {sign} …`", {node: new}
+
+
 def _rewritten(
     document: Document, node: Any, statement: Any
 ) -> tuple[str, Any, dict[Any, Any]] | None:
@@ -93,12 +115,8 @@ def _rewritten(
     if isinstance(node, cst.SimpleStatementLine):
         node = small = node.body[0]
     if isinstance(node, cst.AugAssign) and _is_variable(node.target):
-        target, sign = document.code(node.target), document.code(node.operator)[:-1]
-        value = document.operand(node.value)
-        if sign == "+" and isinstance(node.value, cst.BinaryOperation):
-            value = document.code(node.value)
-        new = document.parse(f"{target} = {target} {sign} {value}").body[0]
-        return f"write `{target} = {target} {sign} …`", node.target, {node: new}
+        title, changes = _spelled_out(document, node)
+        return title, node.target, changes
     if isinstance(node, cst.Call):
         if flag := keyword(node, "inplace"):
             changes = {node: without_argument(node, flag)}
@@ -184,13 +202,14 @@ def inplace_false(finding: Finding, desk: Desk) -> Iterator[Candidate]:
 
 
 def under_no_grad(finding: Finding, desk: Desk) -> Iterator[Candidate]:
-    """Only for an update: a write that is part of the computation would lose its gradient."""
-    if finding.situation == "update" and finding.culprit:
+    """Not for a write of computed values, which would lose their gradient."""
+    if finding.situation in ("update", "constant") and finding.culprit:
         document, node = desk.open(finding.culprit.user_frame)
         if document is not None:
             statement = document.statement(node)
             changes = {statement: wrapped(document, statement, "torch.no_grad()")}
-            yield document.candidate("update it under `torch.no_grad()`", changes)
+            guess = finding.situation == "constant"
+            yield document.candidate("update it under `torch.no_grad()`", changes, guess=guess)
 
 
 def clone_what_is_read(finding: Finding, desk: Desk) -> Iterator[Candidate]:

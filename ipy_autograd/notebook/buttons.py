@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patches import apology
+from ..render.words import has_untried
 from ..report import Report
 
 
@@ -20,9 +21,7 @@ def caption_for(report: Report) -> str:
     """What a button could do for this report; "" if there is nothing."""
     if report.replay.offer:
         return "Replay"
-    fixes = [fix for finding in report.findings for fix in finding.fixes]
-    waiting = any(f.grade == "untried" and all(edit.cell for edit in f.edits) for f in fixes)
-    return "Try the fixes" if waiting else ""
+    return "Try the fixes" if has_untried(report) else ""
 
 
 class Bar:

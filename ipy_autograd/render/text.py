@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from ..report import Finding, Fix, Report
@@ -55,15 +57,27 @@ class _Writer:
 
     def fix(self, number: int, fix: Fix, with_diff: bool) -> None:
         self.say(f"{words.fix_heading(number, fix)} {fix.note}")
-        changes = [
-            line for edit in fix.edits for line in edit.diff.splitlines() if line[:1] in "+-"
-        ]
-        indent = min((len(line) - len(line[1:].lstrip()) for line in changes), default=1)
-        for line in changes[:_DIFF_LINES] if with_diff else ():
-            shown = words.printable(f"{line[0]} {line[indent:]}")
+        changes = [change for edit in fix.edits for change in _numbered(edit.diff)]
+        indent = min((len(line) - len(line[1:].lstrip()) for _, line in changes), default=1)
+        digits = max((len(str(at)) for at, _ in changes), default=1)
+        for at, line in changes[:_DIFF_LINES] if with_diff else ():
+            shown = words.printable(f"{at:>{digits}} {line[0]} {line[indent:]}")
             self.lines.append("    " + self.paint(words.clip(shown, self.columns - 4), line[0]))
         if with_diff and len(changes) > _DIFF_LINES:
             self.say(f"… and {len(changes) - _DIFF_LINES} more lines", "dim", "    ")
+
+
+def _numbered(diff: str) -> Iterator[tuple[int, str]]:
+    """A diff's changes: a removed line with its old number, an added one with its new number."""
+    at = {"-": 0, "+": 0}
+    for line in diff.splitlines():
+        if hunk := re.match(r"@@ -(\d+)\S* \+(\d+)", line):
+            at = {"-": int(hunk[1]), "+": int(hunk[2])}
+        elif line[:1] in at:
+            yield at[line[0]], line
+            at[line[0]] += 1
+        else:
+            at = {sign: number + 1 for sign, number in at.items()}
 
 
 def to_text(
@@ -105,7 +119,9 @@ def fix_as_cell(fix: Fix) -> tuple[str, str]:
     ]
     if len(cells) == 1:
         code = cells[0].source.strip("\n")
-        steps.append(f"The new cell is cell {cells[0].cell}, repaired. Nothing has been run.")
+        steps.append(
+            f"The new cell is cell {cells[0].cell}, repaired: use it in place of that cell."
+        )
     else:
         # A cell magic is allowed only in a cell's first line.
         parts = (
@@ -115,7 +131,8 @@ def fix_as_cell(fix: Fix) -> tuple[str, str]:
         code = "\n\n".join(parts)
         if cells:
             numbers = words.cells_text(tuple(edit.cell or 0 for edit in cells))
-            steps.append(f"The new cell holds {numbers}, repaired. Nothing has been run.")
+            steps.append(f"The new cell holds {numbers}, repaired: copy each part over its cell.")
+    steps += ["Nothing has been run."] * bool(cells)
     zeroing = "" if fix.zero_grad else " The gradients need no zeroing."
     return code, "\n".join([*steps, (words.after_fix(fix) + zeroing).strip()])
 

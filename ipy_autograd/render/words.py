@@ -147,6 +147,12 @@ def cells_text(numbers: tuple[int, ...]) -> str:
     return f"cell{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
+def has_untried(report: Report) -> bool:
+    """Whether a fix is waiting for a trial. One that edits a file never gets one."""
+    fixes = (fix for finding in report.findings for fix in finding.fixes)
+    return any(fix.grade == "untried" and all(edit.cell for edit in fix.edits) for fix in fixes)
+
+
 def replay_line(report: Report) -> str:
     replay = report.replay
     unknown = bool(report.findings and report.findings[0].unknown)
@@ -161,6 +167,8 @@ def replay_line(report: Report) -> str:
         line = f"{start.get(replay.status, 'Not reproduced by a replay')}: {replay.reason}."
     if replay.offer:
         line += f" `%autograd_replay` will {replay.offer}."
+    elif has_untried(report) and replay.status == "reproduced":
+        line += " `%autograd_replay` will try the fixes, with no time limit."
     if unknown and not report.checked and "%%autograd_check" not in line:
         line += " To record a first run, start the cell with `%%autograd_check`."
     return line
@@ -171,7 +179,9 @@ def clean_line(report: Report) -> str:
 
 
 def fix_heading(number: int, fix: Fix) -> str:
-    return f"Fix {number} ({GRADES.get(fix.grade, fix.grade)}): {fix.title}."
+    cells = tuple(edit.cell for edit in fix.edits if edit.cell is not None)
+    place = f", in {cells_text(cells)}" * bool(cells)
+    return f"Fix {number} ({GRADES.get(fix.grade, fix.grade)}){place}: {fix.title}."
 
 
 def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
@@ -181,9 +191,10 @@ def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
 
 
 def after_fix(fix: Fix) -> str:
-    steps = [f"run {cells_text(fix.rerun)} again"] if fix.rerun else []
-    if fix.zero_grad:
-        steps.insert(0, "zero the gradients, which the last run has added to")
+    """What to do once the repair is in its cells."""
+    steps = [f"run `{'; '.join(fix.reset.splitlines())}` once"] * bool(fix.reset)
+    steps += ["zero the gradients, which the last run has added to"] * fix.zero_grad
+    steps += [f"run {cells_text(fix.rerun)} again"] * bool(fix.rerun)
     names = ", ".join(f"`{name}`" for name in fix.remakes)
     warning = f" That builds {names} anew: save any trained weights first." * bool(names)
-    return f"Then {', and '.join(steps)}.{warning}" if steps else ""
+    return f"With the repair in place, {'; '.join(steps)}.{warning}" if steps else ""

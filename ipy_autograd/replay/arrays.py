@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 from typing import Any
 
 import numpy
@@ -21,7 +22,8 @@ class ArrayState:
         self.locked_any = False
         self.undo = contextlib.ExitStack()
 
-    def guard(self, arrays: list[Any]) -> None:
+    def guard(self, arrays: list[Any], locks_hold: bool) -> None:
+        self.copy_all |= not locks_hold
         # Views first, so that a base is unlocked before its views are.
         for array in sorted(
             arrays, key=lambda a: (not isinstance(a.base, numpy.ndarray), a.nbytes)
@@ -29,7 +31,9 @@ class ArrayState:
             if not array.flags.writeable:
                 continue
             small = array.nbytes <= _SMALL and self.budget.has_room(array.nbytes)
-            on_disk = isinstance(array, numpy.memmap)
+            on_disk = _is_mapped(array)
+            if on_disk and not locks_hold:
+                self.budget.brake.pull("it may write to a file-backed numpy array with `ufunc.at`")
             if (on_disk or not (small or self.copy_all)) and _can_unlock(array):
                 self.lock(array)
                 self.undo.callback(setattr, array.flags, "writeable", True)
@@ -41,6 +45,13 @@ class ArrayState:
     def lock(self, array: Any) -> None:
         array.flags.writeable = False
         self.locked_any = True
+
+
+def _is_mapped(array: Any) -> bool:
+    """Whether a file is behind it. `np.asarray` of a memmap is a plain array, and still has one."""
+    while isinstance(array, numpy.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
 
 
 def _can_unlock(array: Any) -> bool:

@@ -18,6 +18,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy
+
 from ..evidence import internals
 from ..patches import loaded
 from ..source import Role, is_ours, role_of
@@ -31,6 +33,7 @@ Place = Callable[[Any], None]
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
 _UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
+_UFUNCS = {name for name, value in vars(numpy).items() if isinstance(value, numpy.ufunc)}
 _ABSENT = object()
 
 
@@ -56,6 +59,8 @@ class Snapshot:
         self.tensors: list[Any] = []
         self.arrays: list[Any] = []
         self.files: list[Any] = []
+        self.uses_ufunc_at = False
+        """`np.add.at` and its like write even to an array that is locked."""
         self._replacements = replacements
         self._undo: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
@@ -82,6 +87,7 @@ class Snapshot:
             self._undo.append(functools.partial(_restore_dict, scope, dict(scope)))
         names = names_used(code)
         self._words |= names
+        self.uses_ufunc_at |= "at" in names and not names.isdisjoint(_UFUNCS)
         if names & _DYNAMIC_LOOKUPS:
             names |= {name for name in scope if not name.startswith("_")}
         for name in names:
@@ -302,11 +308,22 @@ class Snapshot:
         if (image := loaded("PIL.Image:Image")) and issubclass(kind, image):
             self._images.append(value)
         if package_of(kind) == "pandas":
-            for item in gc.get_referents(value):  # its blocks keep their arrays in C fields
-                self.add(item, root)
+            self._add_native_fields(value, root)
         if kind.__name__ in ("RecursiveScriptModule", "TopLevelTracedModule"):
             for tensor in (*value.parameters(), *value.buffers()):
                 self.add(tensor, root)
+
+    def _add_native_fields(self, value: Any, root: str) -> None:
+        """Pandas keeps a frame's blocks, and a block's array, in the fields of Cython classes."""
+        for item in gc.get_referents(value):
+            self.add(item, root)
+        for base in type(value).__mro__:
+            fields = vars(base).items() if base.__module__ == "pandas._libs.internals" else ()
+            for name, field in fields:
+                if type(field) is types.GetSetDescriptorType and not name.startswith("__"):
+                    with contextlib.suppress(AttributeError, TypeError, ValueError):  # read-only
+                        field.__set__(value, content := field.__get__(value))
+                        self._undo.append(functools.partial(field.__set__, value, content))
 
     def _set_tripwires(self) -> None:
         for obstacle, root in self._obstacles:

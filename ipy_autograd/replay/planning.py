@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -73,6 +74,14 @@ class Planner:
         chosen = [i for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers]
         names = sorted({name for index in chosen for name in self.usage(index).binds})
         return tuple(name for name in names if _has_weights(self.namespace.get(name)))
+
+    def outlives(self, code: str, numbers: Collection[int]) -> bool:
+        """Whether these cells use today's value of the first variable in a line of code."""
+        name = re.split(r"\W", code)[0]
+        for index, cell in enumerate(self.cells):
+            if cell.number in numbers and name in self.usage(index).reads | self.usage(index).binds:
+                return name in self.usage(index).reads and name in self.namespace
+        return False
 
     def from_scratch(self, required: Iterable[int], seconds: float | None) -> Plan:
         """The required cells, by number, with all that they depend on and that there is time for."""

@@ -99,7 +99,7 @@ class Replayer:
             with internals.unobserved():
                 self._take(snapshot, program)
                 files.mute_open_files([*(self._files or ()), *snapshot.files], patches, brake)
-                arrays.guard(snapshot.arrays)
+                arrays.guard(snapshot.arrays, locks_hold=not snapshot.uses_ufunc_at)
                 tensors.guard(snapshot.tensors)
             for target in internals.SCRIPT_CALLS:
                 patches.wrap(*target, _protecting(tensors), brake.applies)
