@@ -42,7 +42,9 @@ def saver(moment: Moment | None, node: Any) -> str:
 
 
 def disjoint(saved: Layout | None, write: Write) -> bool:
-    shared = None if saved is None else saved.shared_with(write.layout)
+    if saved is None or saved.offset == write.layout.offset:
+        return False
+    shared = saved.shared_with(write.layout)
     return shared is not None and not len(shared)
 
 

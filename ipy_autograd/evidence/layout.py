@@ -52,7 +52,7 @@ class Layout(NamedTuple):
         for step, size in sorted(zip(self.stride, self.shape, strict=True)):
             if size > 1 and step < reach:
                 offsets = self.offsets()
-                return offsets is None or len(numpy.unique(offsets)) < len(offsets)
+                return offsets is None or len(_distinct(offsets)) < len(offsets)
             reach += (size - 1) * step
         return False
 
@@ -63,7 +63,9 @@ class Layout(NamedTuple):
         if self.end <= other.offset or other.end <= self.offset:
             return numpy.array([], dtype=int)
         mine, theirs = self.offsets(), other.offsets()
-        return None if mine is None or theirs is None else numpy.intersect1d(mine, theirs)
+        if mine is None or theirs is None:
+            return None
+        return numpy.intersect1d(_distinct(mine), _distinct(theirs), assume_unique=True)
 
     def indices_at(self, positions: Any) -> str:
         """The smallest box of indices that holds the given storage positions: "[0, 3:20]"."""
@@ -73,6 +75,12 @@ class Layout(NamedTuple):
         where = numpy.nonzero(numpy.isin(offsets, positions).reshape(tuple(self.shape)))
         ranges = [(int(axis.min()), int(axis.max()) + 1) for axis in where]
         return "[" + ", ".join(f"{a}:{b}" if b - a > 1 else str(a) for a, b in ranges) + "]"
+
+
+def _distinct(positions: Any) -> Any:
+    """`numpy.unique` hashes, which takes about a second for each million."""
+    ordered = numpy.sort(positions, kind="stable")
+    return ordered[numpy.diff(ordered, prepend=-1) != 0]
 
 
 def bytes_of(storage: Any) -> torch.Tensor:

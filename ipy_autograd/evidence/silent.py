@@ -189,9 +189,10 @@ def _still_shows(write: Write, memory: Memory, saved: Layout, earlier: list[Layo
     changed = differing(write.values, sample(layout.on(storage), layout.numel if exact else SAMPLE))
     if not exact or shared is None:
         return bool(changed.any()) and not earlier
-    positions = numpy.intersect1d(layout.offsets()[changed.cpu().numpy()], shared)
+    positions = layout.offsets()[changed.cpu().numpy()]
+    positions = positions[numpy.isin(positions, shared)]
     for other in earlier:  # an earlier write knows better what these elements held when saved
         if (covered := other.offsets()) is None:
             return False
-        positions = numpy.setdiff1d(positions, covered)
+        positions = positions[~numpy.isin(positions, covered)]
     return bool(len(positions))
