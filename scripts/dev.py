@@ -26,14 +26,26 @@ def run(*command: object) -> None:
         sys.exit(status)
 
 
-def environment(name: str, extra: str, pins: list[str], python: str = sys.executable) -> Path:
-    """The Python of an environment, which is installed anew whenever the requirements change."""
+def packages_of(python: Path) -> Path:
+    ask = [str(python), "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+    return Path(subprocess.check_output(ask, text=True).strip())
+
+
+def environment(
+    name: str, extra: str, pins: list[str], python: str = sys.executable, on: Path | None = None
+) -> Path:
+    """The Python of an environment, which is installed anew whenever the requirements change.
+
+    It borrows what it does not pin from the environment of the Python `on`.
+    """
     folder = ROOT / name
     interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     stamp, wanted = folder / "installed.txt", f"{pins}\n{(ROOT / 'pyproject.toml').read_text()}"
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {name}", flush=True)
         run(python, "-m", "venv", folder)
+        if on is not None:
+            (packages_of(interpreter) / "borrowed.pth").write_text(str(packages_of(on)))
         run(interpreter, "-m", "pip", "install", "--quiet", *pins, "--editable", f".[{extra}]")
         stamp.write_text(wanted)
     return interpreter
@@ -58,7 +70,9 @@ def main(task: str = "", *arguments: str) -> None:
         for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
             run(python, "-m", *tool)
     elif task == "test-colab":
-        pytest(environment(".venv-colab", "test", [TORCH, *OLD_IPYTHON]), *CORE_ONLY, *arguments)
+        base = environment(".venv", "dev", [TORCH])
+        python = environment(".venv-colab", "test", [TORCH, *OLD_IPYTHON], on=base)
+        pytest(python, *CORE_ONLY, *arguments)
     elif task == "test-versions":
         old = os.environ.get("OLDEST_PYTHON") or shutil.which("python3.10")
         if old is None:

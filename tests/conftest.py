@@ -9,6 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 RESET = """
+__import__("gc").freeze()  # or each collection walks all that earlier tests have imported
 get_ipython().run_line_magic("unload_ext", "ipy_autograd")
 get_ipython().reset(new_session=True)
 import gc, os, random, sys, numpy, torch

@@ -187,6 +187,22 @@ def test_del_frees_at_once(kernel, check):
         kernel.ok("gc.enable()")
 
 
+def test_older_garbage_is_not_finalised_under_the_guards(kernel, tmp_path):
+    kernel.ok("""
+        gc.unfreeze(); gc.disable()
+        class Log:
+            def __del__(self):
+                open("flushed", "w").close()
+        log = Log(); log.cycle = log
+        del log
+        """)
+    try:
+        assert kernel.fail(BUG).replay["status"] == "reproduced"
+    finally:
+        kernel.ok("gc.enable(); gc.collect()")
+    assert (tmp_path / "flushed").exists() and kernel.value("gc.get_freeze_count()") == 0
+
+
 def test_the_failed_graph_is_not_kept(kernel):
     kernel.ok("import weakref")
     kernel.fail(
@@ -201,12 +217,8 @@ def test_memory_is_flat_over_200_failures(kernel):
     kernel.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal\nimport psutil")
     cell = "y = torch.ones(250_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
     sizes = []
-    kernel.ok("gc.freeze()")  # or each failure's collection walks all of torch
-    try:
-        for count in (20, 180):
-            for _ in range(count):
-                assert kernel.run(cell).panels
-            sizes.append(kernel.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
-    finally:
-        kernel.ok("gc.unfreeze()")
+    for count in (20, 180):
+        for _ in range(count):
+            assert kernel.run(cell).panels
+        sizes.append(kernel.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
     assert sizes[1] - sizes[0] < 25e6  # one failure's tensors alone are 2 MB
