@@ -117,7 +117,8 @@ def test_a_late_failure_is_found_from_its_last_iteration(kernel, cell):
 )
 def test_a_shortcut_does_not_blame_the_other_writer(kernel, writers):
     kernel.ok(f"import time\n{LEAF}\ndef one(t):\n    t += 1\ndef two(t):\n    t += 2\ncalls = 0")
-    kernel.ok("%config AutogradCheck.time_budget = 1.2\nnap = 1.3")
+    kernel.ok("%config AutogradCheck.time_budget = 1.2")
+    kernel.ok("nap = 1.3", silent=True)  # outside the history, so that no replay sets it again
     reply = kernel.fail(
         f"time.sleep(nap)\nfor i in range(3):\n    calls += 1\n    y = x.exp()\n    {writers}\n    y.sum().backward()"
     )
