@@ -13,7 +13,7 @@ from .evidence import internals
 from .evidence.recorder import Recorder
 from .evidence.scene import Scene
 from .messages import classify
-from .replay.agreement import Account, disagreement, doubt
+from .replay.agreement import Account, disagreement, doubt, doubt_of_origin
 from .replay.planning import Planner
 from .replay.running import Plan
 from .replay.workspace import Limits, Workspace
@@ -178,8 +178,15 @@ class Investigation:
             reason = doubt(self._first, attempt.seen, sources)
         if reason is not None:
             return Replay("not-reproduced", reason, cells, seconds)
+        findings = attempt.seen.findings
+        if not plan.closed and (fork := doubt_of_origin(self._first, attempt.seen, sources)):
+            unknown = f"The first marked line is not certain: {fork}."  # so a fuller plan is tried
+            findings = (
+                dataclasses.replace(findings[0], origin=None, unknown=unknown),
+                *findings[1:],
+            )
         self._first.leads.variables |= attempt.seen.leads.variables
-        self._accept(attempt.seen.findings)
+        self._accept(findings)
         self._note_iteration(attempt.seen)
         return Replay("reproduced", plan.description, cells, seconds, restored=not harm)
 

@@ -28,6 +28,8 @@ EXPECTED = {
     "backward_omits_none_in_the_middle": ("runs", "return g, None, grad_step"),
     "fast_weights_updated_in_a_dict": ("runs", "fast[name] = fast[name] - "),
     "log_probabilities_never_cleared": ("runs", "policy.rewards.clear()"),
+    "running_baseline_keeps_graph": ("runs", "center.c = center.c.detach()"),
+    "expanded_parameter_fails_in_step": ("same-result", "expand(n, -1).clone()"),
     "time_stepping_reuses_graph": ("runs", "current = current.detach()"),
     "lstm_state_carried_across_chunks": ("runs", "part.detach() for part in state"),
     "gan_step_makes_broadcast_views_stale": ("runs", "replica = replicate(gan)"),

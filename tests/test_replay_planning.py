@@ -186,3 +186,12 @@ def test_it_says_when_the_replay_failed_in_another_iteration(kernel):
         "        y = x.exp()\n        y += 1\n        y.sum().backward()"
     )
     assert "the replay, which failed at t=0; your run failed at t=3" in reply.text
+
+
+def test_a_branch_that_the_failed_run_never_took_is_not_the_origin(kernel):
+    kernel.ok(LEAF + "; c = None")
+    reply = kernel.fail(
+        "for i in range(3):\n    z = x.exp()\n    c = z if c is None else 0.9 * c + 0.1 * z\n"
+        "    c.sum().backward()"
+    )
+    assert line_of(reply.finding["origin"]) == "z = x.exp()"

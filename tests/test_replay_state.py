@@ -113,6 +113,17 @@ STATE = {
         "holder[0].n += 1; own.n += 1; var.set(var.get() + 1); image.putpixel((0, 0), own.n); rng.spawn(1)",
         "[box.n, own.n, image.getpixel((0, 0)), rng.spawn(1)[0].random()]",
     ),
+    "masked arrays": (
+        "m = np.ma.array([1.0, 2, 3, 4], mask=False); n = np.ma.array([1.0, 2, 3, 4])",
+        "m[m.argmax()] = n[n.argmax()] = np.ma.masked",
+        "[m.tolist(), n.tolist()]",
+    ),
+    "structured arrays and subclasses": (
+        "row = np.zeros(2, [('a', 'i4')])[0]; boxes = np.zeros(1, [('h', object)]); boxes['h'][0] = []\n"
+        "class Tagged(np.ndarray): pass\ntagged = np.zeros(2).view(Tagged); tagged.n = 0",
+        "row['a'] += 1; boxes['h'][0].append(1); tagged.n += 1",
+        "repr([row, boxes, tagged.n])",
+    ),
     "ufunc.at on a large array": ("big = np.zeros(3_000_000)", "np.add.at(big, [0], 1)", "big[0]"),
     **{
         f"pandas: {change}": (

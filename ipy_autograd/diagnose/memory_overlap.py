@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy
+import torch
 
 from ..evidence import internals
 from ..evidence.layout import Layout
@@ -37,14 +38,17 @@ def explain(scene: Scene) -> list[Finding]:
         others = list(scene.call.operands)
         others.pop(next((i for i, t in enumerate(others) if t is target), 0))
         source = next((t for t in others if internals.storage_of(t) is storage), None)
-    if target is None or scene.written is None:
+    part = scene.written
+    if scene.call is None and situation == "self":  # an optimizer's step is not seen op by op
+        weights = (t for t in tensors if isinstance(t, torch.nn.Parameter))
+        target = part = next((t for t in weights if Layout.of(t).overlaps_itself()), None)
+    if target is None or part is None:
         scene.accuse(tensors[0] if tensors else None)
         return [_finding(scene, situation, scene.failure, None, None, None, None, [])]
     scene.accuse(target)
     read = scene.birth(source) if source is not None and situation == "operands" else None
     notes = []
-    assert scene.recorder is not None
-    for earlier in scene.recorder.silent.overlaps.values():
+    for earlier in scene.recorder.silent.overlaps.values() if scene.recorder else ():
         site = scene.site(earlier.write.moment)
         if site and scene.failure and site.frames[-1].place == scene.failure.frames[-1].place:
             notes.append(
@@ -52,7 +56,7 @@ def explain(scene: Scene) -> list[Finding]:
                 f"only dense operands. Earlier batches may be wrong: {earlier.wrong} of those runs "
                 "gave other numbers than a copy would."
             )
-    written = Layout.of(scene.written)
+    written = Layout.of(part)
     if not notes and read and len(written.shape) > 1 and 1 in written.shape[:-1]:
         notes.append(
             "Torch checks only dense operands, such as this single row. Earlier batches with more "

@@ -270,6 +270,9 @@ class Recorder(TorchFunctionMode):
         """`nn.Parameter(data)` makes a leaf, which cuts any history that `data` has."""
         self.note_flag(parameter)
         birth = self.ledger.find_birth(parameter)
+        source = self.ledger.find_birth(data) if internals.is_tensor(data) else None
+        if birth and source and source.parent and birth.layout.overlaps_itself():
+            birth.moment, birth.parent = source.moment, source.parent  # it is that very view
         if birth and birth.flagged and internals.is_tensor(data) and data.requires_grad:
             birth.flagged.op = "nn.Parameter"
             birth.cuts = (self.cuts.cut("op", birth.flagged, [data]),)

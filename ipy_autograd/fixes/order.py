@@ -11,7 +11,7 @@ from typing import Any
 import libcst as cst
 
 from .. import syntax
-from ..report import Finding, Site
+from ..report import Finding, Frame, Site
 from .editing import (
     Candidate,
     Desk,
@@ -244,6 +244,15 @@ def detach_carried_state(finding: Finding, desk: Desk) -> Iterator[Candidate]:
                 body=[*body.body, *lines]
             )
             yield document.candidate(f"{action} after each update", changes, **more)
+        if not any(_in_loop(outer, desk) for outer in needed.frames if not outer.library):
+            changes = {backward: [backward, *lines]}
+            yield document.candidate(f"{action} after backward", changes, guess=True, **more)
+
+
+def _in_loop(frame: Frame, desk: Desk) -> bool:
+    """It is not if a comprehension or a trainer does the repeating, or the user runs the cell again."""
+    document, node = desk.open(frame)
+    return document is not None and document.enclosing(node, _LOOPS) is not None
 
 
 def _letting_go(carriers: tuple[str, ...], desk: Desk) -> tuple[str, tuple[str, ...], str]:

@@ -75,14 +75,29 @@ def doubt(first: Account, replay: Account, sources: Sources) -> str | None:
         return None
     if finding.kind == "nan-gradient":
         return "it met a NaN too, but on other numbers"
-    if _same_line(culprit, first.failure):
+    return _fork(culprit, first.failure, sources)
+
+
+def doubt_of_origin(first: Account, replay: Account, sources: Sources) -> str | None:
+    origin = replay.findings[0].origin
+    if origin is None or _same_values(first.leads, replay.leads):
         return None
-    # The frames that the traceback shares with the culprit certainly ran.
-    certain = {frame.place for frame in first.failure.frames} if first.failure else set()
-    for frame, inner in itertools.zip_longest(culprit.frames, culprit.frames[1:]):
+    return _fork(origin, first.failure, sources)
+
+
+def _fork(site: Site, failure: Site | None, sources: Sources) -> str | None:
+    """Where the failed run may have turned off on its way to a site of the replay."""
+    if _same_line(site, failure):
+        return None
+    certain = {frame.place for frame in failure.frames} if failure else set()  # these did run
+    for frame, inner in itertools.zip_longest(site.frames, site.frames[1:]):
         if frame.library or frame.place in certain:
             continue
-        if _is_indirect(frame, inner, sources) or _has_rival(frame, inner is None, sources):
+        if (
+            _is_indirect(frame, inner, sources)
+            or _in_conditional(frame, sources)
+            or _has_rival(frame, inner is None, sources)
+        ):
             return (
                 f"line {frame.line} did it this time, but the failed run may have gone another way"
             )
@@ -110,6 +125,24 @@ def _is_indirect(frame: Frame, inner: Frame | None, sources: Sources) -> bool:
     if len(calls) == 1 and isinstance(calls[0].func, ast.Attribute):
         return False
     return bool(calls) and inner.function not in map(syntax.callee, calls)
+
+
+def _in_conditional(frame: Frame, sources: Sources) -> bool:
+    """Whether the frame was in one arm of `a if test else b`."""
+    unit = sources.unit_of(frame)
+    statements, node = (
+        syntax.path_to(unit.tree, frame.line) if unit.tree else [],
+        unit.node_at(frame),
+    )
+    return any(
+        isinstance(part, ast.IfExp)
+        and (
+            frame.span is None
+            or any(node in list(ast.walk(arm)) for arm in (part.body, part.orelse))
+        )
+        for statement in statements[-1:]
+        for part in ast.walk(statement)
+    )
 
 
 def _has_rival(frame: Frame, innermost: bool, sources: Sources) -> bool:

@@ -97,7 +97,7 @@ def nature_of(kind: type) -> Nature:
     package = package_of(kind)
     if issubclass(kind, torch.Tensor):
         return Nature.TENSOR
-    if issubclass(kind, numpy.ndarray):
+    if issubclass(kind, (numpy.ndarray, numpy.void)):
         return Nature.ARRAY
     if issubclass(kind, _ATOMS) or package in _KERNEL or issubclass(kind, random.SystemRandom):
         return Nature.INERT

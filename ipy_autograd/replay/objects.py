@@ -149,9 +149,7 @@ class Snapshot:
                 self.add(getattr(value, slot, None), root)
             self._add_attributes(value, root)
         elif nature is Nature.ARRAY:
-            self.arrays.append(value)
-            for item in value.flat if value.dtype == object else ():
-                self.add(item, root)
+            self._visit_array(value, root)
         elif nature is Nature.HOLDER:
             self._visit_holder(value, root)
         elif nature is Nature.STATEFUL:
@@ -174,6 +172,14 @@ class Snapshot:
             self.add(value.__wrapped__, root)
         elif nature is Nature.UNTOUCHABLE:
             self._obstacles.append((value, root))
+
+    def _visit_array(self, value: Any, root: str) -> None:
+        plain = numpy.asarray(value)  # a row of a structured array is a view of it too
+        self.arrays.append(value if isinstance(value, numpy.ndarray) else plain)
+        self._add_attributes(value, root)  # a subclass's, such as a mask
+        if plain.dtype.hasobject:
+            for item in plain.ravel().tolist():
+                self.add(item, root)
 
     def _visit_holder(self, value: Any, root: str) -> None:
         owner = getattr(value, "__self__", None) if type(value) is types.BuiltinMethodType else None
