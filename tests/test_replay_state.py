@@ -124,6 +124,17 @@ STATE = {
         "row['a'] += 1; boxes['h'][0].append(1); tagged.n += 1",
         "repr([row, boxes, tagged.n])",
     ),
+    "subclasses of native types": (
+        "class Name(str): pass\nclass Dice(random.Random): pass\nclass Pair(tuple): pass\n"
+        "things = [Name('a'), Dice(0), Pair()]\nfor thing in things: thing.log = []",
+        "for thing in things: thing.log.append(things[1].random())",
+        "[thing.log for thing in things]",
+    ),
+    "the shape of an array, the mode of a script": (
+        "a = np.zeros(2); net = torch.jit.script(nn.Dropout())",
+        "a.resize(len(a) + 1, refcheck=False); net.train(not net.training)",
+        "[a.tolist(), net.training]",
+    ),
     "ufunc.at on a large array": ("big = np.zeros(3_000_000)", "np.add.at(big, [0], 1)", "big[0]"),
     **{
         f"pandas: {change}": (

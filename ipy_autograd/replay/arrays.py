@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 from typing import Any
 
@@ -40,11 +39,17 @@ class ArrayState:
             else:
                 self.budget.spend(array.nbytes)
                 plain = numpy.asarray(array)
-                self.undo.callback(functools.partial(numpy.copyto, plain, plain.copy()))
+                self.undo.callback(_put_back, plain, plain.copy())
 
     def lock(self, array: Any) -> None:
         array.flags.writeable = False
         self.locked_any = True
+
+
+def _put_back(array: Any, copy: Any) -> None:
+    if array.shape != copy.shape:
+        array.resize(copy.shape, refcheck=False)
+    numpy.copyto(array, copy)
 
 
 def _is_mapped(array: Any) -> bool:

@@ -34,6 +34,7 @@ _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
 _UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
 _UFUNCS = {name for name, value in vars(numpy).items() if isinstance(value, numpy.ufunc)}
+_NATIVE_BASES = (Nature.INERT, Nature.HOLDER, Nature.STATEFUL)
 _ABSENT = object()
 
 
@@ -71,6 +72,7 @@ class Snapshot:
         self._stand_ins: list[tuple[Any, Any]] = []
         self._obstacles: list[tuple[Any, str]] = []
         self._natures: dict[type, Nature] = {}
+        self._extended: set[type] = set()
         self._slots: dict[type, list[Any]] = {}
         self._images: list[Any] = []
         self._words: set[str] = set()
@@ -135,9 +137,13 @@ class Snapshot:
         else:
             if kind not in self._natures:
                 self._natures[kind] = nature_of(kind)
-                if self._natures[kind] is not Nature.INERT:
+                if self._natures[kind] in _NATIVE_BASES and _is_users(kind):  # `class Name(str)`
+                    self._extended.add(kind)
+                if self._natures[kind] is not Nature.INERT or kind in self._extended:
                     self.add(kind, root)
             self._visit_instance(value, root, self._natures[kind])
+            if kind in self._extended and kind.__dictoffset__:
+                self._add_attributes(value, root)
 
     def _visit_instance(self, value: Any, root: str, nature: Nature) -> None:
         if nature is Nature.PYTHON:
@@ -316,6 +322,7 @@ class Snapshot:
         if package_of(kind) == "pandas":
             self._add_native_fields(value, root)
         if kind.__name__ in ("RecursiveScriptModule", "TopLevelTracedModule"):
+            self._undo.append(functools.partial(setattr, value, "training", value.training))
             for tensor in (*value.parameters(), *value.buffers()):
                 self.add(tensor, root)
 
