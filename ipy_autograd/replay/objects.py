@@ -10,12 +10,11 @@ import contextlib
 import copy
 import functools
 import gc
-import operator
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -23,6 +22,7 @@ import numpy
 from ..evidence import internals
 from ..patches import loaded
 from ..source import Role, is_ours, role_of
+from . import restoring
 from .brake import Brake
 from .natures import Nature, is_file, nature_of, package_of, saved_state
 from .standins import Sink, tripwire
@@ -35,7 +35,6 @@ _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
 _UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
 _UFUNCS = {name for name, value in vars(numpy).items() if isinstance(value, numpy.ufunc)}
 _NATIVE_BASES = (Nature.INERT, Nature.HOLDER, Nature.STATEFUL)
-_ABSENT = object()
 
 
 def names_used(code: types.CodeType) -> set[str]:
@@ -86,7 +85,7 @@ class Snapshot:
         if id(scope) not in self._scopes:
             self._scopes.add(id(scope))
             self._seen[id(scope)] = scope
-            self._undo.append(functools.partial(_restore_dict, scope, dict(scope)))
+            self._undo.append(functools.partial(restoring.put_dict, scope, dict(scope)))
         names = names_used(code)
         self._words |= names
         self.uses_ufunc_at |= "at" in names and not names.isdisjoint(_UFUNCS)
@@ -99,8 +98,11 @@ class Snapshot:
                 self.add(sys.modules[name], name)
 
     def add(self, value: Any, root: str, place: Place | None = None, holder: Any = None) -> None:
-        if type(value) in _PLAIN_VALUES:
+        kind = type(value)
+        if kind in _PLAIN_VALUES or (kind is tuple and _PLAIN_VALUES.issuperset(map(type, value))):
             return
+        if kind is list or kind is dict:  # never replaced, and a data set can have millions
+            place = holder = None
         if place is not None:
             self._places[id(value)].append(place)
         elif holder is not None:
@@ -110,6 +112,13 @@ class Snapshot:
             self._pending.append((value, root))
 
     def take(self) -> None:
+        with contextlib.ExitStack() as undo:
+            if gc.isenabled():  # all that we allocate stays, so collecting would only cost time
+                gc.disable()
+                undo.callback(gc.enable)
+            self._take()
+
+    def _take(self) -> None:
         while self._pending:
             while self._pending:
                 if not len(self._pending) % 64:
@@ -126,7 +135,11 @@ class Snapshot:
 
     def _visit(self, value: Any, root: str) -> None:
         kind = type(value)
-        if id(value) in self._replacements:  # `from os import remove`
+        if kind is list:
+            self._add_sequence(value, list, root)
+        elif kind is dict:
+            self._add_items(value, root)
+        elif id(value) in self._replacements:  # `from os import remove`
             self._stand_ins.append((value, self._replacements[id(value)]))
         elif kind is types.FunctionType:
             self._visit_function(value, root)
@@ -236,7 +249,7 @@ class Snapshot:
             self._libraries.append((kind, set()))
             return
         members = dict(vars(kind))
-        self._undo.append(functools.partial(_restore_class, kind, members))
+        self._undo.append(functools.partial(restoring.put_class, kind, members))
         for name, member in members.items():
             self.add(member, root, functools.partial(type.__setattr__, kind, name))
 
@@ -257,16 +270,16 @@ class Snapshot:
             if not word.startswith("__"):
                 value = members[word]
                 self.add(value, f"{name}.{word}", functools.partial(setattr, owner, word))
-                self._undo.append(functools.partial(_restore_attribute, owner, word, value))
+                self._undo.append(functools.partial(restoring.put_attribute, owner, word, value))
         if is_module and not done and _is_users(owner):
-            self._undo.append(functools.partial(_drop_new_data, owner, set(members)))
+            self._undo.append(functools.partial(restoring.drop_new_data, owner, set(members)))
         done |= words
 
     def _add_items(self, value: Any, root: str) -> None:
         if issubclass(type(value), dict):
-            base: Any = _dict_base(value)
+            base: Any = restoring.dict_base(value)
             items = dict(base.items(value))
-            self._undo.append(functools.partial(_restore_dict, value, items))
+            self._undo.append(functools.partial(restoring.put_dict, value, items))
             for key, item in items.items():
                 if type(key) is not str:
                     self.add(key, root)
@@ -280,11 +293,11 @@ class Snapshot:
         elif issubclass(type(value), threading.local):
             self.add(vars(value), root)
         elif type(value) is types.CellType:
-            content = _ABSENT
+            content = restoring.ABSENT
             with contextlib.suppress(ValueError):
                 content = value.cell_contents
             self._undo.append(
-                functools.partial(_restore_attribute, value, "cell_contents", content)
+                functools.partial(restoring.put_attribute, value, "cell_contents", content)
             )
             self.add(content, root, functools.partial(setattr, value, "cell_contents"))
         else:
@@ -294,7 +307,7 @@ class Snapshot:
 
     def _add_sequence(self, value: Any, base: Any, root: str) -> None:
         items = list(base.__iter__(value))
-        self._undo.append(functools.partial(_restore_sequence, value, base, items))
+        self._undo.append(functools.partial(restoring.put_sequence, value, base, items))
         if not _PLAIN_VALUES.issuperset(map(type, items)):
             for index, item in enumerate(items):
                 place = None if base is set else functools.partial(base.__setitem__, value, index)
@@ -307,15 +320,15 @@ class Snapshot:
                 own = object.__getattribute__(value, "__dict__")
                 self.add(own, root)
                 if kind is not types.FunctionType:
-                    self._undo.append(functools.partial(_restore_identity, value, kind, own))
+                    self._undo.append(functools.partial(restoring.put_identity, value, kind, own))
         if kind not in self._slots:
             self._slots[kind] = _slots(kind)
         for slot in self._slots[kind]:
             try:
                 content = slot.__get__(value)
             except AttributeError:
-                content = _ABSENT
-            self._undo.append(functools.partial(_restore_slot, value, slot, content))
+                content = restoring.ABSENT
+            self._undo.append(functools.partial(restoring.put_slot, value, slot, content))
             self.add(content, root, functools.partial(slot.__set__, value))
         if (image := loaded("PIL.Image:Image")) and issubclass(kind, image):
             self._images.append(value)
@@ -376,70 +389,3 @@ def _slots(kind: type) -> list[Any]:
         for member in vars(base).values()
         if type(member) is types.MemberDescriptorType
     ]
-
-
-def _dict_base(value: Any) -> Any:
-    return collections.OrderedDict if issubclass(type(value), collections.OrderedDict) else dict
-
-
-def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
-    return all(map(operator.is_, these, those))
-
-
-def _restore_dict(value: Any, items: dict[Any, Any]) -> None:
-    base = _dict_base(value)
-    same_keys = base.__len__(value) == len(items) and _same(base.keys(value), items)
-    if same_keys and _same(base.values(value), items.values()):
-        return
-    for key in [key for key in base.keys(value) if key not in items]:
-        base.__delitem__(value, key)
-    reorder = not _same(base.keys(value), items)
-    for key, item in items.items():
-        if reorder and base.__contains__(value, key):
-            base.__delitem__(value, key)
-        base.__setitem__(value, key, item)
-
-
-def _restore_sequence(value: Any, base: Any, items: list[Any]) -> None:
-    if base.__len__(value) != len(items) or not _same(base.__iter__(value), items):
-        base.clear(value)
-        (base.update if base is set else base.extend)(value, items)
-
-
-def _restore_class(kind: type, members: dict[str, Any]) -> None:
-    for name in set(vars(kind)) - set(members):
-        type.__delattr__(kind, name)
-    for name, member in members.items():
-        if vars(kind).get(name, _ABSENT) is not member:
-            type.__setattr__(kind, name, member)
-
-
-def _restore_attribute(owner: Any, name: str, value: Any) -> None:
-    if type(owner) is types.CellType:
-        if value is _ABSENT:
-            del owner.cell_contents
-        else:
-            owner.cell_contents = value
-    elif vars(owner).get(name, _ABSENT) is not value:
-        setattr(owner, name, value)
-
-
-def _drop_new_data(module: types.ModuleType, names: set[str]) -> None:
-    for name, value in list(vars(module).items()):
-        if name not in names and not is_definition(value):
-            delattr(module, name)
-
-
-def _restore_identity(value: Any, kind: type, own: Any) -> None:
-    if type(value) is not kind:  # lazy modules and parametrizations change class
-        object.__setattr__(value, "__class__", kind)
-    if object.__getattribute__(value, "__dict__") is not own:
-        object.__setattr__(value, "__dict__", own)
-
-
-def _restore_slot(value: Any, slot: Any, content: Any) -> None:
-    if content is not _ABSENT:
-        slot.__set__(value, content)
-    else:
-        with contextlib.suppress(AttributeError):
-            slot.__delete__(value)

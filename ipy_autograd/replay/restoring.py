@@ -1,0 +1,81 @@
+"""Puts noted contents back into an object, in place, without calling any method of the user's."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from .usage import is_definition
+
+ABSENT = object()
+
+
+def dict_base(value: Any) -> Any:
+    return collections.OrderedDict if issubclass(type(value), collections.OrderedDict) else dict
+
+
+def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
+
+
+def put_dict(value: Any, items: dict[Any, Any]) -> None:
+    base = dict_base(value)
+    same_keys = base.__len__(value) == len(items) and _same(base.keys(value), items)
+    if same_keys and _same(base.values(value), items.values()):
+        return
+    for key in [key for key in base.keys(value) if key not in items]:
+        base.__delitem__(value, key)
+    reorder = not _same(base.keys(value), items)
+    for key, item in items.items():
+        if reorder and base.__contains__(value, key):
+            base.__delitem__(value, key)
+        base.__setitem__(value, key, item)
+
+
+def put_sequence(value: Any, base: Any, items: list[Any]) -> None:
+    if base.__len__(value) != len(items) or not _same(base.__iter__(value), items):
+        base.clear(value)
+        (base.update if base is set else base.extend)(value, items)
+
+
+def put_class(kind: type, members: dict[str, Any]) -> None:
+    for name in set(vars(kind)) - set(members):
+        type.__delattr__(kind, name)
+    for name, member in members.items():
+        if vars(kind).get(name, ABSENT) is not member:
+            type.__setattr__(kind, name, member)
+
+
+def put_attribute(owner: Any, name: str, value: Any) -> None:
+    if type(owner) is types.CellType:
+        if value is ABSENT:
+            del owner.cell_contents
+        else:
+            owner.cell_contents = value
+    elif vars(owner).get(name, ABSENT) is not value:
+        setattr(owner, name, value)
+
+
+def drop_new_data(module: types.ModuleType, names: set[str]) -> None:
+    for name, value in list(vars(module).items()):
+        if name not in names and not is_definition(value):
+            delattr(module, name)
+
+
+def put_identity(value: Any, kind: type, own: Any) -> None:
+    if type(value) is not kind:  # lazy modules and parametrizations change class
+        object.__setattr__(value, "__class__", kind)
+    if object.__getattribute__(value, "__dict__") is not own:
+        object.__setattr__(value, "__dict__", own)
+
+
+def put_slot(value: Any, slot: Any, content: Any) -> None:
+    if content is not ABSENT:
+        slot.__set__(value, content)
+    else:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(value)
