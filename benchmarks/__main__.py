@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.kernel import Kernel
 from tests.notebooks import ROOT
 
-ROUNDS = 9
+ROUNDS = 25
 TIMED = "started = time.perf_counter()\nfor _ in range({}):\n    step()\nseconds = time.perf_counter() - started"
 ANOMALY = TIMED.replace(
     "for _ in range({}):\n    step()",
@@ -79,7 +79,7 @@ def idle():
             ["%unload_ext ipy_autograd", TIMED.format(500)],
             ["%load_ext ipy_autograd", TIMED.format(500)],
         ]
-        off, on = medians(k, variants, 25)
+        off, on = medians(k, variants)
         row("Idle: MLP step, against no extension", f"{on / off:.2f}x", "1.00x")
         k.ok("""
             globals().update({f"name{i}": torch.ones(1) for i in range(10_000)})
