@@ -60,10 +60,16 @@ class Patches(contextlib.ExitStack):
 
 
 def loaded(path: str) -> Any:
-    """The module or attribute at "module" or "module:attribute"; None if it was never imported."""
-    module, _, attribute = path.partition(":")
+    """The module or attribute at "module" or "module:a.b"; None if it was never imported."""
+    module, _, attributes = path.partition(":")
     found = sys.modules.get(module)
-    return getattr(found, attribute, None) if attribute else found
+    for name in filter(None, attributes.split(".")):
+        found = getattr(found, name, None)
+    return found
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """What a muted call is routed to."""
 
 
 def strict() -> bool:

@@ -231,11 +231,10 @@ def _situation(scene: Scene, group: list[Stale], origin: Site | None, carriers: 
 
 def _finding(scene: Scene, group: list[Stale]) -> Finding:
     stale = group[0]
-    tensors = tuple(
-        {(f.name, f.shape): f for f in (_facts(scene, s) for s in group[::-1])}.values()
-    )
-    facts = _facts(scene, stale)
-    tensors = (facts, *(f for f in tensors[::-1] if (f.name, f.shape) != (facts.name, facts.shape)))
+    facts, *rest = (_facts(scene, one) for one in group)
+    others = {(other.name, other.shape): other for other in reversed(rest)}
+    others.pop((facts.name, facts.shape), None)
+    tensors = (facts, *reversed(others.values()))
     origin, culprit = (
         scene.site(stale.saved),
         scene.site(stale.write.moment if stale.write else None),

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..patches import Patches, loaded
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+from ..patches import Patches, loaded, nothing
 
 
 def _widgets() -> dict[str, Any]:
@@ -22,11 +18,11 @@ def _widgets() -> dict[str, Any]:
 def silencer(shell: Any) -> Callable[[Patches, Callable[[], bool]], None]:
     def silence(patches: Patches, when: Callable[[], bool]) -> None:
         for name in ("publish", "clear_output"):
-            patches.wrap(shell.display_pub, name, _nothing, when)
+            patches.wrap(shell.display_pub, name, nothing, when)
         for name in ("system", "set_next_input", "showtraceback", "run_line_magic", "ask_exit"):
-            patches.wrap(shell, name, _nothing, when)
+            patches.wrap(shell, name, nothing, when)
         if session := getattr(getattr(shell, "kernel", None), "session", None):
-            patches.wrap(session, "send", _nothing, when)  # widgets talk through this
+            patches.wrap(session, "send", nothing, when)  # widgets talk through this
         patches.enter_context(shell.builtin_trap)
         before = _widgets()
 

@@ -130,10 +130,8 @@ def _is_indirect(frame: Frame, inner: Frame | None, sources: Sources) -> bool:
 def _in_conditional(frame: Frame, sources: Sources) -> bool:
     """Whether the frame was in one arm of `a if test else b`."""
     unit = sources.unit_of(frame)
-    statements, node = (
-        syntax.path_to(unit.tree, frame.line) if unit.tree else [],
-        unit.node_at(frame),
-    )
+    statements = syntax.path_to(unit.tree, frame.line) if unit.tree else []
+    node = unit.node_at(frame)
     return any(
         isinstance(part, ast.IfExp)
         and (

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..evidence import internals
-from ..patches import Patches, loaded
+from ..patches import Patches, loaded, nothing
 from .brake import Brake
 from .natures import is_file
 
@@ -53,7 +53,7 @@ class Overlay:
         routes |= dict.fromkeys(("stat", "lstat", "listdir", "scandir", "chdir"), self._read)
         routes |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
         routes |= dict.fromkeys(("rename", "replace"), self._rename)
-        routes |= dict.fromkeys(_SKIPPED, lambda *args, **kwargs: None)
+        routes |= dict.fromkeys(_SKIPPED, nothing)
         for name, route in routes.items():
             patches.wrap(os, name, route, when)
         if accessor := loaded("pathlib:_normal_accessor"):  # Python 3.10 binds these early

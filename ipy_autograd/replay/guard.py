@@ -152,9 +152,9 @@ class _Rules:
         self.refuse(torch.distributed, "init_process_group", "join a distributed group")
         self.route(torch.utils.data.DataLoader, "__iter__", self._without_workers)
         for path, names in _NATIVE_SAVES.items():
-            self.skip(_find(path), names)
+            self.skip(loaded(path), names)
         for path, names in _NATIVE_OPENS.items():
-            self.route(_find(path), names, self._native_open)
+            self.route(loaded(path), names, self._native_open)
         for path in _EVENT_WRITERS:
             if writer := loaded(path):
                 methods = (name for name in vars(writer) if not name.startswith("_"))
@@ -205,11 +205,3 @@ class _Rules:
             return internals.SINGLE_PROCESS_ITERATOR(loader)
         finally:
             vars(loader).update(before)
-
-
-def _find(path: str) -> Any:
-    module, _, attributes = path.partition(":")
-    found = loaded(module)
-    for name in filter(None, attributes.split(".")):
-        found = getattr(found, name, None)
-    return found

@@ -9,14 +9,9 @@ import io
 import logging
 import sys
 import warnings
-from typing import Any
 
-from ..patches import Patches, loaded
+from ..patches import Patches, loaded, nothing
 from .brake import Brake
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
 
 
 def install(patches: Patches, brake: Brake) -> None:
@@ -25,16 +20,16 @@ def install(patches: Patches, brake: Brake) -> None:
         stream = getattr(sys, name)
         if hasattr(stream, "__dict__"):
             patches.wrap(stream, "write", lambda original, text: len(text), when)
-            patches.wrap(stream, "flush", _nothing, when)
+            patches.wrap(stream, "flush", nothing, when)
         else:
             patches.set(sys, name, io.StringIO())
     for owner, name in ((builtins, "input"), (getpass, "getpass")):
         patches.wrap(owner, name, lambda *a, **k: brake.pull("it would ask for input"), when)
     patches.set(sys, "stdin", io.StringIO())
-    patches.wrap(sys, "breakpointhook", _nothing, when)
-    patches.wrap(sys, "unraisablehook", _nothing, when)
-    patches.wrap(warnings, "showwarning", _nothing, when)
-    patches.wrap(logging.Logger, "handle", _nothing, when)
+    patches.wrap(sys, "breakpointhook", nothing, when)
+    patches.wrap(sys, "unraisablehook", nothing, when)
+    patches.wrap(warnings, "showwarning", nothing, when)
+    patches.wrap(logging.Logger, "handle", nothing, when)
     _progress_bars(patches)
     _figures(patches, brake)
 
@@ -57,8 +52,8 @@ def _figures(patches: Patches, brake: Brake) -> None:
     """The replay draws on figures of its own, or they would appear under the next cell."""
     if (pyplot := loaded("matplotlib.pyplot")) is None:
         return
-    patches.wrap(pyplot, "show", _nothing, brake.applies)
-    patches.wrap(pyplot, "pause", _nothing, brake.applies)
+    patches.wrap(pyplot, "show", nothing, brake.applies)
+    patches.wrap(pyplot, "pause", nothing, brake.applies)
     if inline := loaded("matplotlib_inline.backend_inline:show"):
         pending = dict(vars(inline), _to_draw=list(getattr(inline, "_to_draw", ())))
         patches.callback(vars(inline).update, pending)
