@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .checking import CheckedRun
 from .pruning import hide_recorder, pruned
-from .render import files, text
+from .render import saving, text
 from .render.words import counted
 from .report import Report
 from .rules import classify
@@ -119,7 +119,7 @@ def main() -> int:
     try:
         program = _script(argv[0]) if options.module is None else _module(*argv)
         targets = [
-            files.checked_path(name, f".rank{rank}" if rank else "") for name in options.report
+            saving.checked_path(name, f".rank{rank}" if rank else "") for name in options.report
         ]
     except ValueError as problem:
         print(f"ipy_autograd: {problem}", file=sys.stderr)
@@ -137,7 +137,7 @@ def main() -> int:
         output += text.for_stream(report, sys.stderr) + "\n"
         for target in targets:
             try:
-                files.save(report, target)
+                saving.save(report, target)
             except ValueError as problem:
                 output, status = f"{output}ipy_autograd: {problem}\n", status or 2
     if rank is not None:

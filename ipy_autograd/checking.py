@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
+from .code.source import CellFinder, Sources
 from .latest import publish
 from .patches import contained
 from .replay.workspace import Workspace
 from .report import Report
 from .rules import classify
-from .source import CellFinder, Sources
 
 find_cell: CellFinder | None = None
 """Set while the extension is loaded. Errors then get its panel, and need no note."""

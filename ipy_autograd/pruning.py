@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import types
 
+from .code.source import Role, entries, is_ours, role_of
 from .patches import WRAPPER_NAME
-from .source import Role, entries, is_ours, role_of
 
 _PASS_THROUGH = ("__torch_function__", "_stamp", WRAPPER_NAME)
 

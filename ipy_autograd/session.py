@@ -12,25 +12,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import rules
-from .evidence import internals
-from .evidence.context import RunContext
-from .evidence.environment import environment_of
-from .evidence.recorder import Recorder, RuleSet, current_recorder
+from .code.source import Role, entries, is_users, role_of
 from .fixes.runner import Runner
 from .fixes.trial import with_fixes
 from .latest import publish
 from .patches import Patches
+from .record.context import RunContext
+from .record.environment import environment_of
+from .record.recorder import Recorder, RuleSet, current_recorder
 from .render.words import cells_text, counted
-from .replay import guard
 from .replay.agreement import RunSummary
+from .replay.guard import effects
 from .replay.planning import Planner
 from .replay.rivals import suspects
 from .replay.search import ReplaySearch
 from .replay.transaction import Replayer
 from .replay.workspace import Budget, Workspace
 from .report import MAX_SUSPECTS, Replay, Report
-from .rules import learning, why
-from .source import Role, entries, is_users, role_of
+from .rules.analysis import training_logs
+from .rules.learning import why
+from .torchapi import internals
 from .version import __version__
 
 Show = Callable[[Report], None]
@@ -153,7 +154,7 @@ class Session:
                 context.first_message, context.cells = self._message, self.workspace.that_ran
                 found = rules.survey(context)
                 self._first = RunSummary.of(context, found.findings)
-                unchecked = learning.unchecked(context) if recorder else ""
+                unchecked = training_logs.unchecked(context) if recorder else ""
                 self.parameters = why.remember(context) if self.workspace.cells else {}
                 environment = environment_of(context, __version__)
         finally:
@@ -289,7 +290,7 @@ class Session:
 
     def find_fixes(self, replayer: Replayer | None = None) -> Report:
         """Propose fixes, and try those that the replayer has time for."""
-        if replayer is not None and (guard.obstacle() or guard.busy_thread()):
+        if replayer is not None and (effects.obstacle() or effects.busy_thread()):
             replayer = None
         policies = {kind: rule.fixing for kind, rule in rules.by_kind().items()}
         runner = Runner(self._planner, replayer, rules.diagnose)

@@ -8,16 +8,16 @@ from importlib.machinery import SourceFileLoader
 from unittest import mock
 
 import torch
+from ipy_autograd.replay.guard.effects.callguard import CallGuard
 
 from ipy_autograd import rules
-from ipy_autograd.evidence import internals
-from ipy_autograd.evidence.recorder import RuleSet
-from ipy_autograd.replay.callguard import CallGuard
+from ipy_autograd.code.source import Sources, Unit
+from ipy_autograd.record.recorder import RuleSet
 from ipy_autograd.replay.progress import FailurePoint
 from ipy_autograd.replay.running import Plan
 from ipy_autograd.replay.transaction import Replayer
 from ipy_autograd.replay.workspace import Budget, CellRun, Workspace
-from ipy_autograd.source import Sources, Unit
+from ipy_autograd.torchapi import internals
 
 CELL = "old.mul_(2)\nbox.hidden.mul_(2)\nwith torch.no_grad():\n    w.add_(1)\n(old.exp() * w).sum().backward()"
 OBSERVERS = [kind for rule in rules.by_kind().values() for kind in rule.observers]

@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from ipy_autograd import source
-from ipy_autograd.evidence import probes
-from ipy_autograd.source import Role
+from ipy_autograd.code import source
+from ipy_autograd.code.source import Role
+from ipy_autograd.record import probes
 
 from .kernel import line_of
 from .notebooks import ROOT

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ipy_autograd.evidence.internals import SEES_SAVED
+from ipy_autograd.torchapi.internals import SEES_SAVED
 
 from .programs import blamed, marked, run
 

@@ -3,7 +3,7 @@
 import nbclient
 import pytest
 
-from ipy_autograd.evidence.internals import SEES_SAVED, missing
+from ipy_autograd.torchapi.internals import SEES_SAVED, missing
 
 from .kernel import line_of, place_of
 from .notebooks import ROOT, as_notebook

@@ -79,7 +79,7 @@ def test_no_interrupt_is_lost_or_shows_our_frames(source, no_collections):
             assert shows_recorder(error) or "ipy_autograd" not in goal.co_filename, goal
             hide_recorder(error)
             text = "".join(traceback.format_exception(error))
-            assert "ipy_autograd/evidence" not in text and "During handling" not in text, text
+            assert "ipy_autograd/record" not in text and "During handling" not in text, text
             assert torch._C._len_torch_function_stack() == 0 and sys.gettrace() is None
             assert not torch.is_inference_mode_enabled(), goal
             assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None, goal

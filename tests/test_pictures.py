@@ -2,7 +2,7 @@
 
 import pytest
 
-from ipy_autograd.evidence.internals import SEES_SAVED
+from ipy_autograd.torchapi.internals import SEES_SAVED
 
 from . import true_pictures
 from .programs import run

@@ -8,7 +8,7 @@ import pytest
 from wcwidth import wcswidth
 
 from ipy_autograd import Report
-from ipy_autograd.render import graph, html, markdown, text
+from ipy_autograd.render import dot, html, markdown, text
 
 from . import golden
 from .golden import GOLDEN
@@ -75,7 +75,7 @@ def test_awkward_source_stays_text(awkward):
     assert (page.count("</script>"), page.count("</style>"), page.count("-->")) == (1, 2, 1)
     assert "<img src=x" not in page
     finding = awkward.findings[0]
-    (svg,) = graph.lay_out([graph.to_dot(finding.chain, set(), "detail")])
+    (svg,) = dot.lay_out([dot.to_dot(finding.chain, set(), "detail")])
     words = "".join(
         n.firstChild.data for n in xml.dom.minidom.parseString(svg).getElementsByTagName("text")
     )
@@ -109,9 +109,9 @@ def test_colour_only_on_a_terminal_that_wants_it(awkward, monkeypatch):
 
 
 def test_without_a_layout_engine_it_says_what_to_install(awkward, monkeypatch):
-    monkeypatch.setattr(graph, "_WORKER", "import no_such_engine")
+    monkeypatch.setattr(dot, "_WORKER", "import no_such_engine")
     monkeypatch.setenv("PATH", "")
-    graph._laid_out.clear()
+    dot._laid_out.clear()
     page = html.to_html(awkward)
     assert "install Graphviz" in page and "<svg" not in page and "add_" in page
 

@@ -217,7 +217,7 @@ def test_a_failed_undo_is_told_and_the_others_still_run(kernel, run):
     kernel.ok(
         f"""
         from unittest import mock
-        import ipy_autograd.replay.tensors as tensors
+        import ipy_autograd.replay.snapshot.tensors as tensors
         w, items, array, restore = torch.zeros(7), [], np.zeros(1), tensors._restore_values
         def failing(storage, copy, hook=get_ipython().events.callbacks["post_run_cell"]):
             import ipy_autograd

@@ -219,7 +219,7 @@ def test_a_snapshot_must_fit_in_free_memory(kernel):
     kernel.ok("""
         from unittest import mock
         data = torch.zeros(10_000_000)
-        scarce = mock.patch("ipy_autograd.replay.budget.free_memory", lambda device: 2**20)
+        scarce = mock.patch("ipy_autograd.replay.snapshot.budget.free_memory", lambda device: 2**20)
         scarce.start()
         """)
     reply = kernel.fail("data += 1" + BUG)

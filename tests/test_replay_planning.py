@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ipy_autograd.evidence.internals import SEES_SAVED
+from ipy_autograd.torchapi.internals import SEES_SAVED
 
 from .kernel import line_of, place_of
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from ipy_autograd.source import is_ours
+from ipy_autograd.code.source import is_ours
 
 from .programs import run
 

@@ -3,20 +3,20 @@
 import pytest
 import torch
 
-from ipy_autograd.evidence.containment import Containment
-from ipy_autograd.evidence.context import ReplayHints
-from ipy_autograd.evidence.layout import Layout
-from ipy_autograd.evidence.ledger import Ledger
-from ipy_autograd.evidence.names import Names
-from ipy_autograd.evidence.records import TensorRecord, Write
-from ipy_autograd.evidence.timeline import Timeline
+from ipy_autograd.code.source import Sources, Unit
 from ipy_autograd.fixes import editing
 from ipy_autograd.fixes.editing import Documents, cst
 from ipy_autograd.fixes.live import Live
+from ipy_autograd.objects import Names
+from ipy_autograd.record.containment import Containment
+from ipy_autograd.record.context import ReplayHints
+from ipy_autograd.record.ledger import Ledger
+from ipy_autograd.record.records import TensorRecord, Write
+from ipy_autograd.record.timeline import Timeline
 from ipy_autograd.replay.planning import Planner
 from ipy_autograd.replay.workspace import CellRun, Workspace
 from ipy_autograd.report import Finding
-from ipy_autograd.source import Sources, Unit
+from ipy_autograd.torchapi.layout import Layout
 
 CELLS = [
     "w = torch.ones(2)",

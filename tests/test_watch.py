@@ -97,7 +97,7 @@ def test_a_silent_fault_is_told_once(watched):
 
 
 def test_it_keeps_nothing_alive_and_does_not_grow(watched):
-    watched.ok(MODEL + "import weakref\nfrom ipy_autograd.evidence.records import Event")
+    watched.ok(MODEL + "import weakref\nfrom ipy_autograd.record.records import Event")
     count = "sum(isinstance(o, Event) for o in gc.get_objects() if type(o).__module__.startswith('ipy_a'))"
     sizes = []
     for steps in (300, 1500):

@@ -6,9 +6,9 @@ import ast
 import difflib
 import os
 
-from .. import syntax
+from ..code import syntax
+from ..code.source import Unit
 from ..report import Edit
-from ..source import Unit
 
 _CONTEXT = 3
 

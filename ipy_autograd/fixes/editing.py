@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .. import syntax
+from ..code import syntax
+from ..code.source import Sources, Unit
 from ..patches import LazyModule
 from ..report import Edit, Finding, Frame, Site, Span
-from ..source import Sources, Unit
 from .diffs import added_lines, edit_of
 from .live import Live
 from .tensorhood import Tensorhood

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from ..evidence import internals
 from ..replay.progress import FailurePoint
 from ..report import Finding, Fix
+from ..torchapi import internals
 from .leftovers import Leftovers, zeroing
 from .live import has_history
 from .policy import FixPolicy

@@ -9,10 +9,10 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..evidence import graphs, internals
-from ..evidence.names import parameters_of
+from ..objects import parameters_of
 from ..patches import Function, Patches
-from ..replay.tensors import is_alias_node
+from ..replay.snapshot.tensors import is_alias_node
+from ..torchapi import graphs, internals
 from .live import Live, has_history
 
 _MAX_WALK = 64

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..evidence import internals
-from ..evidence.names import attributes, is_public, parameters_of
+from ..code.source import Role, role_of
+from ..objects import attributes, is_public, parameters_of
 from ..replay.usage import is_definition
-from ..source import Role, role_of
+from ..torchapi import internals
 
 _MAX_DEPTH = 16
 _MAX_ITEMS = 64

@@ -10,9 +10,9 @@ import ast
 import dataclasses
 import re
 
-from .. import syntax
+from ..code import syntax
+from ..code.source import Unit
 from ..report import Frame
-from ..source import Unit
 
 _MATTERS = re.compile(r"backward|step|zero_grad|fit|train|eval|append|extend|\w+_|set_\w*grad\w*")
 

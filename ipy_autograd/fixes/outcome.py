@@ -10,10 +10,10 @@ from typing import Any
 import numpy
 import torch
 
-from ..evidence import graphs, internals
-from ..evidence.context import RunContext
-from ..evidence.layout import sample
 from ..patches import Function, Patches
+from ..record.context import RunContext
+from ..torchapi import graphs, internals
+from ..torchapi.layout import sample
 
 _SAMPLE = 4096
 _MAX_PASSES = 200

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..code.source import Sources, modules_from
+from ..code.syntax import DEFINITIONS
 from ..report import Finding
-from ..source import Sources, modules_from
-from ..syntax import DEFINITIONS
 from . import renewal
 from .editing import Candidate
 from .live import Live

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ..code.source import Unit
 from ..report import Finding
-from ..source import Unit
 from .editing import Candidate, Documents, Fixer, cst
 from .reference import Meaning
 

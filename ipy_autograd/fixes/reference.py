@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..evidence import internals
-from ..evidence.calls import METADATA_WRITES, Args, Kwargs, describe, targets_of, tensors_in
-from ..evidence.layout import Layout
 from ..patches import Function, Patches
+from ..torchapi import internals
+from ..torchapi.calls import METADATA_WRITES, Args, Kwargs, describe, targets_of, tensors_in
+from ..torchapi.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import TypeGuard
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..evidence.names import attributes
-from ..source import Role, modules_from, role_of
+from ..code.source import Role, modules_from, role_of
+from ..objects import attributes
 from .live import Held, Live
 
 _MAX_LISTED = 3

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .. import syntax
-from ..evidence.context import RunContext
+from ..code import syntax
+from ..code.source import Unit
+from ..record.context import RunContext
 from ..replay.planning import RUNS_PER_TRIAL, Planner
 from ..replay.progress import MOST_PASSES, FailurePoint
 from ..replay.running import Plan
 from ..replay.transaction import Ending, Replayer, Setup
 from ..replay.workspace import CellRun
 from ..report import Finding, Frame
-from ..source import Unit
 from .live import Live
 from .lookahead import without_reporting
 from .outcome import Outcome

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .. import syntax
-from ..replay.objects import names_used
+from ..code import syntax
+from ..code.source import Sources, Unit, is_users
+from ..code.syntax import DEFINITIONS
+from ..replay.snapshot.python_objects import names_used
 from ..replay.usage import Usage, usage_of
 from ..replay.workspace import CellRun
-from ..source import Sources, Unit, is_users
-from ..syntax import DEFINITIONS
 from .live import Live
 
 _SETS_UP = re.compile(

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .. import syntax
+from ..code import syntax
+from ..code.source import Unit
 from ..replay.planning import Planner
 from ..replay.workspace import CellRun
 from ..report import Step
-from ..source import Unit
 from . import renewal
 from .diffs import first_line
 from .editing import Candidate

@@ -8,11 +8,11 @@ import types
 
 import torch
 
-from .. import syntax
-from ..evidence import internals
+from ..code import syntax
+from ..code.source import Unit, modules_from
+from ..code.syntax import name_set
 from ..report import Finding, Span
-from ..source import Unit, modules_from
-from ..syntax import name_set
+from ..torchapi import internals
 from .live import Live
 
 _FUNCTIONS = ("torch", "F")

@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..evidence import internals
+from ..code.source import Role, Unit, role_of, unit_name
 from ..render.words import counted
 from ..replay.progress import FailurePoint
 from ..replay.transaction import Ending
 from ..report import Finding, Fix, Report
-from ..source import Role, Unit, role_of, unit_name
+from ..torchapi import internals
 from . import reference
 from .editing import Candidate, Documents
 from .following import Follower

@@ -6,10 +6,10 @@ import dataclasses
 import difflib
 from collections.abc import Sequence
 
-from .. import syntax
+from ..code import syntax
+from ..code.source import Unit
+from ..code.syntax import DEFINITIONS
 from ..replay.workspace import CellRun
-from ..source import Unit
-from ..syntax import DEFINITIONS
 
 _ALIKE, _ALIKE_WITH_ID = 0.7, 0.3
 

@@ -9,7 +9,7 @@ import traceback
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from ..patches import Function, Patches
-from .training import TrainingCheck, checked_steps
+from .training_check import TrainingCheck, checked_steps
 
 
 class AutogradCallback(TrainerCallback):

@@ -11,11 +11,11 @@ import types
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from ..code.source import Role, Unit, role_of, top_level_steps
 from ..patches import loaded
 from ..replay.randomness import RandomState
 from ..replay.workspace import CellRun
 from ..rules import classify
-from ..source import Role, Unit, role_of, top_level_steps
 from .requests import ExecutionResult
 
 _KEPT_RANDOM_STATES = 64
@@ -40,7 +40,7 @@ class History:
         cell = CellRun(Unit(self._next_number, None, text), 0, RandomState.capture(), True)
         cell.cell_id = cell_id
         if torch := loaded("torch"):
-            from ..evidence.internals import next_sequence_nr
+            from ..torchapi.internals import next_sequence_nr
 
             cell.sequence_nr, cell.grad_mode = next_sequence_nr(), torch.is_grad_enabled()
         if threading.get_ident() != self._thread:  # a subshell numbers its nodes apart

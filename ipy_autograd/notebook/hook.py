@@ -12,22 +12,22 @@ from typing import TYPE_CHECKING
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from ..code.source import Sources, top_level_steps
 from ..latest import publish
 from ..patches import Patches, contained, loaded, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
 from ..report import Report
 from ..rules import classify
-from ..source import Sources, top_level_steps
+from .channels import muter
 from .check_magic import is_checked, is_wrapped
 from .history import History
-from .muting import muter
 from .recording import Recording
 from .requests import ExecutionInfo, ExecutionResult, Requests
 from .settings import AutogradCheck
 from .tracebacks import Tracebacks
 
 if TYPE_CHECKING:
-    from ..rules.why import Seen
+    from ..rules.learning.why import Seen
     from ..session import Session
     from .panel import Panel
 
@@ -128,7 +128,7 @@ class Hook:
 
     def _say_if_too_old(self) -> None:
         if not self._knows_torch and loaded("torch"):
-            from ..evidence.internals import IS_TOO_OLD, TOO_OLD
+            from ..torchapi.internals import IS_TOO_OLD, TOO_OLD
 
             self._knows_torch = True
             if IS_TOO_OLD:

@@ -57,7 +57,7 @@ class AutogradMagics(Magics):
     @line_magic
     def autograd_why(self, line: str) -> None:
         """Say which parts of a model learn, and why not: %autograd_why [MODEL]."""
-        from .why import table_for
+        from .why_magic import table_for
 
         variables = self.hook.shell.user_ns
         table = table_for(line.partition("#")[0].strip(), variables, self.hook.parameters())
@@ -70,7 +70,7 @@ class AutogradMagics(Magics):
     @line_magic
     def autograd_fix(self, line: str) -> None:
         """Put the steps of fix N (by default 1) of the last report into a new cell. It is not run."""
-        from ..render import steps
+        from ..render import fix_cell
 
         fixes = [fix for finding in _report().findings for fix in finding.fixes]
         if not fixes:
@@ -80,22 +80,22 @@ class AutogradMagics(Magics):
             choice = "1" if len(fixes) == 1 else f"a number from 1 to {len(fixes)}"
             raise UsageError(f"there is no fix {word!r}: give {choice}")
         fix = dataclasses.replace(fixes[int(word) - 1], stale=self.hook.why_stale())
-        if code := steps.as_cell(fix):
+        if code := fix_cell.as_cell(fix):
             assert self.shell is not None
             self.shell.set_next_input(code)
-        print(steps.instructions(fix))
+        print(fix_cell.instructions(fix))
 
     @line_magic
     def autograd_report(self, line: str) -> None:
         """Show the last report again, or save it: %autograd_report FILE (.html, .md or .json)."""
-        from ..render import files
+        from ..render import saving
 
         report, name = _report(), line.strip()
         if not name:
             return self.hook.show(report)
         try:
-            path = files.checked_path(name[1:-1] if name[0] == name[-1] in "'\"" else name)
-            files.save(report, path)
+            path = saving.checked_path(name[1:-1] if name[0] == name[-1] in "'\"" else name)
+            saving.save(report, path)
         except ValueError as problem:
             raise UsageError(str(problem)) from None
         return print(f"Saved {path}")

@@ -22,7 +22,7 @@ _Held = tuple[Function, tuple[object, ...], dict[str, object]]
 
 
 def _in_backward() -> bool:
-    from ..evidence import internals  # it imports torch
+    from ..torchapi import internals
 
     return internals.in_backward()
 

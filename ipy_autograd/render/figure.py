@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..report import Finding, Frame, Graph, Label, Node, Site
-from . import graph, words
+from . import dot, words
 from .markup import COLUMNS, attribute, escape, highlighted, prose
 
 MAX_DRAWN = 3
@@ -29,8 +29,8 @@ def drawings(finding: Finding) -> dict[str, list[str]] | None:
     for name, (whole, hidden) in views.items():
         is_long = sum(node.fold != hidden for node in whole.nodes) > _MAX_IN_A_ROW
         for direction in ("TB",) if is_long else ("LR", "TB"):
-            sources.append((name, graph.to_dot(whole, _guilty(finding), hidden, direction)))
-    if (drawn := graph.lay_out([source for _, source in sources])) is None:
+            sources.append((name, dot.to_dot(whole, _guilty(finding), hidden, direction)))
+    if (drawn := dot.lay_out([source for _, source in sources])) is None:
         return None
     found: dict[str, list[str]] = {}
     for (name, _), svg in zip(sources, drawn, strict=True):
@@ -74,7 +74,7 @@ def _card(node: Node, finding: Finding) -> str:
         "fold": node.fold,
     }
     attributes = " ".join(f'data-{name}="{attribute(value)}"' for name, value in data.items())
-    lines = _lines(site, graph.style_of(node, _guilty(finding))) if site else ""
+    lines = _lines(site, dot.style_of(node, _guilty(finding))) if site else ""
     return (
         f'<div class="ag-card" {attributes}><b>{prose(node.title)}</b> '
         f'<span class="ag-facts">{" ".join(facts)}</span>{lines}</div>'
@@ -82,10 +82,10 @@ def _card(node: Node, finding: Finding) -> str:
 
 
 def _legend(finding: Finding) -> str:
-    used = {graph.style_of(node, _guilty(finding)) for node in finding.chain.nodes}
+    used = {dot.style_of(node, _guilty(finding)) for node in finding.chain.nodes}
     keys = [
         f'<span class="ag-key ag-{name}">{style.meaning}</span>'
-        for name, style in graph.STYLES.items()
+        for name, style in dot.STYLES.items()
         if name in used and style.meaning
     ]
     if any(edge.broken for edge in finding.chain.edges):
@@ -100,7 +100,7 @@ def _button(action: str, text: str, hint: str = "") -> str:
 
 def to_html(finding: Finding) -> str:
     if (views := drawings(finding)) is None:
-        return f"<p>{prose(graph.NO_ENGINE)}</p>"
+        return f"<p>{prose(dot.NO_ENGINE)}</p>"
     tabs = _button("chain", "Chain") + _button("backward", "Backward graph")
     steps = _button("previous", "◀", "Previous event") + _button("next", "▶", "Next event")
     zoom = _button("out", "−", "Zoom out") + _button("in", "+", "Zoom in") + _button("fit", "Fit")

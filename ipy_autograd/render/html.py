@@ -13,7 +13,7 @@ from __future__ import annotations
 import json
 
 from ..report import Report
-from . import assets, live, static, table
+from . import assets, interactive, static, table
 
 
 def to_html(report: Report, status: str = "", graphs: bool = True, key: str = "page") -> str:
@@ -22,7 +22,7 @@ def to_html(report: Report, status: str = "", graphs: bool = True, key: str = "p
     if not report.findings:
         return (modules or static.without_findings(report)) + static.hints(report)
     hide_stills = assets.read("stills.css").replace("KEY", key)
-    panel = f"<style>{hide_stills}</style>{live.to_html(report, status, graphs)}"
+    panel = f"<style>{hide_stills}</style>{interactive.to_html(report, status, graphs)}"
     return (
         f'{modules}<div class="ag-report tex2jax_ignore mathjax_ignore" data-ag-report="{key}">'
         f"{static.to_html(report, status)}<!--{panel}--></div>"

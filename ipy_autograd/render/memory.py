@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..report import MemoryMap, Region
-from .graph import STYLES
+from .dot import STYLES
 
 
 def _blocks(runs: tuple[tuple[int, int], ...], columns: int, size: int) -> str:

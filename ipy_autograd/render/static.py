@@ -9,8 +9,8 @@ from __future__ import annotations
 import base64
 
 from ..report import Finding, Fix, Report
-from . import figure, graph, memory, words
-from .diffs import diff_lines
+from . import dot, figure, memory, words
+from .diff_view import diff_lines
 from .markup import COLUMNS, attribute, escape, prose
 
 _BOX = "border-left:4px solid #dc4444;padding:2px 12px;overflow-wrap:anywhere"
@@ -99,7 +99,7 @@ def _image(svg: str, description: str) -> str:
 def _pictures(finding: Finding) -> str:
     parts = []
     if finding.chain.nodes and (views := figure.drawings(finding)):
-        fitting = (svg for svg in views["chain"] if graph.width_of(svg) <= _NARROW)
+        fitting = (svg for svg in views["chain"] if dot.width_of(svg) <= _NARROW)
         parts.append(_image(next(fitting, views["chain"][-1]), f"Graph: {finding.headline}"))
     if picture := finding.memory:
         parts.append(_block(prose(memory.caption(picture))))

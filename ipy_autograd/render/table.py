@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
+from ..code.source import unit_name
 from ..report import Answer, ModuleRow, Report
-from ..source import unit_name
 from .markup import prose
 from .words import clip, printable, width
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from wcwidth import wcswidth
 
+from ..code.source import unit_name
 from ..report import Edit, Finding, Fix, Frame, Label, Report, TensorFacts
-from ..source import unit_name
 
 _EVIDENCE = {
     "recorded": "Recorded from your own run.",

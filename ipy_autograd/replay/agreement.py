@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ..evidence.context import ReplayHints, RunContext
+from ..code.source import Sources
+from ..record.context import ReplayHints, RunContext
 from ..report import Error, Finding, Site
-from ..source import Sources
 from .rivals import RanLine, Scope, branches_within, rivals
 
 

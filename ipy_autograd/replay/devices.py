@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from ..evidence import internals
+from ..torchapi import internals
 
 HOST = torch.device("cpu")
 _OUT_OF_MEMORY = re.compile(

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..evidence import internals
-from ..evidence.context import ReplayHints
-from ..source import Unit
+from ..code.source import Unit
+from ..record.context import ReplayHints
+from ..torchapi import internals
 from .rivals import Scope, scopes_in
 from .running import Plan
 from .usage import Usage, is_definition, size_of, usage_of

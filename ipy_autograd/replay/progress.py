@@ -11,10 +11,10 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..evidence import internals
-from ..evidence.lines import LineTracer
+from ..code.source import Sources
 from ..patches import Patches
-from ..source import Sources
+from ..record.lines import LineTracer
+from ..torchapi import internals
 
 Line = tuple[int | None, str | None, int]
 _FEWEST_PASSES, MOST_PASSES = 3, 40

@@ -13,10 +13,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from .. import syntax
-from ..evidence.context import ReplayHints
+from ..code import syntax
+from ..code.source import Sources, Unit
+from ..record.context import ReplayHints
 from ..report import Frame, Site
-from ..source import Sources, Unit
 
 _BRANCH_WITH_BODY = re.compile(r"(if|elif|else|case|while|for|except)\b.*:\s*[^\s#]")
 """Such a line counts as run when only its test has."""

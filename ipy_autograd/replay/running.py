@@ -17,12 +17,12 @@ from importlib.machinery import SourceFileLoader
 
 import torch
 
-from .. import syntax
-from ..evidence import internals
-from ..evidence.lines import LineTracer
+from ..code import syntax
+from ..code.source import Sources, Unit
 from ..patches import Function, Patches
+from ..record.lines import LineTracer
 from ..report import Frame
-from ..source import Sources, Unit
+from ..torchapi import internals
 from .progress import FailurePoint, Progress
 from .workspace import CellRun
 

@@ -7,10 +7,11 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from ..evidence.context import RunContext
+from ..record.context import RunContext
 from ..report import Finding, Replay
-from . import guard, shortcuts
+from . import shortcuts
 from .agreement import RunSummary, disagreement, doubts, same_values
+from .guard import effects
 from .planning import RUNS_PER_TRIAL, Planner
 from .running import Plan
 from .transaction import Attempt, Replayer
@@ -43,12 +44,12 @@ class ReplaySearch:
 
     def run(self, error: BaseException | None, recorded: bool) -> Replay:
         """`error` gives the failed frames, if they are still about."""
-        reason = guard.obstacle()
+        reason = effects.obstacle()
         if reason is None and self.planner.cells[-1].unit.tree is None:
             reason = "the cell is not plain Python"
         if reason is not None:
             return Replay("skipped", f"{reason}. Use %%autograd_check instead")
-        if thread := guard.busy_thread():
+        if thread := effects.busy_thread():
             risk = f"thread {thread!r} is running your code, and a rollback could undo its work"
             if self.budget.announce is None:
                 return Replay("skipped", risk, offer="run it all the same")

@@ -12,8 +12,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import syntax
-from ..source import Role, Sources, Unit, entries, role_of
+from ..code import syntax
+from ..code.source import Role, Sources, Unit, entries, role_of
 from .running import Plan, compile_unit
 from .workspace import Workspace
 

@@ -16,22 +16,24 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ..evidence import internals
-from ..evidence.calls import tensors_in
-from ..evidence.context import RunContext
-from ..evidence.recorder import Recorder, RuleSet
+from ..code.source import Role, Unit, modules_from, role_of
 from ..patches import Function, Patches
+from ..record.context import RunContext
+from ..record.recorder import Recorder, RuleSet
 from ..report import Frame, Site
-from ..source import Role, Unit, modules_from, role_of
-from . import devices, files, guard, muting, process
-from .arrays import ArrayState
-from .budget import MemoryBudget
-from .callguard import CallGuard
-from .libraries import LibraryState
-from .objects import Snapshot
+from ..torchapi import internals
+from ..torchapi.calls import tensors_in
+from . import devices
+from .guard import effects, muting, overlay
+from .guard.callguard import CallGuard
 from .running import Plan, Program
-from .tensors import TensorState
-from .undo import UndoLog
+from .snapshot import process
+from .snapshot.arrays import ArrayState
+from .snapshot.budget import MemoryBudget
+from .snapshot.library_state import LibraryState
+from .snapshot.python_objects import Snapshot
+from .snapshot.tensors import TensorState
+from .snapshot.undo import UndoLog
 from .watchdog import Stop, Watchdog
 from .workspace import Budget, CellRun, Workspace
 
@@ -83,7 +85,7 @@ class Replayer:
 
     @functools.cached_property
     def open_files(self) -> list[io.IOBase]:
-        return files.open_files()
+        return overlay.open_files()
 
     @functools.cached_property
     def may_freeze(self) -> bool:
@@ -150,7 +152,7 @@ class Transaction:
             process.preserve(self.process, self.patches)
             muting.install(self.patches, watchdog)
             self.workspace.mute_front_end(self.patches, watchdog.applies)
-            overlay = guard.install(self.patches, watchdog, self.libraries)
+            overlay = effects.install(self.patches, watchdog, self.libraries)
             self.calls.install(self.patches)
             undo.enter_context(_older_garbage_kept(self.replayer.may_freeze))
             undo.callback(self._roll_back)
@@ -182,7 +184,7 @@ class Transaction:
         with internals.unobserved():
             self._take()
             snapshot.note_older(open_files)
-            files.mute_open_files([*open_files, *snapshot.files], patches, watchdog)
+            overlay.mute_open_files([*open_files, *snapshot.files], patches, watchdog)
             self.tensors.begin()
             self._guard_what_was_found()
         snapshot.after_late_take = self._guard_what_was_found

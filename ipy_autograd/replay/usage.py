@@ -15,10 +15,10 @@ from typing import Any
 import numpy
 import torch
 
-from .. import syntax
-from ..evidence import internals
-from ..evidence.names import attributes
-from ..source import Role, Unit, role_of
+from ..code import syntax
+from ..code.source import Role, Unit, role_of
+from ..objects import attributes
+from ..torchapi import internals
 
 _HARMLESS_METHODS = {
     *("items", "keys", "values", "get", "format", "join", "state_dict", "index", "count", "copy"),

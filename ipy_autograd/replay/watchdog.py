@@ -11,9 +11,9 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import NoReturn
 
-from ..evidence import internals
+from ..code.source import is_ours, is_users
 from ..patches import Function
-from ..source import is_ours, is_users
+from ..torchapi import internals
 from .workspace import Budget
 
 _TICK, _RETRY = 0.05, 0.005

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ..code.source import Sources, Stack, Unit
 from ..patches import Patches
-from ..source import Sources, Stack, Unit
 from .randomness import RandomState
 
 

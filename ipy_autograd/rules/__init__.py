@@ -10,11 +10,11 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..evidence.message import Message
 from ..report import Finding
+from ..torchapi.message import Message
 
 if TYPE_CHECKING:
-    from ..evidence.context import RunContext
+    from ..record.context import RunContext
     from .rule import Rule
 
 _TYPES = (RuntimeError, ValueError, TypeError, AttributeError, AssertionError, IndexError)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..evidence import internals
-from ..evidence.context import RunContext
-from ..evidence.layout import Layout
-from ..evidence.records import Event, StorageRecord, TensorRecord
+from ..code.source import unit_name
+from ..record.context import RunContext
+from ..record.records import Event, StorageRecord, TensorRecord
 from ..report import Edge, Finding, Frame, Graph, Label, Node, Site, TensorFacts
-from ..source import unit_name
+from ..torchapi import internals
+from ..torchapi.layout import Layout
 
 Details = Iterable[tuple[str, object]]
 _MAX_VIEWS = 3

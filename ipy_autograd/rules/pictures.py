@@ -6,11 +6,11 @@ import math
 
 import numpy
 
-from ..evidence import graphs, internals
-from ..evidence.context import RunContext
-from ..evidence.layout import Layout
+from ..record.context import RunContext
 from ..render.words import counted
 from ..report import Edge, Graph, MemoryMap, Node, Region
+from ..torchapi import graphs, internals
+from ..torchapi.layout import Layout
 from .builder import code_at
 
 _MAX_NODES = 10

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..evidence.context import RunContext
-from ..evidence.observer import Observer
 from ..fixes.policy import FixPolicy
+from ..record.context import RunContext
+from ..record.observer import Observer
 from ..report import Finding
 
 Diagnosis = Callable[[RunContext], list[Finding]]

@@ -11,21 +11,21 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ... import syntax
-from ...evidence import graphs, internals
-from ...evidence.calls import tensors_in
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.ledger import Ledger
-from ...evidence.names import look_up, variables_of
-from ...evidence.observer import BackwardPass, Observer, Observers
-from ...evidence.observers.cuts import CutObserver, mark_of
-from ...evidence.records import Event
+from ...code import syntax
+from ...code.source import is_users
+from ...objects import look_up, variables_of
 from ...patches import Function, Patches
+from ...record.context import RunContext
+from ...record.ledger import Ledger
+from ...record.observer import BackwardPass, Observer, Observers
+from ...record.observers.cuts import CutObserver, mark_of
+from ...record.records import Event
 from ...render.words import listed
 from ...report import MAX_SUSPECTS, Finding, Site
-from ...source import is_users
-from .. import assignments, cutting
+from ...torchapi import graphs, internals
+from ...torchapi.calls import tensors_in
+from ...torchapi.internals import Node
+from ..analysis import assignments, cutting
 from ..builder import Explanation, FindingBuilder, Missing
 from ..rule import Rule
 

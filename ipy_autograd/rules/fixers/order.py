@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ... import syntax
+from ...code import syntax
 from ...fixes.editing import Candidate, Document, Documents, cst, keyword, without_argument
 from ...report import Finding, Site
 

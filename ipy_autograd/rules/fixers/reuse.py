@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...fixes.editing import Candidate, Document, Documents, Fixer, cst, expression
 from ...report import Finding, Frame
-from .. import loops
+from ..analysis import loops
 from .order import bare, binds, common_block, forward_into_loop, in_block, together, without_retain
 
 _CONSTANT = "it becomes a constant, and what made it no longer learns from this loss"

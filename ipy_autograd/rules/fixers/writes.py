@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 import torch
 
-from ...evidence.names import attributes
+from ...code.syntax import is_inplace_name
 from ...fixes import renewal
 from ...fixes.editing import (
     Candidate,
@@ -22,8 +22,8 @@ from ...fixes.editing import (
     without_argument,
     wrapped,
 )
+from ...objects import attributes
 from ...report import Finding
-from ...syntax import is_inplace_name
 from .order import binds, common_block, in_block, together
 
 _MAX_LISTED = 3

@@ -10,16 +10,17 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ... import syntax
-from ...evidence import internals
-from ...evidence.context import RunContext
-from ...evidence.observer import Observer
+from ...code import syntax
+from ...code.source import entries, is_users
 from ...fixes.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
 from ...patches import Function, Patches
+from ...record.context import RunContext
+from ...record.observer import Observer
 from ...report import Facts, Finding, Site
-from ...source import entries, is_users
-from .. import assignments, gradchecks, pictures
+from ...torchapi import internals
+from .. import pictures
+from ..analysis import assignments, gradchecks
 from ..builder import Explanation, FindingBuilder, Missing, with_frame
 from ..rule import Rule
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from ... import syntax
-from ...evidence import internals
-from ...evidence.context import RunContext
-from ...evidence.names import look_up, variables_of
-from ...evidence.observers.cuts import CutObserver, mark_of
-from ...evidence.observers.training import TrainingObserver
-from ...evidence.records import Cut, Event
+from ...code import syntax
+from ...code.source import Role, entries, failing_node, role_of
 from ...fixes.editing import Candidate, Documents, cst, expression, wrapped
 from ...fixes.policy import FixPolicy
+from ...objects import look_up, variables_of
+from ...record.context import RunContext
+from ...record.observers.cuts import CutObserver, mark_of
+from ...record.observers.training import TrainingObserver
+from ...record.records import Cut, Event
 from ...report import Facts, Finding, Site
-from ...source import Role, entries, failing_node, role_of
-from .. import cutting, learning
+from ...torchapi import internals
+from ..analysis import cutting, training_logs
 from ..builder import (
     Explanation,
     FindingBuilder,
@@ -188,7 +188,7 @@ def _blame(context: RunContext, read: _Read) -> cutting.CutBlame:
         return cutting.CutBlame(None)
     if (log := training.leaves.get(id(tensor))) and log.zeroed and log.was_reached:
         return cutting.CutBlame(context.site(log.zeroed), "zeroed")
-    cuts: list[Cut] = [cut for _, cut in learning.cuts_of(context, training)]
+    cuts: list[Cut] = [cut for _, cut in training_logs.cuts_of(context, training)]
     blame = cutting.judge(context, cuts, mark_of(tensor))
     made, latest = record and (record.event or record.flagged), context.recorder.timeline.backward
     if not (blame.situation or blame.suspects) and made and latest and made.clock > latest.clock:

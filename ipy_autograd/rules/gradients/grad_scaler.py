@@ -7,19 +7,19 @@ from collections.abc import Iterator
 
 import torch
 
-from ...evidence.context import RunContext
-from ...evidence.names import parameters_of
-from ...evidence.observers.assembly import AssemblyObserver
-from ...evidence.observers.dtypes import DtypeObserver
-from ...evidence.observers.training import TrainingObserver
 from ...fixes.editing import Candidate, Documents, cst, method_name, only
 from ...fixes.policy import FixPolicy
+from ...objects import parameters_of
+from ...record.context import RunContext
+from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.dtypes import DtypeObserver
+from ...record.observers.training import TrainingObserver
 from ...render.words import listed
 from ...report import Finding, Site
 from ..builder import Explanation, FindingBuilder, Missing
 from ..fixers import paths
+from ..learning import missing_gradient, optimizer_mismatch, step_order
 from ..rule import Rule
-from . import missing_gradient, optimizer_mismatch, step_order
 
 _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `update`."
 _EXPLANATIONS = {

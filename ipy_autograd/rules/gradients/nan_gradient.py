@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.names import look_up, variables_of
-from ...evidence.nan_tracing import NanSource
-from ...evidence.observers.nonfinite import BadGradient, NonFiniteObserver
-from ...evidence.probes import first_bad_index, has_nan, is_finite
+from ...code.source import entries, failing_node, is_ours, is_torch
 from ...fixes.editing import Candidate, Document, Documents, cst, expression
 from ...fixes.policy import FixPolicy
+from ...objects import look_up, variables_of
+from ...record.context import RunContext
+from ...record.nan_tracing import NanSource
+from ...record.observers.nonfinite import BadGradient, NonFiniteObserver
+from ...record.probes import first_bad_index, has_nan, is_finite
 from ...render.words import listed
 from ...report import Finding, Site
-from ...source import entries, failing_node, is_ours, is_torch
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
 from .. import pictures
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words, quoted
 from ..rule import Rule

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from ... import syntax
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.names import look_up
-from ...evidence.observers.dtypes import DtypeObserver
+from ...code import syntax
+from ...code.source import entries, is_users
 from ...fixes.policy import FixPolicy
+from ...objects import look_up
+from ...record.context import RunContext
+from ...record.observers.dtypes import DtypeObserver
 from ...report import MAX_SUSPECTS, Finding, Site
-from ...source import entries, is_users
-from .. import assignments, gradchecks
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ..analysis import assignments, gradchecks
 from ..builder import (
     Explanation,
     FindingBuilder,

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.observer import BackwardPass, Observer
-from ...evidence.records import Event
 from ...fixes.editing import Candidate, Documents, method_name, with_keyword
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
+from ...record.observer import BackwardPass, Observer
+from ...record.records import Event
 from ...report import Finding
-from .. import crossings, loops, pictures
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from .. import pictures
+from ..analysis import crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words
 from ..fixers import reuse
 from ..rule import Rule

@@ -7,11 +7,11 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ... import syntax
-from ...evidence.context import RunContext
-from ...evidence.observers.saved_hooks import Divergence, Region, SavedHooksObserver
+from ...code import syntax
 from ...fixes.editing import Candidate, Documents, cst, expression
 from ...fixes.policy import FixPolicy
+from ...record.context import RunContext
+from ...record.observers.saved_hooks import Divergence, Region, SavedHooksObserver
 from ...render.words import listed
 from ...report import Facts, Finding, Site
 from ..builder import Explanation, FindingBuilder, Missing

@@ -6,15 +6,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from ... import syntax
-from ...evidence.context import RunContext
-from ...evidence.observers.piles import Pile, PileObserver
+from ...code import syntax
 from ...fixes.editing import Candidate, Documents, cst, expression, may_be_tensor
 from ...fixes.policy import FixPolicy
+from ...record.context import RunContext
+from ...record.observers.piles import Pile, PileObserver
 from ...replay.rivals import scopes_in
 from ...report import MAX_SUSPECTS, Finding, Site
-from .. import assignments
-from ..assignments import Line
+from ..analysis import assignments
+from ..analysis.assignments import Line
 from ..builder import Explanation, FindingBuilder, Missing
 from ..rule import Rule
 

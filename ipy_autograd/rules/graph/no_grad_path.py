@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from ...evidence import internals
-from ...evidence.calls import tensors_in
-from ...evidence.context import RunContext
-from ...evidence.observers.cuts import CutObserver
-from ...evidence.records import Cut
 from ...fixes.policy import FixPolicy
+from ...record.context import RunContext
+from ...record.observers.cuts import CutObserver
+from ...record.records import Cut
 from ...report import Finding
-from .. import cutting
+from ...torchapi import internals
+from ...torchapi.calls import tensors_in
+from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.observers.cuts import CutObserver, mark_of
-from ...evidence.records import Cut
+from ...code.syntax import name_set
 from ...fixes.policy import FixPolicy
+from ...record.context import RunContext
+from ...record.observers.cuts import CutObserver, mark_of
+from ...record.records import Cut
 from ...report import Finding, Site
-from ...syntax import name_set
-from .. import cutting, pictures
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from .. import pictures
+from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, op_words, quoted
 from ..fixers import paths
 from ..rule import Rule

@@ -8,11 +8,6 @@ from typing import Any
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.layout import Layout
-from ...evidence.records import Event, TensorRecord, Write
 from ...fixes.editing import (
     Candidate,
     Document,
@@ -25,8 +20,14 @@ from ...fixes.editing import (
 )
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
+from ...record.records import Event, TensorRecord, Write
 from ...report import Finding, Site
-from .. import configuration, pictures
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ...torchapi.layout import Layout
+from .. import pictures
+from ..analysis import configuration
 from ..builder import (
     Explanation,
     FindingBuilder,

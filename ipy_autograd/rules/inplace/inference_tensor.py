@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
-from ...evidence.context import RunContext
 from ...fixes.editing import Candidate, Documents, cst, expression, method_name, with_keyword
 from ...fixes.live import as_code
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
 from ...report import Finding, Site
-from .. import cutting
+from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule

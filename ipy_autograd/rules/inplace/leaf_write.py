@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from ...evidence import internals
-from ...evidence.context import RunContext
 from ...fixes.editing import Candidate, Documents, cst, keyword, only, without_argument, wrapped
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
 from ...report import Finding
+from ...torchapi import internals
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import copies, writes
 from ..rule import Rule

@@ -8,15 +8,15 @@ from typing import Any
 import numpy
 import torch
 
-from ...evidence import internals
-from ...evidence.context import RunContext
-from ...evidence.layout import Layout
-from ...evidence.observers.silent_writes import SilentOverlap, SilentWriteObserver
-from ...evidence.records import TensorRecord
 from ...fixes.editing import Candidate, Documents, cst, expression, keyword, only
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
+from ...record.observers.silent_writes import SilentOverlap, SilentWriteObserver
+from ...record.records import TensorRecord
 from ...report import Facts, Finding, Site
+from ...torchapi import internals
+from ...torchapi.layout import Layout
 from .. import pictures
 from ..builder import (
     Explanation,

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.calls import LOOKUPS, METADATA_WRITES
-from ...evidence.context import RunContext
-from ...evidence.layout import Layout
-from ...evidence.message import Message
-from ...evidence.observers.saved_hooks import SavedHooksObserver
-from ...evidence.records import Event, StorageRecord, Write
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
+from ...record.observers.saved_hooks import SavedHooksObserver
+from ...record.records import Event, StorageRecord, Write
 from ...report import Finding, Site, TensorFacts
-from .. import configuration, crossings, loops, pictures
+from ...torchapi import graphs, internals
+from ...torchapi.calls import LOOKUPS, METADATA_WRITES
+from ...torchapi.layout import Layout
+from ...torchapi.message import Message
+from .. import pictures
+from ..analysis import configuration, crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, facts_of, filled, quoted, variable_of
 from ..fixers import reuse
 from ..rule import Rule

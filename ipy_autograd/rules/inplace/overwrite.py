@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from ...evidence import graphs, internals
-from ...evidence.context import RunContext
-from ...evidence.internals import Node
-from ...evidence.layout import Layout
-from ...evidence.records import Event, StorageRecord, TensorRecord, Write
 from ...fixes.editing import Fixer
+from ...record.context import RunContext
+from ...record.records import Event, StorageRecord, TensorRecord, Write
 from ...render.words import counted
 from ...report import MemoryMap, Site, TensorFacts
-from .. import loops, pictures
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ...torchapi.layout import Layout
+from .. import pictures
+from ..analysis import loops
 from ..builder import FindingBuilder, code_at, layout_details, op_words, variable_of
 from ..fixers import copies, order, writes
 

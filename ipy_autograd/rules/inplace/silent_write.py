@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...evidence.context import RunContext
-from ...evidence.observers.saved_hooks import SavedHooksObserver
-from ...evidence.observers.shared_memory import SharedMemoryObserver
-from ...evidence.observers.silent_writes import SilentWrite, SilentWriteObserver
 from ...fixes.editing import Candidate, Documents, cst, expression, method_name
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...record.context import RunContext
+from ...record.observers.saved_hooks import SavedHooksObserver
+from ...record.observers.shared_memory import SharedMemoryObserver
+from ...record.observers.silent_writes import SilentWrite, SilentWriteObserver
 from ...report import Finding, TensorFacts
 from ..builder import Explanation, FindingBuilder, Missing, facts_of, op_words, quoted
 from ..rule import Rule

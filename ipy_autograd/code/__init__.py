@@ -1,0 +1,1 @@
+"""The user's source code: its cells and files, and what each statement does."""

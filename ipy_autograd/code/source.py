@@ -1,0 +1,369 @@
+"""Cells, files and frames: where a piece of code came from, and what counts as noise."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import enum
+import functools
+import inspect
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..patches import loaded
+from ..report import Frame, Span
+from . import syntax
+
+Step = tuple[types.CodeType, int, tuple[tuple[str, object], ...]]
+"""One frame of a stack, without the frame: code, instruction offset and loop variables."""
+Stack = tuple[Step, ...]
+"""Steps from innermost to outermost."""
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_KERNEL = ("IPython", "ipykernel", "traitlets", "decorator")
+_CHANGED = "# this file has changed since it was imported\n"
+_PLUMBING_FILES = ("contextlib.py", "runpy.py", "functools.py", "copy.py")
+
+
+class Role(enum.Enum):
+    """Whose code a file is."""
+
+    NOISE = "kernel and torch plumbing, and our own code"
+    LIBRARY = "an installed package, which is shown"
+    USER = "a cell, or a file outside the installed packages"
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def is_torch(filename: str) -> bool:
+    torch_file = loaded("torch:__file__")
+    return bool(torch_file) and filename.startswith(os.path.dirname(torch_file) + os.sep)
+
+
+def _caseless(path: str) -> str:
+    return path.lower().replace("/", "\\") if os.sep == "\\" else path
+
+
+@functools.cache
+def _standard_folders() -> frozenset[str]:
+    """Homebrew's Python reaches its library through a link, and Windows spells it `Lib` or `lib`."""
+    folders = sysconfig.get_paths()["stdlib"], os.path.dirname(inspect.getfile.__code__.co_filename)
+    spellings = (*folders, *map(os.path.realpath, folders))
+    return frozenset(_caseless(os.path.join(folder, "")) for folder in spellings)
+
+
+def role_of(filename: str) -> Role:
+    if is_ours(filename) or is_torch(filename):
+        return Role.NOISE
+    if filename.startswith(("<frozen", "<decorator-gen", "<eval_with_key", "<string>")):
+        return Role.NOISE
+    for marker in ("site-packages", "dist-packages"):
+        if inside := filename.partition(os.sep + marker + os.sep)[2]:
+            package = inside.partition(os.sep)[0].removesuffix(".py")
+            return Role.NOISE if package in _KERNEL else Role.LIBRARY
+    for folder in _standard_folders():
+        if (name := _caseless(filename)).startswith(folder):
+            return Role.NOISE if name[len(folder) :] in _PLUMBING_FILES else Role.LIBRARY
+    return Role.NOISE if "torchinductor_" in filename else Role.USER
+
+
+def modules_from(path: str) -> list[types.ModuleType]:
+    """The imported modules that were loaded from a file."""
+    modules = (m for m in list(sys.modules.values()) if type(m) is types.ModuleType)
+    return [module for module in modules if vars(module).get("__file__") == path]
+
+
+def is_users(code: types.CodeType) -> bool:
+    return role_of(code.co_filename) is Role.USER
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A cell or a file, with its text as the editor shows it."""
+
+    cell: int | None
+    file: str | None
+    text: str
+    library: bool = False
+
+    @property
+    def is_outdated(self) -> bool:
+        """It stands for a file's text as it was imported, which is gone."""
+        return self.text.startswith(_CHANGED)
+
+    @functools.cached_property
+    def python(self) -> str | None:
+        return self.text if self.cell is None else syntax.as_python(self.text)
+
+    @functools.cached_property
+    def tree(self) -> ast.Module | None:
+        try:
+            return None if self.python is None else ast.parse(self.python)
+        except (SyntaxError, ValueError):
+            return None
+
+    @functools.cached_property
+    def code(self) -> types.CodeType | None:
+        try:
+            return compile(self.tree or "", "", "exec", dont_inherit=True)
+        except SyntaxError:
+            return None
+
+    @functools.cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def line(self, number: int) -> str:
+        return self._lines[number - 1].rstrip("\r") if 0 < number <= len(self._lines) else ""
+
+    def column(self, line: int, offset: int) -> int:
+        """Python counts columns in UTF-8 bytes; we count characters."""
+        return len(self.line(line).encode()[:offset].decode(errors="ignore"))
+
+    def span_of(self, node: Any) -> Span:
+        start, end = node.lineno, node.end_lineno
+        return (
+            start,
+            self.column(start, node.col_offset),
+            end,
+            self.column(end, node.end_col_offset),
+        )
+
+    def node_at(self, frame: Frame) -> ast.AST | None:
+        """The expression or statement that a frame was running."""
+        path = syntax.path_to(self.tree, frame.line) if self.tree else []
+        if not path or frame.span is None:
+            return path[-1] if path else None
+        best: ast.AST = path[-1]
+        for node in ast.walk(path[-1]):  # breadth first, so the last match is the innermost
+            if isinstance(node, (ast.expr, ast.stmt)):
+                span = self.span_of(node)
+                if span[2:] == frame.span[2:] and span[:2] <= frame.span[:2]:
+                    best = node
+        return best
+
+
+CellFinder = Callable[[types.CodeType], "tuple[Unit, int] | None"]
+
+
+class Sources:
+    """Finds the unit behind a code object, and the shift from its line numbers to the editor's."""
+
+    _serial = itertools.count()
+
+    def __init__(self, find_cell: CellFinder = lambda code: None) -> None:
+        self._find_cell = find_cell
+        self._virtual: dict[str, Unit] = {}
+        self._located: dict[int, tuple[types.CodeType, Unit, int]] = {}
+        self._files: dict[str, Unit] = {}
+        self._units: dict[int, tuple[Frame, Unit]] = {}  # by id: an edited cell has equal frames
+
+    def afresh(self) -> Sources:
+        return Sources(self._find_cell)
+
+    def filename_for(self, unit: Unit) -> str:
+        """A name under which to compile a unit, so that its frames lead back to exactly it."""
+        name = f"<replay-{next(self._serial)}>"
+        self._virtual[name] = unit
+        lines = (unit.python or "").splitlines(keepends=True)
+        linecache.cache[name] = (len(unit.text), None, lines, name)
+        return name
+
+    def close(self) -> None:
+        for name in self._virtual:
+            linecache.cache.pop(name, None)
+
+    def locate(self, code: types.CodeType) -> tuple[Unit, int]:
+        if id(code) not in self._located:
+            unit = self._virtual.get(code.co_filename)
+            found = (unit, 0) if unit else self._find_cell(code)
+            self._located[id(code)] = code, *(found or (self._file_as_loaded(code), 0))
+        return self._located[id(code)][1:]
+
+    def _file_as_loaded(self, code: types.CodeType) -> Unit:
+        unit = self._file(code.co_filename)
+        if unit.library or code.co_name.startswith("<") or not unit.text or _still_says(unit, code):
+            return unit
+        last = max(line or 0 for *_, line in code.co_lines())
+        return Unit(None, unit.file, _CHANGED * last)
+
+    def _file(self, name: str) -> Unit:
+        if name not in self._files:
+            text = "".join(linecache.getlines(name))
+            self._files[name] = _file_unit(name, text)
+        return self._files[name]
+
+    def unit_of(self, frame: Frame) -> Unit:
+        """The unit that a frame made by `frames` came from."""
+        return self._units[id(frame)][1]
+
+    def node_at(self, frame: Frame) -> ast.AST | None:
+        return self.unit_of(frame).node_at(frame)
+
+    def line_of(self, code: types.CodeType, lasti: int) -> int:
+        lines = (line for start, end, line in code.co_lines() if start <= lasti < end)
+        return (next(lines, None) or code.co_firstlineno) + self.locate(code)[1]
+
+    def loop_names(self, code: types.CodeType, lasti: int) -> tuple[str, ...]:
+        """The variables of the loops around an instruction, outermost first."""
+        unit = self.locate(code)[0]
+        if unit.library or unit.tree is None:
+            return ()
+        if syntax.REPEAT in (*code.co_names, *code.co_varnames):
+            return ()  # the variables stand still, so they would give each turn the same count
+        line = self.line_of(code, lasti)
+        path = syntax.path_in_scope(unit.tree, line)[1]
+        loops = [s for s in path if isinstance(s, ast.For) and line >= s.body[0].lineno]
+        return tuple(n for loop in loops for n in syntax.names_in(loop.target) if n != "_")
+
+    def frame_at(self, unit: Unit, node: ast.AST, function: str) -> Frame:
+        """A frame that points at a piece of syntax."""
+        span = unit.span_of(node)
+        return self._frame(unit, span[0], function, span, ())
+
+    def frames(self, stack: Stack, exact: bool = True) -> tuple[Frame, ...]:
+        """Without `exact`, only the line of the innermost step is known, not its expression."""
+        frames = []
+        for depth, (code, lasti, loop) in reversed(list(enumerate(stack))):
+            unit, shift = self.locate(code)
+            line = self.line_of(code, lasti)
+            source = unit.line(line).lstrip()
+            if unit.text and not source.startswith("%%") and (line > 0):
+                plain = not source.startswith(("%", "!", "#")) or code.co_filename in self._virtual
+                span = _span(code, lasti, unit, shift) if plain and (exact or depth) else None
+                name = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+                values = tuple((n, repr(v)) for n, v in loop)
+                frames.append(self._frame(unit, line, name, span, values))
+        return tuple(frames)
+
+    def frames_from_text(self, stack: list[str]) -> tuple[Frame, ...]:
+        """From a stack as `traceback.format_stack` gives it, starting at the user's code."""
+        frames: list[Frame] = []
+        for file, line, name in re.findall(
+            r'(?m)^  File "(.*)", line (\d+), in (.*)', "".join(stack)
+        ):
+            role = role_of(file)
+            if role is Role.USER or (frames and role is Role.LIBRARY):
+                unit, shift = self.locate(compile("", file, "exec"))
+                frames.append(self._frame(unit, int(line) + shift, name, None, ()))
+        return tuple(frames)
+
+    def _frame(
+        self, unit: Unit, line: int, name: str, span: Span | None, loop: tuple[tuple[str, str], ...]
+    ) -> Frame:
+        name = "<module>" if name.startswith("<cell line") else name
+        frame = Frame(unit.cell, unit.file, line, name, unit.line(line), span, unit.library, loop)
+        self._units[id(frame)] = frame, unit
+        return frame
+
+    def stack_of(self, traceback: types.TracebackType | None) -> Stack:
+        steps = []
+        for entry in entries(traceback):
+            code = entry.tb_frame.f_code
+            if role_of(code.co_filename) is not Role.NOISE:
+                names = self.loop_names(code, entry.tb_lasti)
+                loop = loop_values(names, entry.tb_frame.f_locals) if names else ()
+                steps.append((code, entry.tb_lasti, loop))
+        return tuple(reversed(steps))
+
+
+@functools.lru_cache(256)
+def _file_unit(name: str, text: str) -> Unit:
+    """Shared between sessions, so that a test suite parses each file once."""
+    return Unit(None, name, text, role_of(name) is not Role.USER)
+
+
+@functools.lru_cache(4096)
+def _still_says(unit: Unit, code: types.CodeType) -> bool:
+    """Whether a file's text fits a function that was loaded from it. Import hooks may add to it."""
+
+    def names_by_line(function: types.CodeType) -> set[tuple[int | None, str]]:
+        lines = {
+            at: line for start, end, line in function.co_lines() for at in range(start, end, 2)
+        }
+        named = (
+            i for i in dis.get_instructions(function) if i.opcode in dis.hasname + dis.haslocal
+        )
+        return {(lines.get(i.offset), i.argval) for i in named if isinstance(i.argval, str)}
+
+    pending = [unit.code] if unit.code else []
+    for function in pending:
+        if (function.co_name, function.co_firstlineno) == (code.co_name, code.co_firstlineno):
+            rewritten = any(name.startswith("@") for name in code.co_varnames)  # by pytest
+            return rewritten or names_by_line(function) <= names_by_line(code)
+        pending += [c for c in function.co_consts if isinstance(c, types.CodeType)]
+    return False
+
+
+def unit_name(frame: Frame) -> str:
+    return f"cell {frame.cell}" if frame.file is None else os.path.basename(frame.file)
+
+
+def entries(traceback: types.TracebackType | None) -> Iterator[types.TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def failing_node(entry: types.TracebackType) -> ast.AST | None:
+    """The expression or statement that raised, if the source is at hand."""
+    import executing
+
+    found = executing.Source.executing(entry)
+    return found.node or next(iter(found.statements or ()), None)
+
+
+def top_level_steps(error: BaseException | None) -> Stack:
+    """Where an error left the user's cells. It holds no frame."""
+    steps = (
+        (entry.tb_frame.f_code, entry.tb_lasti, ())
+        for entry in entries(error.__traceback__ if error else None)
+        if not entry.tb_frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        and role_of(entry.tb_frame.f_code.co_filename) is Role.USER
+    )
+    return tuple(steps)[::-1]
+
+
+def loop_values(
+    names: tuple[str, ...], variables: Mapping[str, object]
+) -> tuple[tuple[str, object], ...]:
+    """Those of a loop's variables that tell one iteration from another at a glance."""
+    found: tuple[tuple[str, object], ...] = ()
+    for name in names:
+        value = variables.get(name)
+        if type(value) is int or type(value) is float or (type(value) is str and len(value) < 24):
+            found += ((name, value),)
+    return found
+
+
+def _span(code: types.CodeType, lasti: int, unit: Unit, shift: int) -> Span | None:
+    if hasattr(code, "co_positions"):
+        position: Any = next(itertools.islice(code.co_positions(), lasti // 2, None), (None,))
+        if None in position:
+            return None
+        first, last, start, end = position
+    elif node := _executing_node(code, lasti):
+        first, last, start, end = node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+    else:
+        return None
+    first, last = first + shift, last + shift
+    return first, unit.column(first, start), last, unit.column(last, end)
+
+
+def _executing_node(code: types.CodeType, lasti: int) -> Any:
+    """Python 3.10 keeps no columns, so `executing` works the expression out from the bytecode."""
+    import executing
+
+    line = next((line for start, end, line in code.co_lines() if start <= lasti < end), None)
+    frame: Any = types.SimpleNamespace(f_code=code, f_lasti=lasti, f_lineno=line, f_globals={})
+    return executing.Source.executing(frame).node if line else None

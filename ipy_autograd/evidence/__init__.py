@@ -1,1 +1,0 @@
-"""What can be learnt about a run: from its remains (post-mortem) and by recording it."""

@@ -1,0 +1,1 @@
+"""What the package knows about other libraries, with one module for each."""

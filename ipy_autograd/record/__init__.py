@@ -1,0 +1,1 @@
+"""The recorder, its observers, and the context that a diagnosis reads."""

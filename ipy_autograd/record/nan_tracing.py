@@ -1,0 +1,185 @@
+"""From a non-finite loss or gradient back to what first made such a number."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..torchapi import graphs, internals
+from ..torchapi.internals import Node
+from .ledger import Ledger
+from .probes import Digest, Probe, first_bad_index, has_nan, is_finite, offenders
+from .records import Event, StorageRecord
+
+
+@dataclass
+class NanSource:
+    """Where non-finite numbers came from.
+
+    Its phase is "forward" or "backward" for an op that made them, "data" for a tensor that brought
+    them into the graph, "weights" for a leaf that held them, "update" for the write that put them
+    there, and "unknown" for an op that they merely reached.
+    """
+
+    phase: str
+    event: Event | None
+    op: str = ""
+    values: str = ""
+    """The offending indices, with what went in and what came out."""
+    sequence_nr: int | None = None
+    memory: StorageRecord | None = None
+    """The data or the weights."""
+    shape: tuple[int, ...] = ()
+    is_half: bool = False
+    """They are infinities in float16, whose greatest number is 65504."""
+
+
+class NodeProbe(NamedTuple):
+    """The gradients that a node received, and those that it gave to each of its inputs."""
+
+    received: list[Digest]
+    given: list[Digest | None]
+
+
+class NanTracer:
+    """Reads the probes that are not finite. It waits for the device as often as it likes."""
+
+    def __init__(self, ledger: Ledger, bad: Mapping[int, Probe], clean_since: int | None) -> None:
+        """`clean_since` is the clock of the previous pass, if that was seen to be finite."""
+        self.ledger, self.clean_since = ledger, clean_since
+        self.bad = {number: probe for number, probe in bad.items() if not probe.output.is_finite}
+
+    def forward(
+        self, roots: Iterable[Node | None], numbers: Sequence[int] = ()
+    ) -> NanSource | None:
+        """What is behind the non-finite values of some nodes, or of some probes."""
+        reached, leaves = self._behind(roots)
+        return self._choose([*numbers, *reached], leaves)
+
+    def _behind(self, roots: Iterable[Node | None]) -> tuple[list[int], list[torch.Tensor]]:
+        """The probes and leaves from which a non-finite number can have come this far."""
+        numbers: list[int] = []
+        leaves, queue = [], [root for root in roots if root is not None]
+        seen = set(queue)
+        for node in queue:
+            if (leaf := internals.leaf_of(node)) is not None:
+                leaves.append(leaf)
+                continue
+            event = self.ledger.timeline.event_of(node)
+            if event is not None and event.probe and event.probe not in self.bad:
+                continue
+            numbers += (event.probe, *event.data_probes) if event else ()
+            own = self.bad.get(event.probe) if event else None
+            passes_on = own is None or not all(one.is_finite for one in own.inputs)
+            for child, _ in node.next_functions:
+                is_leaf = child is not None and internals.leaf_of(child) is not None
+                if child is not None and child not in seen and (passes_on or is_leaf):
+                    seen.add(child)
+                    queue.append(child)
+        return numbers, leaves
+
+    def _choose(self, numbers: list[int], leaves: list[torch.Tensor]) -> NanSource | None:
+        for leaf in leaves:
+            if has_nan(leaf):
+                return self._in_leaf(leaf)
+        found: dict[int, Probe] = {}
+        for number in numbers:  # it grows
+            if number not in found and (probe := self.bad.get(number)):
+                found[number] = probe
+                numbers += probe.sources
+        probes = [found[number] for number in sorted(found)]
+        ops = [probe for probe in probes if probe.data is None and not probe.asked]
+        data = [probe for probe in probes if probe.data is not None]
+        for probe in ops:
+            if probe.inputs and all(one.is_finite for one in probe.inputs):
+                return _made_by(probe)
+        for probe in data:
+            if probe.output.has_nan:
+                return _brought_by(probe)
+        for probe in ops:  # minus infinity is how masks are written, and is no fault until here
+            unmasked = any(one.has_nan or one.has_positive_infinity for one in probe.inputs)
+            if probe.output.has_nan and probe.inputs and not unmasked:
+                return _made_by(probe)
+        for probe in data:
+            if probe.output.has_positive_infinity or not any(p.asked for p in probes):
+                return _brought_by(probe)
+        if leaf_source := next((self._in_leaf(t) for t in leaves if not is_finite(t)), None):
+            return leaf_source
+        return NanSource("unknown", ops[0].event, ops[0].op) if ops else None
+
+    def _in_leaf(self, leaf: torch.Tensor) -> NanSource:
+        memory, since = self.ledger.memory(leaf), self.clean_since
+        writes = [w for w in memory.writes if w.event.clock > since] if memory and since else []
+        where = f"at {first_bad_index(leaf)[0]}"
+        if len(writes) == 1:
+            return NanSource("update", writes[0].event, writes[0].event.op, where, memory=memory)
+        return NanSource("weights", None, values=where, memory=memory)
+
+    def backward(
+        self, probes: Mapping[Node, NodeProbe], goals: Collection[Node], inputs: Mapping[int, Probe]
+    ) -> NanSource | None:
+        """What is behind the non-finite gradients that reached one of the goals.
+
+        `probes` are in the order in which the nodes ran, and `inputs` has the forward probes.
+        """
+        for node, probe in probes.items():
+            bad = [g for g in probe.given if g is not None and not g.is_finite]
+            if not (bad and all(one.is_finite for one in probe.received)):
+                continue
+            if goals and not _reaches(node, probes, goals):
+                continue
+            event = self.ledger.timeline.event_of(node)
+            own = inputs.get(event.probe) or self.bad.get(event.probe) if event else None
+            was_finite = own is not None and all(d.is_finite for d in (own.output, *own.inputs))
+            if not was_finite and (earlier := self.forward([node])):
+                return earlier
+            op = (event and event.op) or graphs.op_name(node)
+            values = offenders(bad[0], own.inputs[:2] if own else ())
+            is_half = bad[0].values.dtype == torch.float16 and not bad[0].has_nan
+            number = internals.sequence_nr(node)
+            return NanSource("backward", event, op, values, number, is_half=is_half)
+        return None
+
+    def anywhere(self, nodes: Mapping[Node, Event | None]) -> NanSource | None:
+        """A value that the forward pass masked out can still spoil a gradient."""
+        events = [event for event in nodes.values() if event is not None]
+        numbers = [number for event in events for number in (event.probe, *event.data_probes)]
+        leaves = [leaf for node in nodes if (leaf := internals.leaf_of(node)) is not None]
+        return self._choose(numbers, leaves)
+
+
+def _reaches(start: Node, probes: Mapping[Node, NodeProbe], goals: Collection[Node]) -> bool:
+    """Whether a node's gradient can have stayed non-finite all the way to a goal."""
+    queue, seen = [start], {start}
+    for node in queue:
+        if node in goals:
+            return True
+        probe = probes.get(node)
+        for index, (child, _) in enumerate(node.next_functions):
+            given = probe.given[index] if probe and index < len(probe.given) else None
+            if child is not None and child not in seen and not (given and given.is_finite):
+                seen.add(child)
+                queue.append(child)
+    return False
+
+
+def _made_by(probe: Probe) -> NanSource:
+    is_half = probe.output.values.dtype == torch.float16 and not probe.output.has_nan
+    values = offenders(probe.output, probe.inputs[:2])
+    return NanSource("forward", probe.event, probe.op, values, is_half=is_half)
+
+
+def _brought_by(probe: Probe) -> NanSource:
+    assert probe.data is not None
+    memory, layout = probe.data
+    word = "NaN" if probe.output.has_nan else "an infinity"
+    storage = memory.storage() if memory else None
+    values = probe.output.values if probe.output.is_exact else None
+    if values is None and storage is not None and not is_finite(layout.on(storage)):
+        values = layout.on(storage)
+    index = [] if values is None else first_bad_index(values)[0]
+    text = f"{word} at {index}" if index else word
+    return NanSource("data", probe.event, probe.op, text, memory=memory, shape=tuple(layout.shape))

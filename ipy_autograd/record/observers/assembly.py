@@ -1,0 +1,62 @@
+"""Notes where optimizers are built, and where a part of a model takes another's place."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ...patches import Function, Patches
+from ...torchapi import internals
+from ..ledger import Ledger
+from ..observer import Observer, Observers
+from ..records import Event
+from ..weak import expiring
+
+
+class AssemblyObserver(Observer):
+    """Its tables go by id, and forget an object when it dies."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self.built: dict[int, Event] = {}
+        """For each optimizer."""
+        self.replaced: dict[int, dict[str, Event]] = {}
+        """For each module, its attributes that were given a new module or parameter."""
+        self._expiries: dict[int, object] = {}
+
+    def install(self, patches: Patches, when: Callable[[], bool]) -> None:
+        def register(owner: torch.nn.Module, name: str, new: object) -> None:
+            if when():
+                self.ledger.containment.run(self._note_attribute, owner, name, new)
+
+        patches.wrap(Optimizer, "__init__", self._build, when)
+        hooks = torch.nn.modules.module
+        patches.callback(hooks.register_module_module_registration_hook(register).remove)
+        patches.callback(hooks.register_module_parameter_registration_hook(register).remove)
+
+    def _build(
+        self, original: Function, optimizer: Optimizer, *args: object, **kwargs: object
+    ) -> None:
+        original(optimizer, *args, **kwargs)
+        self.ledger.containment.run(self._note_optimizer, optimizer)
+
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
+        self.built[id(optimizer)] = self.ledger.timeline.now(sys._getframe())
+        self._forget_at_death(optimizer, self.built)
+
+    def _note_attribute(self, owner: torch.nn.Module, name: str, new: object) -> None:
+        tables = (vars(owner).get(table, {}) for table in internals.MODULE_TABLES)
+        old = next((table[name] for table in tables if name in table), None)
+        if new is not None and old is not None and old is not new:
+            if id(owner) not in self.replaced:
+                self._forget_at_death(owner, self.replaced)
+            event = self.ledger.timeline.now(sys._getframe())
+            self.replaced.setdefault(id(owner), {})[name] = event
+
+    def _forget_at_death(self, owner: object, table: dict[int, Any]) -> None:
+        key = id(owner)
+        self._expiries[key] = expiring(owner, table, key), expiring(owner, self._expiries, key)

@@ -1,0 +1,239 @@
+"""Follows data that has left the graph, so that a loss without a path can name where it left."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+import types
+from collections.abc import Callable
+
+import torch
+
+from ...code.source import Role, role_of
+from ...patches import Function, Patches
+from ...torchapi import graphs, internals
+from ...torchapi.calls import FROM_PYTHON, Args, tensors_in
+from ...torchapi.internals import Node
+from ..ledger import Ledger
+from ..observer import Observer, Observers, Op
+from ..records import Cut, Event
+
+_MAX_CUTS = 8
+_SHAPE_ONLY = ("new_zeros", "new_ones", "new_empty", "new_full")
+_FIRST_ONLY = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+
+
+def mark(node: Node) -> int:
+    leaf = internals.leaf_of(node)
+    return -internals.identity(leaf) if leaf is not None else internals.sequence_nr(node) or 0
+
+
+def mark_of(tensor: torch.Tensor) -> int:
+    node = internals.grad_fn(tensor)
+    return -internals.identity(tensor) if node is None else mark(node)
+
+
+class CutObserver(Observer):
+    """Marks each tensor that does not require grad with the cuts that lie behind it."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self.any = False
+        self.escapes: dict[object, Cut] = {}
+        self.off_by: Event | None = None
+        """Who turned grad mode off, while it is off."""
+        self._inferring_by: Event | None = None
+        self._suspended: list[Event | None] = []
+        self._cuts: dict[object, Cut] = {}
+        self._walks, self._reach = (200, 20_000) if ledger.thorough else (8, 500)
+
+    def on_start(self) -> None:
+        self._cuts = {}  # a new cell may run the same lines on another model
+
+    def install(self, patches: Patches, when: Callable[[], bool]) -> None:
+        patches.wrap(internals.REENTRANT_CHECKPOINT, "forward", self._run_checkpoint, when)
+
+    def _run_checkpoint(self, forward: Function, *args: object) -> object:
+        """It turns grad mode off unseen, and keeps a graph only through its inputs."""
+        outer = self.off_by
+        self.off_by = outer or self.ledger.containment.run(self._if_it_cuts, args)
+        try:
+            return forward(*args)
+        finally:
+            self.off_by = outer
+
+    def _if_it_cuts(self, args: Args) -> Event | None:
+        if any(tensor.requires_grad for tensor in tensors_in(args)):
+            return None
+        return self.ledger.timeline.now(sys._getframe(), "checkpoint")
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return list(self._cuts.values())
+
+    def on_grad_mode(self, enabled: bool, leaving: bool, frame: types.FrameType | None) -> None:
+        if enabled:
+            if not leaving:
+                self._suspended = [*self._suspended[-16:], self.off_by]
+            self.off_by = None
+        elif leaving:
+            self.off_by = self._suspended.pop() if self._suspended else None
+        else:
+            self.off_by = self.ledger.timeline.now(frame, "no_grad")
+            self.off_by.decorated = _decorated_by_caller(frame)
+
+    def on_inference_mode(self, frame: types.FrameType | None) -> None:
+        self._inferring_by = self.ledger.timeline.now(frame, "inference_mode")
+        self._inferring_by.decorated = _decorated_by_caller(frame)
+
+    def after_op(self, op: Op) -> None:
+        if op.has_node and self.any:
+            for tensor in op.inputs:
+                if not tensor.requires_grad:
+                    record = self.ledger.find_record(tensor)
+                    op.event.cuts += record.cuts if record else ()
+                    op.event.from_python |= record is None or record.event is None
+            if self.escapes and not op.event.from_python:
+                op.event.from_python = float in map(type, op.args)
+        for output in op.outputs:
+            is_new_leaf = not op.has_node and op.call.name in FROM_PYTHON
+            if not output.requires_grad or op.call.special or is_new_leaf:
+                self._mark(op, output)
+
+    def _mark(self, op: Op, output: torch.Tensor) -> None:
+        may_be_cut = self.any or op.wrote or op.call.special or any(map(_can_learn, op.inputs))
+        if not may_be_cut and output.numel() != 1:  # a single value may be a constant loss
+            return
+        record = self.ledger.find_record(output)
+        if op.call.special and op.call.name != "data=":  # `autograd.grad` or `nn.Parameter`
+            if record is not None:
+                record.cuts = (self.cut("op", op.event, op.inputs),)
+        elif id(output) not in map(id, op.inputs):
+            if record is not None and record.event is op.event:
+                record.cuts = self.flow(op.call.name, op.args, op.inputs, output, op.event)
+                if not record.cuts and record.layout.numel == 1:
+                    record.constant = self._constant(op)
+        elif op.wrote and not output.requires_grad and (memory := self.ledger.memory(output)):
+            cuts = self.flow(op.call.name, op.args, op.inputs, output, op.event)
+            for one in self.ledger.record(memory, output).lineage() if cuts else ():
+                one.cuts = self.merge(one.cuts, cuts)
+            if record is not None and record.constant:
+                record.constant = self._constant(op)
+
+    def _constant(self, op: Op) -> Event | None:
+        name = op.call.name
+        if name.startswith("new_") or name.endswith("_like"):
+            return None if op.inputs[1:] else op.event
+        starts = [r.constant if (r := self.ledger.find_record(t)) else None for t in op.inputs]
+        return op.event if not starts else starts[0] if all(starts) else None
+
+    def cut(self, kind: str, event: Event | None, tensors: list[torch.Tensor]) -> Cut:
+        self.any = True
+        found = self._cuts.setdefault((kind, event and event.key), Cut(kind, event))
+        if not found.walks and event and event.entry and event.entry.co_name == "sample":
+            found.distribution = _sampled()
+        if kind == "frozen":
+            found.upstream.update(map(mark_of, tensors))
+        elif tensors and found.walks < self._walks:
+            found.walks += 1
+            found.upstream.update(map(mark_of, tensors))
+            nodes = graphs.walk(map(internals.grad_fn, tensors), self._reach)
+            found.upstream.update(map(mark, nodes))
+        return found
+
+    def on_escape(self, name: str, tensor: torch.Tensor, result: object) -> None:
+        if not internals.is_tensor(tensor):
+            return
+        record = None if tensor.requires_grad else self.ledger.find_record(tensor)
+        if tensor.requires_grad or (record and record.cuts):
+            event = self.ledger.timeline.now(sys._getframe(), name)
+            cut = self.cut("escape", event, [] if record else [tensor])
+            cut.inherited = record.cuts if record else ()
+            self.escapes[event.key] = cut
+
+    def flow(
+        self, name: str, args: Args, inputs: list[torch.Tensor], output: torch.Tensor, event: Event
+    ) -> tuple[Cut, ...]:
+        """The cuts behind an op's output, which does not require grad."""
+        if not self.any and not any(map(_can_learn, inputs)):
+            return ()
+        if name.endswith("_like") or name in _SHAPE_ONLY or internals.in_transform():
+            return ()
+        if name in _FIRST_ONLY:
+            inputs = inputs[:1]
+        elif name == "new_tensor":
+            inputs = inputs[1:]
+        elif name.endswith(_LOSSES) and inputs[1:]:
+            first, rest = (
+                self.flow("", (), part, output, event) for part in (inputs[:1], inputs[1:])
+            )
+            for cut in rest:
+                cut.is_target = cut not in first
+            return self.merge(first, rest)
+        found: list[Cut] = []
+        if tracked := [tensor for tensor in inputs if tensor.requires_grad]:
+            discrete = not (output.is_floating_point() or output.is_complex())
+            is_inferring = torch.is_inference_mode_enabled()
+            if (
+                (torch.is_grad_enabled() and not is_inferring)
+                or name in ("detach", "data")
+                or discrete
+            ):
+                found.append(self.cut("op", event, tracked))
+                found[0].discrete = discrete
+            else:
+                found.append(
+                    self.cut("mode", self._inferring_by if is_inferring else self.off_by, tracked)
+                )
+                found[0].first_op = found[0].first_op or event
+        foreign = name in FROM_PYTHON or any(type(value) is float for value in args)
+        for tensor in inputs:
+            if not tensor.requires_grad:
+                record = self.ledger.find_record(tensor)
+                if record is not None and record.cuts:
+                    found.extend(record.cuts)
+                elif isinstance(tensor, torch.nn.Parameter):
+                    found.append(self.cut("frozen", record.flagged if record else None, [tensor]))
+                    found[-1].subject = id(internals.storage_of(tensor))
+                elif self.escapes and (record is None or record.event is None):
+                    foreign = True  # `from_numpy` and `torch.Tensor(...)` pass no function mode
+        if foreign and self.escapes and not tracked:
+            found.append(self.cut("entry", event, []))
+        return self.merge((), tuple(found))
+
+    @staticmethod
+    def merge(old: tuple[Cut, ...], new: tuple[Cut, ...]) -> tuple[Cut, ...]:
+        merged = dict.fromkeys((*old, *new))
+        if len(merged) <= _MAX_CUTS:
+            return tuple(merged)
+        return tuple(sorted(merged, key=lambda cut: cut.kind in ("entry", "frozen")))[:_MAX_CUTS]
+
+
+def _can_learn(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or type(tensor) is not torch.Tensor  # it may be a parameter
+
+
+def _sampled() -> tuple[str, bool] | None:
+    """The distribution whose `sample` the user has called."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda f: role_of(f.f_code.co_filename) is Role.NOISE, frames)
+    owners = [frame.f_locals.get("self") for frame in inside if frame.f_code.co_name == "sample"]
+    if not (owners and isinstance(owners[-1], torch.distributions.Distribution)):
+        return None
+    return type(owners[-1]).__name__, bool(owners[-1].has_rsample)
+
+
+def _decorated_by_caller(frame: types.FrameType | None) -> types.CodeType | None:
+    """If `@torch.no_grad()` is switching the mode, the function that it decorates."""
+    for _ in range(6):
+        if frame is None or frame.f_globals.get("__name__", "").partition(".")[0] not in (
+            "torch",
+            "ipy_autograd",
+        ):
+            break
+        if frame.f_code.co_name == "decorate_context":
+            return getattr(frame.f_locals.get("func"), "__code__", None)
+        frame = frame.f_back
+    return None

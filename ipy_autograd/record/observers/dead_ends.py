@@ -1,0 +1,99 @@
+"""Notes the values in a loss through which no gradient flows back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...code.syntax import name_set
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ..ledger import Ledger
+from ..observer import BackwardPass, Observer, Observers
+from ..records import Cut, Event
+from .cuts import CutObserver, mark
+
+_PASSES = 12
+_SUMS = ("add", "sub", "rsub")
+_LINEAR = (*_SUMS, "mul", "div", "neg", "mean", "sum", "to_copy", "squeeze", "view")
+_FLAT = name_set("normal bernoulli poisson uniform round floor ceil trunc sign sgn heaviside")
+"""These keep a graph, and their derivative is zero."""
+
+
+@dataclass
+class DeadEnd:
+    """A cut whose result is used on the way to a loss."""
+
+    cut: Cut
+    used: Event | None
+    needed: Event
+    is_term: bool = False
+    """It is only added to the loss."""
+
+
+class DeadEndObserver(Observer):
+    """Looks through the graphs of the first few passes."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self._cuts = others.get(CutObserver)
+        self._is_flat: dict[type, bool] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self.found: dict[object, DeadEnd] = {}
+        self._passes = 0
+
+    def look(self, backward: BackwardPass) -> set[Node]:
+        """Returns the receivers that get nothing but zeros."""
+        self._passes += 1
+        if self._passes <= _PASSES and self._cuts.any:
+            terms = graphs.walk(
+                (n for n in map(graphs.node_of, backward.roots) if n and _is_linear(n)),
+                enters=_is_linear,
+            )
+            for node, event in backward.nodes.items():
+                if event is not None and (event.cuts or event.from_python):
+                    is_term = node in terms and graphs.op_name(node) in _SUMS
+                    cuts = [*event.cuts, *([Cut("entry", event)] if event.from_python else [])]
+                    for cut in cuts:
+                        key = cut.kind, cut.event and cut.event.key, is_term
+                        self.found.setdefault(key, DeadEnd(cut, event, backward.event, is_term))
+            for leaf in map(internals.leaf_of, backward.receivers):
+                memory = None if leaf is None else self.ledger.find(leaf)
+                for record in memory.records.values() if memory else ():  # cut, then made a leaf
+                    for cut in record.cuts if record.event else ():
+                        key = cut.kind, cut.event and cut.event.key, False
+                        self.found.setdefault(key, DeadEnd(cut, record.event, backward.event))
+        return self._behind_flat_ops(backward)
+
+    def _behind_flat_ops(self, backward: BackwardPass) -> set[Node]:
+        is_flat = self._is_flat
+        for kind, node in backward.kinds.items():
+            if kind not in is_flat:
+                is_flat[kind] = graphs.op_name(node) in _FLAT and not internals.custom_function(
+                    node
+                )
+        flat = (
+            [node for node in backward.nodes if is_flat[type(node)]]
+            if any(is_flat.values())
+            else []
+        )
+        if not flat:
+            return set()
+        roots = map(graphs.node_of, backward.roots)
+        live = graphs.walk(
+            (n for n in roots if n and not is_flat.get(type(n))),
+            enters=lambda node: not is_flat.get(type(node)),
+        )
+        for node in flat if self._passes <= _PASSES else ():
+            if (event := backward.nodes[node]) and ("flat", event.key) not in self.found:
+                cut = Cut("flat", event, upstream=set(map(mark, graphs.walk([node], 2000))))
+                self.found["flat", event.key] = DeadEnd(cut, event, backward.event)
+        return {node for node in backward.receivers if node not in live}
+
+
+def _is_linear(node: Node) -> bool:
+    name, (first, *others) = graphs.op_name(node), [c for c, _ in node.next_functions] or [None]
+    if name == "mul":
+        return first is None or not any(others)
+    return name in _SUMS or (name in _LINEAR and not any(others))

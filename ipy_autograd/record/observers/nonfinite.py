@@ -1,0 +1,273 @@
+"""Notices a non-finite loss or gradient, with one read from the device for each backward pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ...code.syntax import name_set
+from ...torchapi import graphs, internals
+from ...torchapi.calls import METADATA_WRITES, MIXES_INFINITIES, Args, Call
+from ...torchapi.internals import Node
+from ...torchapi.layout import Layout
+from ..ledger import Ledger
+from ..nan_tracing import NanSource, NanTracer, NodeProbe
+from ..observer import BackwardPass, Observer, Observers, Op
+from ..probes import Digest, Probe, Probes, can_be_nan, digest
+from ..records import DataLook, Event, StorageRecord
+
+_TAME_NODES = name_set("""
+    add sub rsub mul neg mm bmm addmm mv t transpose permute view unsafe_view reshape_alias
+    expand squeeze unsqueeze select slice split split_with_sizes unbind cat stack clone to_copy sum
+    mean relu leaky_relu tanh sigmoid gelu silu convolution embedding mse_loss as_strided alias
+    native_layer_norm native_dropout accumulate_grad""")
+_CAN_OVERFLOW = name_set("""
+    add sub mul mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot sum square mse_loss
+    to half""")
+_MAX_SOURCES = 8
+_MAX_WHOLE = 1 << 24
+"""The most elements of a data set that are probed at once, in place of each batch."""
+_SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
+"""So many skipped steps in a row are more than a scaler that is finding its scale."""
+
+
+@dataclass
+class BadGradient:
+    """The first backward pass that had a non-finite loss or gradient."""
+
+    nan_source: NanSource | None
+    needed: Event
+    leaves: list[StorageRecord | None]
+    """The memory of each leaf whose gradient is not finite."""
+    is_in_loss: bool = False
+    skipped: int = 0
+    """Under a `GradScaler`, how many passes in a row were like this."""
+
+
+@dataclass
+class _Hooks:
+    """The probes of one backward pass."""
+
+    handles: list[RemovableHandle] = field(default_factory=list)
+    probes: dict[Node, NodeProbe] = field(default_factory=dict)
+
+
+class NonFiniteObserver(Observer):
+    """Probes the ops that can make a NaN, and the data that enters the graph."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self.latest: NanSource | None = None
+        """What is behind the pass that anomaly mode has stopped."""
+        self._probes = Probes()
+        self._limit = 4096 if ledger.thorough else 512
+        self._scaled = self._masks = False
+        self._skipping: BadGradient | None = None
+        self._clean_since: int | None = None
+        self._overwritten: Digest | None = None
+        self._tame: dict[type, bool] = {}
+        self._passes: list[_Hooks | None] = []
+
+    def on_light(self) -> None:
+        self._probes.pending.clear()
+        self._clean_since = self._skipping = None
+
+    def _is_probed(self, call: Call, result: torch.Tensor) -> bool:
+        if call.tame and not self.ledger.thorough:
+            if not self._masks and result.dtype is not torch.float16:
+                return False
+            name = call.name.rstrip("_")
+            overflows = result.dtype is torch.float16 and name in _CAN_OVERFLOW
+            return overflows or (self._masks and name in MIXES_INFINITIES)
+        return not (call.special or "empty" in call.name or call.name in METADATA_WRITES)
+
+    def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
+        if call.name.startswith(internals.SCALER_PREFIX) and not self._scaled:
+            self._scaled = True
+            self.ledger.incidents.pop(BadGradient, None)
+        target = targets[0]
+        is_wanted = args and self._is_probed(call, target) and not internals.in_transform()
+        self._overwritten = (
+            digest(target, self._limit) if is_wanted and can_be_nan(target) else None
+        )
+
+    def after_op(self, op: Op) -> None:
+        call, output = op.call, op.outputs[0] if op.outputs else None
+        if output is None or call.special:
+            return
+        is_view = not op.wrote and internals.base_of(output) is not None
+        if is_view and call.name == "__getitem__" and not op.has_node:
+            return
+        is_probed = self._is_probed(call, output)
+        data = [tensor for tensor in op.inputs if not tensor.requires_grad]
+        if (
+            not (is_probed or data)
+            or internals.in_transform()
+            or BadGradient in self.ledger.incidents
+        ):
+            return
+        if op.has_node and not is_probed:
+            data = [tensor for tensor in data if not self._is_known_finite(tensor, op.event)]
+            if not data:
+                return
+        if is_view and not op.has_node and self.ledger.find(output) in map(self.ledger.find, data):
+            return
+        is_probed = is_probed and can_be_nan(output) and (not is_view or not call.tame)
+        inputs = self._inputs(op) if is_probed else {}
+        sources: tuple[int, ...] = ()
+        for tensor in data:
+            memory = self.ledger.memory(tensor) if can_be_nan(tensor) else None
+            if memory is None or (tensor is output and id(tensor) not in inputs):
+                sources += memory.probes if memory else ()
+            elif op.has_node or (is_probed and not memory.probes):
+                values = inputs.get(id(tensor)) or digest(tensor, self._limit)
+                where = memory, Layout.of(tensor)
+                probe = Probe(op.event, call.name, values, (), memory.probes, where)
+                sources += (self._probes.add(probe),)
+            else:
+                sources += memory.probes
+        if op.has_node:
+            op.event.data_probes = sources
+        if is_probed:
+            op.event.probe = self._probe(op, list(inputs.values()), sources)
+            sources = (op.event.probe,)
+        for output in op.outputs if sources else ():
+            if not output.requires_grad and (memory := self.ledger.find(output)):
+                memory.probes = sources[-_MAX_SOURCES:]
+
+    def _is_known_finite(self, tensor: torch.Tensor, event: Event) -> bool:
+        """Data that outlasts a step, or that batches are sliced from, gets one probe as a whole."""
+        memory, base = self.ledger.find(tensor), internals.base_of(tensor)
+        if memory is None or not tensor.untyped_storage().resizable():  # numpy may write to it
+            return False
+        whole = tensor if base is None else base
+        key, look = (internals.identity(whole), internals.version(whole)), memory.look
+        if look is None or look.key != key:
+            look = memory.look = DataLook(key, event.passes)
+        elif look.passes is not None and look.passes != event.passes:
+            look.passes = None
+            is_plain = can_be_nan(whole) and whole.dtype is tensor.dtype and whole.is_contiguous()
+            if is_plain and whole.numel() <= _MAX_WHOLE:
+                self._probes.add(Probe(event, "", digest(whole, 0), look=look))
+        return look.is_finite
+
+    def _inputs(self, op: Op) -> dict[int, Digest]:
+        found = {}
+        for index, tensor in enumerate(op.inputs):
+            if op.wrote and tensor is op.outputs[0]:
+                if self._overwritten is not None and "out" not in op.kwargs:
+                    found[id(tensor)] = self._overwritten
+            elif can_be_nan(tensor) and not (index > 1 and type(tensor) is torch.nn.Parameter):
+                found[id(tensor)] = digest(tensor, self._limit)
+        return found
+
+    def _probe(self, op: Op, inputs: list[Digest], sources: tuple[int, ...]) -> int:
+        values = (*op.args, *op.kwargs.values())
+        asked = any(type(value) is float and not math.isfinite(value) for value in values)
+        self._masks |= asked
+        output = digest(op.outputs[0], self._limit)
+        return self._probes.add(Probe(op.event, op.call.name, output, inputs, sources, None, asked))
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        """Hook the nodes that can make a NaN, unless the first bad gradient is known already."""
+        checks = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+        if BadGradient in self.ledger.incidents and not checks:
+            self._passes.append(None)
+            return
+        for root in filter(None, map(graphs.node_of, backward.roots)):
+            if (event := backward.nodes.get(root)) and event.entry:
+                self._scaled |= "grad_scaler" in event.entry.co_filename
+        hooks, tame = _Hooks(), self._tame
+        self._passes.append(hooks)
+        for kind, node in backward.kinds.items():
+            if kind not in tame:
+                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.thorough
+        for node in () if all(map(tame.get, backward.kinds)) else backward.nodes:
+            if not tame[type(node)] and internals.leaf_of(node) is None:
+                hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)
+                hooks.handles.append(node.register_hook(hook))
+
+    def _note(
+        self,
+        hooks: _Hooks,
+        node: Node,
+        given: Sequence[torch.Tensor],
+        received: Sequence[torch.Tensor],
+    ) -> None:
+        hooks.probes[node] = NodeProbe(
+            [digest(one, self._limit) for one in received if can_be_nan(one)],
+            [digest(one, self._limit) if can_be_nan(one) else None for one in given],
+        )
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if (hooks := self._passes.pop() if self._passes else None) is None:
+            return
+        try:
+            if backward.results is not None:
+                self._judge(backward, hooks)
+            elif torch.is_anomaly_enabled():
+                failed = self.ledger.timeline.token.failed
+                goals = {node for node, event in backward.nodes.items() if event is failed}
+                inputs = self._probes.pending
+                self._probes.read()
+                self.latest = self._in_gradients(backward, hooks, goals, inputs)
+        finally:
+            for handle in hooks.handles:
+                handle.remove()
+            hooks.probes.clear()
+
+    def _judge(self, backward: BackwardPass, hooks: _Hooks) -> None:
+        if BadGradient in self.ledger.incidents:
+            return
+        roots = [root for root in backward.roots if internals.is_tensor(root)]
+        losses = [t for t in roots if backward.accumulates and can_be_nan(t) and t.numel() == 1]
+        results = [(n, g) for n, g in backward.results or () if g is not None and can_be_nan(g)]
+        inputs = self._probes.pending
+        finite = self._probes.read([*losses, *(gradient for _, gradient in results)])
+        if all(finite):
+            self._clean_since, self._skipping = backward.event.clock, None
+            self._probes.forget_old()
+            return
+        bad = [n for (n, _), ok in zip(results, finite[len(losses) :], strict=True) if not ok]
+        incident = self._skipping
+        if incident is None or incident.nan_source is None or incident.nan_source.is_half:
+            source = None
+            if not all(finite[: len(losses)]):
+                source = self._tracer().forward(map(internals.grad_fn, losses))
+            source = source or self._in_gradients(backward, hooks, set(bad), inputs)
+            leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
+            memories = [self.ledger.memory(leaf) for leaf in leaves]
+            skipped, is_in_loss = (
+                incident.skipped if incident else 0,
+                not all(finite[: len(losses)]),
+            )
+            incident = BadGradient(source, backward.event, memories, is_in_loss, skipped)
+        self._clean_since = None
+        if self._scaled:
+            self._skipping, source = incident, incident.nan_source
+            incident.skipped += 1
+            by_scale = source is None or source.phase == "unknown"
+            by_scale |= source is not None and source.phase == "backward" and source.is_half
+            self._probes.forget_old()
+            if incident.skipped < (_SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN):
+                return
+        self.ledger.add_incident(BadGradient, incident)
+
+    def _tracer(self) -> NanTracer:
+        return NanTracer(self.ledger, self._probes.bad, self._clean_since)
+
+    def _in_gradients(
+        self, backward: BackwardPass, hooks: _Hooks, goals: set[Node], inputs: dict[int, Probe]
+    ) -> NanSource | None:
+        tracer = self._tracer()
+        return tracer.backward(hooks.probes, goals, inputs) or tracer.anywhere(backward.nodes)
+
+    def source_of(self, tensor: torch.Tensor) -> NanSource | None:
+        self._probes.read()
+        memory = self.ledger.find(tensor)
+        return self._tracer().forward([internals.grad_fn(tensor)], memory.probes if memory else ())

@@ -1,0 +1,64 @@
+"""Optimizer steps in light recording: one note for a step, not one for each parameter."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+
+import torch
+
+from ..torchapi import internals
+from .ledger import Ledger
+from .records import Event, StorageRecord, TensorRecord, Write
+
+_BATCH = 32
+_MAX_GROUPS = 64
+
+
+@dataclass
+class _Group:
+    """The parameters that one call of an optimizer's kernel updates."""
+
+    targets: list[tuple[StorageRecord, TensorRecord] | None]
+    clock: int = -1
+    """When they were last stepped, among the steps that have been settled."""
+
+
+class StepLog:
+    """Enters a step into the ledger only if a node that is still alive was made just before it."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._groups: dict[tuple[int, ...], _Group] = {}
+        self._steps: list[tuple[_Group, Event, list[int], list[int]]] = []
+
+    def add(self, parameters: list[torch.Tensor], before: list[int], event: Event) -> None:
+        key = tuple(map(id, parameters))
+        group = self._groups.get(key)
+        first = group and group.targets[0]
+        if group is None or (first and first[0] is not self.ledger.find(parameters[0])):
+            if len(self._groups) >= _MAX_GROUPS:
+                self._groups.clear()
+            group = self._groups[key] = _Group(list(map(self._target, parameters)))
+        self._steps.append((group, event, before, internals.versions(parameters)))
+        self.ledger.timeline.end_interval()
+        if len(self._steps) >= 2 * _BATCH:
+            self._settle(_BATCH, everything=False)
+
+    def _target(self, parameter: torch.Tensor) -> tuple[StorageRecord, TensorRecord] | None:
+        memory = self.ledger.memory(parameter)
+        return (memory, self.ledger.record(memory, parameter)) if memory else None
+
+    def flush(self) -> None:
+        self._settle(len(self._steps), everything=True)
+
+    def _settle(self, count: int, everything: bool) -> None:
+        clocks = self.ledger.timeline.live_clocks()
+        for group, event, before, after in self._steps[:count]:
+            index = bisect.bisect_left(clocks, group.clock)
+            if everything or (index < len(clocks) and clocks[index] <= event.clock):
+                for target, old, new in zip(group.targets, before, after, strict=True):
+                    if target is not None and old != new:
+                        self.ledger.add_write(target[0], Write(event, old, new, target[1]))
+            group.clock = event.clock
+        del self._steps[:count]

@@ -1,0 +1,170 @@
+"""Small copies of what ops took and gave, which stay on the device until a NaN needs explaining."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..torchapi import internals
+from ..torchapi.layout import Layout
+from .records import DataLook, Event, StorageRecord
+
+_MAX_PENDING = 2048
+_KEPT = 512
+_SMALL = 1 << 14
+_READABLE = {torch.half, torch.bfloat16, torch.float, torch.double}
+_READABLE |= {torch.chalf, torch.cfloat, torch.cdouble}
+
+
+class Digest(NamedTuple):
+    """A small tensor's values, or a large one's least and greatest."""
+
+    values: torch.Tensor
+    shape: torch.Size
+
+    @property
+    def is_exact(self) -> bool:
+        return self.values.shape == self.shape
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(self.values.isfinite().all())
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(self.values.isnan().any())
+
+    @property
+    def has_positive_infinity(self) -> bool:
+        return bool((self.values == math.inf).any())
+
+
+def can_be_nan(tensor: torch.Tensor | None) -> bool:
+    """Whether it holds floats that ordinary ops can read. 8-bit floats have no such ops."""
+    return tensor is not None and tensor.dtype in _READABLE and internals.is_dense(tensor)
+
+
+def digest(tensor: torch.Tensor, limit: int) -> Digest:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.numel() <= limit:
+        return Digest(tensor.clone(), tensor.shape)
+    real = tensor.abs() if tensor.is_complex() else tensor
+    return Digest(torch.stack(torch.aminmax(real)), tensor.shape)
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """Each tensor's norm, in one read from each device."""
+    devices = [tensor.device for tensor in tensors]
+    if len(set(devices)) == 1:
+        return torch.stack(internals.norms(tensors)).tolist()
+    found = {
+        device: iter(norms([tensor for tensor in tensors if tensor.device == device]))
+        for device in set(devices)
+    }
+    return [next(found[device]) for device in devices]
+
+
+def _are_small_and_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    """For tiny tensors, one sum over a joint copy costs half of what their norms do."""
+    if not tensors or sum([t.numel() if t.is_cpu else math.inf for t in tensors]) > _SMALL:
+        return False
+    return cmath.isfinite(internals.joint_sum(tensors))
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return can_be_nan(tensor) and digest(tensor, 0).has_nan
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    return not can_be_nan(tensor) or digest(tensor, 0).is_finite
+
+
+def first_bad_index(tensor: torch.Tensor) -> tuple[list[int], int]:
+    """Where the first NaN is, or else the first infinity, and how many there are."""
+    bad = tensor.detach().isnan()
+    bad = bad if bad.any() else ~tensor.detach().isfinite()
+    flat, index = int(bad.reshape(-1).to(torch.uint8).argmax()), []
+    for size in reversed(tensor.shape):
+        flat, position = divmod(flat, size)
+        index.append(position)
+    return index[::-1], int(bad.sum())
+
+
+def offenders(output: Digest, operands: Iterable[Digest]) -> str:
+    """The first non-finite results, each with what went in."""
+    values = output.values
+    bad = values.isnan() if output.has_nan else ~values.isfinite()
+    count, parts = int(bad.sum()), []
+    for index in map(tuple, bad.nonzero()[: 3 if output.is_exact else 1].tolist()):
+        given = ", ".join(filter(None, (_operand_at(one, output, index) for one in operands)))
+        where = f" at {list(index)}" if index and output.is_exact else ""
+        parts.append(f"{values[index].item():g}{where}" + (f" ({given})" if given else ""))
+    return "; ".join(parts) + (f"; {count - 3} more" if count > 3 else "")
+
+
+def _operand_at(operand: Digest, output: Digest, index: tuple[int, ...]) -> str:
+    values = operand.values
+    if operand.is_exact and output.is_exact:
+        try:
+            return f"input = {values.expand(output.shape)[index].item():g}"
+        except RuntimeError:
+            return ""
+    if not values.numel() or values.is_complex():
+        return ""
+    return f"input from {values.min().item():g} to {values.max().item():g}"
+
+
+@dataclass(slots=True, eq=False)
+class Probe:
+    """An op's result, or a tensor without history as it enters the graph."""
+
+    event: Event
+    op: str
+    output: Digest
+    inputs: Sequence[Digest] = ()
+    sources: tuple[int, ...] = ()
+    """The numbers of the probes behind its operands that have no history."""
+    data: tuple[StorageRecord | None, Layout] | None = None
+    """For a tensor that enters the graph, where it is."""
+    asked: bool = False
+    """The user gave the op an infinity or a NaN, as for a mask."""
+    look: DataLook | None = None
+    """Where to note that it is finite."""
+
+
+class Probes:
+    """The probes that have not been read, and those that may be non-finite. Others are dropped."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.pending: dict[int, Probe] = {}
+        self.bad: dict[int, Probe] = {}
+
+    def add(self, probe: Probe) -> int:
+        if len(self.pending) >= _MAX_PENDING:
+            self.read()
+        self.count += 1
+        self.pending[self.count] = probe
+        return self.count
+
+    def read(self, also: Sequence[torch.Tensor] = ()) -> list[bool]:
+        """Sort the pending probes. Returns whether each of `also` is finite."""
+        pending, self.pending = self.pending, {}
+        tensors = [*also, *(probe.output.values for probe in pending.values())]
+        sizes = [0.0] * len(tensors) if _are_small_and_finite(tensors) else norms(tensors)
+        for (number, probe), size in zip(pending.items(), sizes[len(also) :], strict=True):
+            if probe.look is not None:
+                probe.look.is_finite = math.isfinite(size)
+            elif not math.isfinite(size) and len(self.bad) < 2 * _MAX_PENDING:
+                self.bad[number] = probe
+        pairs = zip(also, sizes, strict=False)  # a norm may overflow, so it can only acquit
+        return [math.isfinite(size) or is_finite(tensor) for tensor, size in pairs]
+
+    def forget_old(self) -> None:
+        if len(self.bad) > _KEPT:
+            self.bad = dict(list(self.bad.items())[-_KEPT:])

@@ -1,0 +1,560 @@
+"""The recorder: a torch function mode that notes views, writes and cuts as they happen.
+
+It compares version counters around each call. A dispatch mode or saved-tensor hooks would see
+more, but both switch off the very checks whose failures we explain.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.overrides import TorchFunctionMode
+
+from ..code.source import Sources, is_ours
+from ..patches import Function, Patches
+from ..torchapi import internals
+from ..torchapi.calls import (
+    BACKWARDS,
+    ESCAPES,
+    FLAG_SETTERS,
+    Args,
+    Call,
+    Kwargs,
+    describe,
+    stays_in_graph,
+    targets_of,
+    tensors_in,
+)
+from ..torchapi.internals import is_compiling
+from ..torchapi.message import Message
+from . import torch_hooks
+from .backward import BackwardRecorder, NoAnomalyWarning
+from .containment import Containment
+from .ledger import Ledger
+from .observer import Observer, Observers, Op, PendingWrite
+from .optimizer_steps import StepLog
+from .records import Event, TensorRecord
+from .timeline import Timeline
+from .weak import WeakValues
+from .write_log import WriteLog
+
+__tracebackhide__ = True  # for pytest
+_GRAD = Call("autograd.grad", False, None, "", True, True)
+_STEP = Call("step", False, None, "", True, False)
+_FUSED_STEP = Call("step", False, None, "fused", True, False)
+_PARAMETER = Call("nn.Parameter", False, None, "", True, True)
+FULL_PASSES, FULL_CALLS, LIGHT_PASSES = 3, 5000, 200
+"""Light recording observes this many backward passes or calls in full, then none of this many."""
+_running: WeakValues[int, Recorder] = WeakValues()
+
+
+class RuleSet(NamedTuple):
+    """What recording needs from the rules."""
+
+    observers: Sequence[type[Observer]]
+    classify: Callable[[BaseException | None], Message | None]
+
+
+@dataclass
+class FailedCall:
+    """A torch call that raised an autograd error."""
+
+    name: str
+    args: Args
+    targets: list[torch.Tensor]
+    operands: list[torch.Tensor]
+    text: str
+
+
+class Recorder(TorchFunctionMode):
+    """Records from `start` to `stop`. Its evidence stays readable until `close`."""
+
+    def __init__(
+        self, sources: Sources, rules: RuleSet, guard: type[Observer] | None = None
+    ) -> None:
+        """A replay gives a `guard`: an observer that comes first, and must see every write."""
+        super().__init__()
+        self.containment = Containment(fatal=guard is not None)
+        self.contained, self.unseen = self.containment.run, self.containment.unseen
+        self.anomaly = torch_hooks.AnomalySwitch()
+        self.timeline = Timeline(sources)
+        self.ledger = Ledger(self.timeline, self.containment)
+        self.observers = Observers(
+            self.ledger, [guard, *rules.observers] if guard else rules.observers
+        )
+        self.writes = WriteLog(self.ledger, self.observers)
+        self.failed_call: FailedCall | None = None
+        self.calls = 0
+        self.light = False
+        """Most steps are recorded without the observers."""
+        self.light_steps = 0
+        self._window = 0, 0
+        """The counts of passes and calls when the observers last came or went."""
+        self._stepping = False
+        self._owes_interrupt = False
+        """Python has dropped one in a finalizer of ours, so the next call raises it."""
+        self._is_brief = internals.SEES_SAVED and guard is None
+        """A routine op needs no record beyond its node's event."""
+        self._classify = rules.classify
+        self._backward = BackwardRecorder(self.ledger, self.observers, self)
+        self._steps = StepLog(self.ledger)
+        self._before_call = self.observers.calling(Observer.before_call)
+        self._before_change = self.observers.calling(Observer.before_change)
+        self._after_op = self.observers.calling(Observer.after_op)
+        self._after_routine_op = self.observers.calling(Observer.after_routine_op)
+        self._on_node = self.observers.calling(Observer.on_node)
+        self._on_escape = self.observers.calling(Observer.on_escape)
+        self._on_grad_mode = self.observers.calling(Observer.on_grad_mode)
+        self._before_zero_grad = self.observers.calling(Observer.before_zero_grad)
+        self._before_optimizer = self.observers.calling(Observer.before_step)
+        self._after_optimizer = self.observers.calling(Observer.after_step)
+        self._quick: Event | None = None
+        """In light recording, the event that the nodes of the running op share."""
+        self._known: dict[object, Call] = {}
+        self._current: list[Any] | None = None  # op name, its event once asked for, thread
+        self._patches = Patches()
+
+    def start(self) -> None:
+        """After `stop`, this goes on with the same recording, in a new cell."""
+        self.set_full(True)
+        for notify in self.observers.calling(Observer.on_start):
+            notify()
+        self.install()
+
+    def install(self) -> None:
+        self.containment.active = not self.containment.failed
+        _running[id(self)] = self
+        try:
+            self._install(self._patches)
+            internals.push_mode(self)
+        except BaseException as bug:
+            self.containment.clean_up(self._patches.close)
+            if not isinstance(bug, Exception):
+                raise
+            self.containment.give_up(bug)
+
+    def _install(self, patches: Patches) -> None:
+        owner = internals.format_stack_owner()
+        self._format_stack: Callable[[], list[str]] = owner.format_stack
+        patches.set(owner, "format_stack", self._stamp)
+        internals.never_compile([Recorder._stamp, Recorder._observe])
+        self.anomaly.install(patches)
+        torch_hooks.place_warnings(patches)
+        torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
+        torch_hooks.show_item_assignment(patches, self.is_mine)
+        patches.wrap(*internals.ENGINE, self._run_backward, lambda: not is_compiling())
+        patches.wrap(torch.nn.Parameter, "__new__", self._new_parameter, self.is_mine)
+        patches.wrap(torch.inference_mode, "__enter__", self._enter_inference_mode, self.is_mine)
+        patches.wrap(torch.inference_mode, "__exit__", self._exit_inference_mode, self.is_mine)
+        for module, name in internals.optimizer_kernels():
+            patches.wrap(module, name, self._optimizer_step, self.is_mine)
+        if not self.ledger.thorough:  # a replay must see every write, and need not match exactly
+            patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad, self.is_mine)
+            torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
+            torch_hooks.spare_compiled_code(self, patches, self.containment, self.is_mine)
+        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.callback(register_optimizer_step_post_hook(self._end_step).remove)
+        for install in self.observers.calling(Observer.install):
+            install(patches, self.is_mine)
+
+    def set_full(self, full: bool) -> None:
+        was_full, self.ledger.full = self.ledger.full, full
+        self._window = self.timeline.passes, self.calls
+        if full:
+            self.containment.clean_up(self._steps.flush)
+        elif was_full:
+            self.containment.clean_up(self.ledger.forget_views)
+            for notify in self.observers.calling(Observer.on_light):
+                self.containment.clean_up(notify)
+
+    def _alternate(self, slack: int) -> None:
+        """Between two steps of light recording: is it time for the observers to come or go?"""
+        passes = self.timeline.passes - self._window[0] - slack
+        if self.light and passes >= (FULL_PASSES if self.ledger.full else LIGHT_PASSES):
+            self.set_full(not self.ledger.full)
+
+    def conclude(self) -> None:
+        """Bring the ledger up to date."""
+        for step in (self._steps.flush, *self.observers.calling(Observer.conclude)):
+            self.containment.clean_up(step)
+
+    def pause(self) -> None:
+        self.containment.active = self._stepping = self._owes_interrupt = False
+        internals.remove_mode(self)
+
+    def resume(self) -> None:
+        self.containment.active = True
+        internals.push_mode(self)
+
+    def stop(self) -> None:
+        self.pause()
+        self.containment.clean_up(self._patches.close)
+
+    def close(self) -> None:
+        self.stop()
+        self.failed_call = None
+        self.containment.clean_up(self.ledger.close)
+
+    def is_mine(self) -> bool:
+        """Whether this thread is the recorded one, or runs its backward pass on a device."""
+        return (
+            not is_compiling()
+            and self.containment.active
+            and (threading.get_ident() == self.timeline.thread or internals.in_backward())
+        )
+
+    def _stamp(self) -> Event | list[str]:
+        """Anomaly mode calls this for each new node, on any thread, and keeps the result on it."""
+        try:
+            if internals.fx_is_tracing_stacks() and not self.ledger.thorough:
+                return self._format_stack()
+            if not (self.ledger.full or self._current or self.anomaly.enabled):
+                caller = sys._getframe().f_back
+                is_op = caller is not None and caller.f_code is _HANDLER
+                if (event := self._quick if is_op else None) is None:
+                    event = self.timeline.quick(caller)
+                    self.timeline.adopt(event)
+                    self._quick = event if is_op else None
+                return event
+            if self.containment.active:
+                return self._event_for_node(sys._getframe().f_back)
+        except Exception as bug:
+            self.containment.give_up(bug)
+        return _without_ours(self._format_stack()) if self.anomaly.enabled else []
+
+    def _event_for_node(self, caller: types.FrameType | None) -> Event:
+        current = self._current
+        if current is None or current[2] != threading.get_ident():
+            event = self.timeline.now(caller)
+            event.sequence_nr = internals.next_sequence_nr()
+            if threading.get_ident() != self.timeline.thread and not internals.in_backward():
+                self.unseen["Writes made by other threads were not seen."] = None
+        elif (event := current[1]) is None:
+            event = current[1] = self.timeline.now(caller, current[0])
+        elif not self.anomaly.enabled:
+            return event  # the nodes of one op share it
+        for notify in self._on_node:
+            notify(event)
+        if self.anomaly.enabled and not self.ledger.thorough:
+            event.text = _without_ours(self._format_stack())
+        self.timeline.adopt(event)
+        return event
+
+    def __torch_function__(
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if is_compiling():
+            return func(*args, **(kwargs or {}))
+        try:
+            call: Call | None = self._known[func]
+        except (KeyError, TypeError):
+            call = self.contained(self._describe, func)
+        if not self.ledger.full and call is not None and call.plain:
+            self._quick = None
+            if not kwargs:
+                return func(*args)
+            if not (kwargs.get("inplace") or "out" in kwargs):
+                return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        if call is None or call.passive or not self.containment.active:
+            return func(*args, **kwargs)
+        if internals.dispatch_modes() and internals.is_tracing_symbols():
+            return func(*args, **kwargs)
+        return self._observe(call, func, args, kwargs)
+
+    def _describe(self, func: Function) -> Call:
+        call = describe(func)
+        with contextlib.suppress(TypeError):  # a callable object need not be hashable
+            self._known[func] = call
+        return call
+
+    def _observe(self, call: Call, func: Function, args: Args, kwargs: dict[str, object]) -> object:
+        if self._owes_interrupt:
+            self._owes_interrupt = False
+            raise KeyboardInterrupt
+        for notify in self._before_call:
+            notify(func)
+        if call.special and call.name in BACKWARDS:
+            result = func(*args, **kwargs)
+            if result is not None:
+                self.contained(self._after_grad, args, result)
+            return result
+        self.calls += 1
+        if self.light and self.ledger.full and self.calls - self._window[1] > FULL_CALLS:
+            self.set_full(False)
+        if call.name == internals.SET_GRAD_MODE:
+            return self._switch_grad_mode(func, args)
+        pending = None
+        if call.targets is not None or kwargs or call.special:
+            pending = self.contained(self._before, call, args, kwargs)
+        outer = self._current
+        current = self._current = [call.name, None, threading.get_ident()]
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.contained(self._note_failure, call, args, kwargs, error)
+            raise
+        finally:
+            self._current = outer
+        self.contained(self._after, call, args, kwargs, result, current[1], pending)
+        return result
+
+    def _switch_grad_mode(self, switch: Function, args: Args) -> object:
+        """An interrupt at either end of a `no_grad` block must not leave gradients off."""
+        try:
+            self.contained(self._before_grad_mode, args[0])
+        except KeyboardInterrupt:
+            if args == (True,):
+                switch(True)
+            raise
+        return switch(*args)
+
+    def _before_grad_mode(self, enabled: bool) -> None:
+        frame = _caller()
+        self._note_grad_mode(torch.is_grad_enabled(), enabled, _is_exiting(frame), frame)
+
+    def _before(self, call: Call, args: Args, kwargs: Kwargs) -> list[PendingWrite] | None:
+        if targets := targets_of(call, args, kwargs):
+            self._note_change(call, targets, args)
+            if call.name != "grad=" and call.name not in FLAG_SETTERS:
+                return self.writes.begin(call, targets, args, kwargs)
+        return None
+
+    def _note_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
+        for notify in self._before_change if self.ledger.full and targets else ():
+            notify(call, targets, args)
+
+    def _note_grad_mode(
+        self, before: bool, after: bool, leaving: bool, frame: types.FrameType | None
+    ) -> None:
+        for notify in self._on_grad_mode if before != after else ():
+            notify(after, leaving, frame)
+
+    def _note_failure(self, call: Call, args: Args, kwargs: Kwargs, error: Exception) -> None:
+        if message := self._classify(error):
+            operands = tensors_in((*args, *kwargs.values()))
+            targets = targets_of(call, args, kwargs)
+            self.failed_call = FailedCall(call.name, args, targets, operands, message.text)
+
+    def _after_grad(self, args: Args, result: Args) -> None:
+        event = self.timeline.now(sys._getframe(), _GRAD.name)
+        gradients = [gradient for gradient in tensors_in(result) if not gradient.requires_grad]
+        for gradient in gradients:
+            if memory := self.ledger.memory(gradient):
+                self.ledger.add_record(memory, gradient, event, None)
+        self._tell(Op(_GRAD, (), {}, tensors_in(args[:1]), gradients, event))
+
+    def _after(
+        self,
+        call: Call,
+        args: Args,
+        kwargs: Kwargs,
+        result: object,
+        made: Event | None,
+        pending: list[PendingWrite] | None,
+    ) -> None:
+        """`made` is the op's event if it made a node."""
+        if made and call.routine and self._is_brief and not kwargs and stays_in_graph(args, result):
+            for notify in self._after_routine_op if self.ledger.full else ():
+                notify(call, args, result, made)
+            return
+        if call.special and call.name != "data=":
+            if call.name in FLAG_SETTERS:
+                self._note_flag(args[0])
+            for notify in self._on_escape if call.name in ESCAPES and self.ledger.full else ():
+                notify(call.name, args[0], result)
+            return
+        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
+        if not (outputs or pending):
+            return
+        event = made or self.timeline.now(sys._getframe(), call.name)
+        if pending:
+            self.writes.finish(pending, event)
+            outputs += [write.tensor for write in pending if write.tensor is not result]
+        if made is not None and (pending or not internals.SEES_SAVED):
+            made.operands = self.ledger.describe([*inputs, *outputs])
+        for output in outputs:
+            if made is None or self.ledger.thorough or internals.base_of(output) is not None:
+                self.ledger.add_output(output, inputs, event)
+        self._tell(Op(call, args, kwargs, inputs, outputs, event, made is not None, bool(pending)))
+
+    def _tell(self, op: Op) -> None:
+        for notify in self._after_op if self.ledger.full else ():
+            notify(op)
+
+    def _note_flag(self, tensor: torch.Tensor) -> TensorRecord | None:
+        """`requires_grad` was just set."""
+        if (memory := self.ledger.memory(tensor)) is None:
+            return None
+        record = self.ledger.record(memory, tensor)
+        record.flagged = self.timeline.now(sys._getframe())
+        return record
+
+    def _run_backward(self, engine: Function, *args: Any, **kwargs: Any) -> object:
+        with contextlib.nullcontext() if self.anomaly.enabled else NoAnomalyWarning():
+            if not self.is_mine():
+                return engine(*args, **kwargs)
+            if not internals.in_backward():
+                self._come_back()  # if a step has failed outside its kernel
+                self.light_steps += 0 if self.ledger.full else 1
+            try:
+                result = self._backward.run(engine, *args, **kwargs)
+            except RuntimeError:
+                self.containment.clean_up(self._backward.after_failure, args[0])
+                raise
+        if not internals.in_backward():
+            self._alternate(slack=FULL_PASSES)  # it waits that long for an optimizer's step
+        return result
+
+    def _zero_grad(self, original: Function, *args: object, **kwargs: object) -> object:
+        """Dropping gradients writes nothing, so the mode need not see it."""
+        if args[1:] or kwargs:
+            return original(*args, **kwargs)
+        if self.ledger.full:
+            for notify in self._before_zero_grad:
+                self.contained(notify, *args)
+        return torch_hooks.call_without(self, original, args, kwargs)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
+        """A built-in optimizer looks at its tensors hundreds of times, and the mode need not see it."""
+        if not self.is_mine():
+            return
+        has_closure = _has_closure(args, kwargs)
+        for notify in self._before_optimizer if self.ledger.full else ():
+            self.contained(notify, optimizer, has_closure)
+        if internals.writes_only_in_kernel(optimizer) and not (self.ledger.thorough or has_closure):
+            self._stepping |= internals.remove_mode(self)
+
+    def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
+        if self.is_mine():
+            self._come_back()
+            for notify in self._after_optimizer if self.ledger.full else ():
+                self.contained(notify, optimizer, _has_closure(args, kwargs))
+            self._alternate(slack=0)
+
+    def _come_back(self) -> None:
+        if self._stepping:
+            self._stepping = False
+            internals.push_mode(self)
+
+    def _enter_inference_mode(self, original: Function, block: torch.inference_mode) -> object:
+        """Noted first: an interrupt between the switch and the block would leave the mode on."""
+        if block.mode and not torch.is_inference_mode_enabled():
+            for notify in self.observers.calling(Observer.on_inference_mode):
+                self.contained(notify, sys._getframe())
+        before = torch.is_grad_enabled()
+        self.contained(self._note_grad_mode, before, not block.mode, False, sys._getframe())
+        return original(block)
+
+    def _exit_inference_mode(self, original: Function, *args: object) -> object:
+        before, result = torch.is_grad_enabled(), original(*args)
+        self.contained(self._note_grad_mode, before, torch.is_grad_enabled(), True, sys._getframe())
+        return result
+
+    def _new_parameter(self, original: Function, *args: object, **kwargs: object) -> object:
+        parameter = original(*args, **kwargs)
+        self.contained(self._note_parameter, parameter, (*args[1:], kwargs.get("data"))[0])
+        return parameter
+
+    def _note_parameter(self, parameter: torch.Tensor, data: object) -> None:
+        """`nn.Parameter(data)` makes a leaf, which cuts any history that `data` has."""
+        record = self._note_flag(parameter)
+        if record is None or record.flagged is None or not internals.is_tensor(data):
+            return
+        source = self.ledger.find_record(data)
+        if source and source.parent and record.layout.overlaps_itself():
+            record.event, record.parent = source.event, source.parent  # it is that very view
+        if data.requires_grad:
+            record.flagged.op = _PARAMETER.name
+            self._tell(Op(_PARAMETER, (), {}, [data], [parameter], record.flagged))
+
+    def _optimizer_step(self, kernel: Function, *args: Any, **kwargs: object) -> object:
+        """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
+        if torch.is_grad_enabled() or not args or internals.in_transform():  # it is in the graph
+            return kernel(*args, **kwargs)
+        if not self.ledger.full:
+            return self._light_step(kernel, args, kwargs)
+        call = _FUSED_STEP if kwargs.get("fused") else _STEP
+        if self.ledger.thorough:
+            self.contained(self._note_change, call, tensors_in((*args, *kwargs.values())), ())
+        self.calls += 1
+        pending = self.contained(self.writes.begin, call, list(args[0]), (), {})
+        result = self._run_kernel(kernel, args, kwargs)
+        if pending:
+            self.contained(self._after_step, pending)
+        return result
+
+    def _light_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
+        before = self.contained(internals.versions, args[0])
+        try:
+            return self._run_kernel(kernel, args, kwargs)
+        finally:
+            if before:
+                self.contained(self._note_step, args[0], before)
+
+    def _run_kernel(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
+        try:
+            return torch_hooks.call_without(self, kernel, args, kwargs)
+        except BaseException:
+            self._come_back()  # the optimizer will call no hook
+            raise
+
+    def _note_step(self, parameters: list[torch.Tensor], before: list[int]) -> None:
+        self._steps.add(parameters, before, self.timeline.quick(sys._getframe(), "step"))
+
+    def _after_step(self, pending: list[PendingWrite]) -> None:
+        self.writes.finish(pending, self.timeline.now(sys._getframe(), "step"))
+
+
+_HANDLER = Recorder.__torch_function__.__code__
+
+
+def _has_closure(args: Args, kwargs: Kwargs) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def _caller() -> types.FrameType | None:
+    """The innermost frame that is not ours. On a device thread there may be none."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def _is_exiting(frame: types.FrameType | None) -> bool:
+    """Whether a `with` block is ending: `__exit__` switches the mode through up to two calls."""
+    callers = itertools.islice(traceback.walk_stack(frame) if frame else (), 3)
+    return any(caller.f_code.co_name == "__exit__" for caller, _ in callers)
+
+
+def _without_ours(lines: list[str]) -> list[str]:
+    """A formatted stack as it would be without the recorder."""
+    return [line for line in lines if not is_ours(line.lstrip().removeprefix('File "'))]
+
+
+def current_recorder() -> Recorder | None:
+    return next((recorder for recorder in _running.values() if recorder.is_mine()), None)
+
+
+def _stop_in_child() -> None:
+    for recorder in _running.values():  # a forked DataLoader worker inherits the mode
+        recorder.containment.active = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

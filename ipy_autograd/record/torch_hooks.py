@@ -1,0 +1,150 @@
+"""What a function mode cannot see, or must not disturb, and the patches that deal with it."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from ..code.source import is_ours
+from ..patches import Function, Patches
+from ..torchapi import internals
+from ..torchapi.calls import Args, Kwargs
+from .containment import Containment
+
+__tracebackhide__ = True  # for pytest
+_FAST_PATHS = (
+    torch.nn.TransformerEncoder,
+    torch.nn.TransformerEncoderLayer,
+    torch.nn.MultiheadAttention,
+)
+
+
+def call_without(mode: object, function: Function, args: Args, kwargs: Kwargs) -> object:
+    removed = internals.remove_mode(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if removed:
+            internals.push_mode(mode)
+
+
+class AnomalySwitch:
+    """Keeps anomaly mode on, while the user's own switch behaves, and ends, as it would have."""
+
+    def __init__(self) -> None:
+        self.enabled = self.check_nan = False
+
+    def install(self, patches: Patches) -> None:
+        turn = torch.set_anomaly_enabled
+
+        def switch(enabled: bool, check_nan: bool = True) -> None:
+            turn(enabled, check_nan)  # which checks the arguments
+            self.enabled, self.check_nan = enabled, check_nan
+            turn(True, enabled and check_nan)
+
+        switch(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+        patches.callback(lambda: turn(self.enabled, self.check_nan))
+        for name, stand_in in (
+            ("set_anomaly_enabled", lambda _, *args, **kwargs: switch(*args, **kwargs)),
+            ("is_anomaly_enabled", lambda _: self.enabled),
+            ("is_anomaly_check_nan_enabled", lambda _: self.check_nan),
+        ):
+            patches.wrap(torch, name, stand_in, lambda: True)
+
+
+def keep_interrupts(patches: Patches, keep: Callable[[], None]) -> None:
+    """Python drops an interrupt that it meets in a finalizer. `keep` hears of those met in ours."""
+
+    def drop(original: Function, dropped: sys.UnraisableHookArgs) -> None:
+        code = getattr(dropped.object, "__code__", None)
+        if dropped.exc_type is KeyboardInterrupt and code and is_ours(code.co_filename):
+            keep()
+        else:
+            original(dropped)
+
+    patches.wrap(sys, "unraisablehook", drop, lambda: True)
+
+
+def place_warnings(patches: Patches) -> None:
+    """Torch points a warning at its caller. That is the mode, where it would have been the user."""
+
+    def show(original: Function, warning: warnings.WarningMessage) -> object:
+        if is_ours(warning.filename):
+            stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+            frames = itertools.dropwhile(lambda f: f.f_code.co_filename != warning.filename, stack)
+            for frame in frames:
+                if frame.f_code is torch.overrides.handle_torch_function.__code__:
+                    next(frames)  # the function that warns, on its way to the mode
+                elif not is_ours(frame.f_code.co_filename):
+                    warning.filename, warning.lineno = frame.f_code.co_filename, frame.f_lineno
+                    break
+        return original(warning)
+
+    patches.wrap(warnings, "_showwarnmsg", show, lambda: True)
+
+
+def show_item_assignment(patches: Patches, when: Callable[[], bool]) -> None:
+    """Torch 2.3 hides indexing from function modes. Reading stays hidden: a `__getitem__` written
+    in Python would make every tensor a sequence, for good."""
+
+    def assign(original: Function, *args: object) -> object:
+        if not torch.overrides.has_torch_function(args[:1]):
+            return original(*args)
+        return torch.overrides.handle_torch_function(original, args[:1], *args)
+
+    if not internals.MODES_SEE_INDEXING:
+        patches.wrap(torch.Tensor, "__setitem__", assign, when)
+
+
+def _learns(module: torch.nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+
+
+def spare_fast_paths(
+    mode: object, patches: Patches, containment: Containment, when: Callable[[], bool]
+) -> None:
+    """Any function mode turns the eval Transformer's fast path off, which changes its output."""
+
+    def call(
+        original: Function, module: torch.nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        if module.training or containment.run(_learns, module):
+            return original(module, *args, **kwargs)
+        containment.unseen["Ops inside Transformer layers in eval mode were not seen."] = None
+        return call_without(mode, original, (module, *args), kwargs)
+
+    for layer in _FAST_PATHS:
+        patches.wrap(layer, "__call__", call, when)
+
+
+def spare_compiled_code(
+    mode: object, patches: Patches, containment: Containment, when: Callable[[], bool]
+) -> None:
+    """Dynamo would trace the mode into the graph and recompile, so it never meets it."""
+    inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
+
+    def switch(original: Function, callback: object) -> object:
+        caller = id(sys._getframe(2))
+        if not inside and callback is not None:
+            inside.append((caller, internals.remove_mode(mode)))
+            containment.unseen["Ops inside torch.compile were not seen."] = None
+        elif inside and inside[0][0] == caller and inside.pop()[1]:
+            internals.push_mode(mode)
+        return original(callback)
+
+    def first_compile(original: Function, *args: object, **kwargs: object) -> object:
+        loading = internals.compiled_region_switch() is None
+        compiled = original(*args, **kwargs)
+        if loading and (target := internals.compiled_region_switch()):
+            patches.wrap(*target, switch, when)
+        return compiled
+
+    if target := internals.compiled_region_switch():
+        patches.wrap(*target, switch, when)
+    else:
+        patches.wrap(torch, "compile", first_compile, when)

@@ -1,0 +1,1 @@
+"""Saves the state that a replay can reach, and restores it afterwards."""

@@ -1,0 +1,100 @@
+"""Counts the bytes that a snapshot copies, finds a place for them, and refuses what would not fit."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+
+import torch
+
+from ...torchapi.layout import bytes_of
+from ..devices import HOST, free_memory, is_out_of_memory
+from ..watchdog import Watchdog
+
+_WORTH_ASKING = 16 << 20
+"""Free memory is looked up once in this many bytes."""
+_PRECAUTIONS = 128 << 20
+_SHARE_OF_FREE = 0.5
+"""The replay's own activations need room too."""
+_SHARE_OF_DEVICE = 0.125
+"""Of what is free on an accelerator, the most that copies take there. The rest go to the host."""
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.3g} MB"
+
+
+class MemoryBudget:
+    """The bytes that one snapshot may still copy."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.watchdog = watchdog
+        self.used = 0
+        self._unchecked = collections.Counter[torch.device]()
+        self._room: dict[torch.device, float] = {}
+        self._precautions = 0
+
+    def spend(self, size: int, device: torch.device = HOST, what: str = "its snapshot") -> None:
+        self._count(size, what)
+        self._require(size, device, what)
+
+    def copy(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """A storage's bytes, on its own device if that has room to spare, and else on the host."""
+        size, device, what = storage.nbytes(), storage.device, "its snapshot"
+        self._count(size, what)
+        if device != HOST:
+            if device not in self._room:
+                self._room[device] = self._free(device) * _SHARE_OF_DEVICE
+            if size <= self._room[device]:
+                self._room[device] -= size
+                try:
+                    return bytes_of(storage).clone()
+                except RuntimeError as error:  # the replay has filled it since
+                    if not is_out_of_memory(error):
+                        raise
+                    self._room[device] = 0
+        self._require(size, HOST, what)
+        return bytes_of(storage).to(HOST, copy=True)
+
+    def _count(self, size: int, what: str) -> None:
+        limit = self.watchdog.budget.memory
+        if self.used + size > limit:
+            self.watchdog.abort(
+                f"{what} would need {size_text(self.used + size)}, over the memory budget of "
+                f"{size_text(limit)}",
+                "memory",
+            )
+        self.used += size
+
+    def _require(self, size: int, device: torch.device, what: str) -> None:
+        self._unchecked[device] += size
+        if self._unchecked[device] < _WORTH_ASKING:
+            return
+        self._unchecked[device] = 0
+        free = self._free(device)
+        # A full host kills the kernel. A full accelerator raises, so there it is worth a try.
+        if size > free * _SHARE_OF_FREE if device == HOST else 0 < free < size:
+            self.watchdog.abort(
+                f"{what} would need {size_text(size)} more, and {device} has only "
+                f"{size_text(free)} free",
+                "memory",
+            )
+
+    def _free(self, device: torch.device) -> int:
+        with self.watchdog.released():
+            return free_memory(device)
+
+    def has_room(self, size: int) -> bool:
+        """Whether to make a copy that is only a precaution. If so, it counts as made."""
+        limit = self.watchdog.budget.memory
+        if self._precautions + size > min(limit // 4, _PRECAUTIONS) or self.used + size > limit:
+            return False
+        self._precautions += size
+        return True
+
+    def watch_host(self) -> Callable[[], str | None]:
+        """A check for the watchdog: running out of host memory would kill the kernel."""
+        reserve = min(free_memory(HOST) // 4, 2 << 30)
+        return lambda: (
+            "the machine was running out of memory" if free_memory(HOST) < reserve else None
+        )

@@ -1,0 +1,475 @@
+"""A snapshot of the Python objects that some code can reach, restored in place.
+
+Nothing is deep-copied. Each container's own contents are noted, so identities survive a rollback.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import gc
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import IO, Any
+
+import numpy
+import torch
+
+from ...code.source import Role, is_ours, role_of
+from ...patches import loaded
+from ...torchapi import internals
+from .. import allowlist
+from ..usage import is_definition
+from ..watchdog import Watchdog
+from . import large, restoring
+from .large import LARGE
+from .standins import NOT_KNOWN, Sink, tripwire
+from .strategies import (
+    WITH_FIELDS,
+    SnapshotStrategy,
+    is_file,
+    package_of,
+    saved_state,
+    strategy_for,
+)
+from .undo import UndoLog
+
+Place = Callable[[object], None]
+"""Puts a stand-in where an object was found."""
+_PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
+_DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
+_UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
+_UFUNCS = {name for name, value in vars(numpy).items() if isinstance(value, numpy.ufunc)}
+_FIELD_MODULES = ("pandas._libs.internals", "tokenizers", "decimal")
+_NATIVE_BASES = (SnapshotStrategy.INERT, SnapshotStrategy.HOLDER, SnapshotStrategy.STATEFUL)
+
+
+def names_used(code: types.CodeType) -> set[str]:
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= names_used(constant)
+    return names
+
+
+def _is_users(owner: object) -> bool:
+    if isinstance(owner, type) and allowlist.is_native(owner):
+        return False
+    module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and role_of(file) is Role.USER
+
+
+def _is_plumbing(owner: object, value: object) -> bool:
+    """A native function of the standard library, which needs no tripwire where it is defined."""
+    is_standard = getattr(owner, "__name__", "").partition(".")[0] in sys.stdlib_module_names
+    return is_standard and type(value) is types.BuiltinFunctionType
+
+
+class Snapshot:
+    """Notes the contents of objects, and puts stand-ins where they cannot be noted."""
+
+    def __init__(self, watchdog: Watchdog, replacements: dict[int, object], undo: UndoLog) -> None:
+        self.watchdog = watchdog
+        self.tensors: list[torch.Tensor] = []
+        self.arrays: list[numpy.ndarray] = []
+        self.files: list[object] = []
+        self.uses_ufunc_at = False
+        """`np.add.at` and its like write even to an array that is locked."""
+        self._replacements = replacements
+        self._undo = undo
+        self.after_late_take: Callable[[], None] = lambda: None
+        """Is called when an item of a large container has been added, during the replay."""
+        self._large: dict[int, tuple[Any, str]] = {}
+        self._data_only = False
+        self._seen: MutableMapping[int, object] = {}
+        self._pending: list[tuple[object, str]] = []
+        self._places: dict[int, list[Place]] = collections.defaultdict(list)
+        self._holders: dict[int, list[object]] = collections.defaultdict(list)
+        """By id, the objects that hold one in a way that cannot be changed."""
+        self._stand_ins: dict[int, object] = {}
+        self._obstacles: list[tuple[object, str]] = []
+        self._strategies: dict[type, SnapshotStrategy] = {}
+        self._extended: set[type] = set()
+        self._slots: dict[type, list[Any]] = {}
+        self._images: list[Any] = []
+        self._words: set[str] = set()
+        self._libraries: list[tuple[object, set[str]]] = []
+        self._scopes: set[int] = set()
+
+    def for_data(self, undo: UndoLog) -> Snapshot:
+        """A snapshot of containers alone, which skips what this one has and replaces nothing."""
+        other = Snapshot(self.watchdog, {}, undo)
+        other._data_only, other._seen = True, collections.ChainMap({}, self._seen)
+        return other
+
+    def has(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def note_older(self, values: list[object]) -> None:
+        self._seen.update(zip(map(id, values), values, strict=True))
+
+    def add_code(self, code: types.CodeType, scope: dict[str, object]) -> None:
+        """Include the globals that the code names, and so on through the functions among them."""
+        if id(scope) not in self._scopes:
+            self._scopes.add(id(scope))
+            self._seen[id(scope)] = scope
+            self._undo.add("your variables", restoring.put_dict, scope, dict(scope))
+        names = names_used(code)
+        self._words |= names
+        self.uses_ufunc_at |= "at" in names and not names.isdisjoint(_UFUNCS)
+        if names & _DYNAMIC_LOOKUPS:
+            names |= {name for name in scope if not name.startswith("_")}
+        for name in names:
+            if name in scope:
+                self.add(scope[name], f"`{name}`", functools.partial(scope.__setitem__, name))
+            elif name in sys.modules:  # it may be imported
+                self.add(sys.modules[name], f"`{name}`")
+
+    def add(self, value: Any, root: str, place: Place | None = None, holder: object = None) -> None:
+        kind = type(value)
+        if kind in _PLAIN_VALUES or (kind is tuple and _PLAIN_VALUES.issuperset(map(type, value))):
+            return
+        if (kind is list or kind is dict) and len(value) <= LARGE:  # never replaced
+            place = holder = None
+        elif (kind is list or kind is dict) and not self._data_only:
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._large[id(value)] = value, root
+            holder = holder if place is not None or holder is not None else value
+        if place is not None:
+            self._places[id(value)].append(place)
+        elif holder is not None:
+            self._holders[id(value)].append(holder)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._pending.append((value, root))
+
+    def take(self) -> None:
+        with contextlib.ExitStack() as undo:
+            if gc.isenabled():  # all that we allocate stays, so collecting would only cost time
+                gc.disable()
+                undo.callback(gc.enable)
+            self._take()
+
+    def _take(self) -> None:
+        while True:
+            while self._pending:
+                if not len(self._pending) % 64:
+                    self.watchdog.check()
+                self._visit(*self._pending.pop())
+            for owner, done in [
+                pair for pair in self._libraries if not pair[1] or self._words - pair[1]
+            ]:
+                self._add_named_attributes(owner, done)
+            for key in [key for key in self._large if self._holders[key]]:  # it cannot be replaced
+                self._pending.append(self._large.pop(key))
+                self._stand_ins.pop(key, None)
+            if not self._pending:
+                break
+        if self._data_only:
+            return
+        self._set_tripwires()
+        for key in self._large.keys() - self._stand_ins.keys():
+            value, root = self._large[key]
+            self._stand_ins[key] = large.stand_in(value, functools.partial(self._add_late, root))
+        for image in self._images:
+            image.readonly = 1  # which makes Pillow copy its pixels before it changes them
+        self._obstacles, self._images = [], []
+        for key in self._stand_ins.keys() & self._places.keys():
+            for place in self._places.pop(key):
+                place(self._stand_ins[key])
+
+    def _add_late(self, root: str, container: object, keys: Iterable[object]) -> None:
+        if not (vars(self) and self.watchdog.applies()):
+            return
+        base: Any = dict if isinstance(container, dict) else list
+        with self.watchdog.released():
+            for key in keys:
+                item = base.__getitem__(container, key)
+                if type(item) not in _PLAIN_VALUES and not self.has(item):
+                    self.add(item, root, functools.partial(base.__setitem__, container, key))
+            if self._pending:
+                self._take()
+                self.after_late_take()
+
+    def _visit(self, value: Any, root: str) -> None:
+        kind = type(value)
+        if kind is list:
+            self._add_sequence(value, list, root)
+        elif kind is dict:
+            self._add_items(value, root)
+        elif self._data_only:
+            self._visit_data(value, root)
+        elif id(value) in self._replacements:  # `from os import remove`
+            self._stand_ins[id(value)] = self._replacements[id(value)]
+        elif self._is_unknown_call(value):
+            self._obstacles.append((value, root))
+        elif kind is types.FunctionType:
+            self._visit_function(value, root)
+        elif issubclass(kind, type):
+            self._visit_class(value, root)
+        elif issubclass(kind, types.ModuleType):
+            self._libraries.append((value, set()))
+        else:
+            if kind not in self._strategies:
+                self._strategies[kind] = strategy_for(kind)
+                if self._strategies[kind] in _NATIVE_BASES and _is_users(kind):  # `class Name(str)`
+                    self._extended.add(kind)
+                if self._strategies[kind] is not SnapshotStrategy.INERT or kind in self._extended:
+                    self.add(kind, root)
+            self._visit_instance(value, root, self._strategies[kind])
+            if kind in self._extended and kind.__dictoffset__:
+                self._add_attributes(value, root)
+
+    def _is_unknown_call(self, value: object) -> bool:
+        """Python does not show every call of native code, so these get tripwires too."""
+        if not callable(value) or (issubclass(type(value), type) and _is_users(value)):
+            return False
+        return allowlist.unknown_callable(value) is not None
+
+    def _visit_data(self, value: object, root: str) -> None:
+        kind = type(value)
+        if kind not in self._strategies:
+            self._strategies[kind] = (
+                SnapshotStrategy.INERT if is_definition(value) else strategy_for(kind)
+            )
+        if (
+            self._strategies[kind] in (SnapshotStrategy.PYTHON, SnapshotStrategy.STATEFUL)
+            or kind is tuple
+        ):
+            self._visit_instance(value, root, self._strategies[kind])
+
+    def _visit_instance(self, value: Any, root: str, strategy: SnapshotStrategy) -> None:
+        if strategy is SnapshotStrategy.PYTHON:
+            self._add_items(value, root)
+            self._add_attributes(value, root)
+        elif strategy is SnapshotStrategy.TENSOR:
+            self.tensors.append(value)
+            for slot in internals.HOOK_SLOTS:
+                self.add(getattr(value, slot, None), root)
+            self._add_attributes(value, root)
+        elif strategy is SnapshotStrategy.ARRAY:
+            self._visit_array(value, root)
+        elif strategy is SnapshotStrategy.HOLDER:
+            self._visit_holder(value, root)
+        elif strategy is SnapshotStrategy.STATEFUL:
+            self._undo.add(root, saved_state(value))
+        elif strategy is SnapshotStrategy.WEAK:
+            self._visit_weak(value, root)
+        elif strategy is SnapshotStrategy.FILE:
+            self._visit_file(value, root)
+        elif strategy is SnapshotStrategy.SINK:
+            self._stand_ins[id(value)] = Sink(self.watchdog, root)
+            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+        elif strategy is SnapshotStrategy.SEQUENCE_ITERATOR:
+            self._stand_ins[id(value)] = copy.copy(value)
+            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+            for sequence in gc.get_referents(value):
+                self.add(sequence, root)
+        elif strategy is SnapshotStrategy.CACHE:
+            empty = functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
+            self._stand_ins[id(value)] = empty
+            self.add(value.__wrapped__, root)
+        elif strategy is SnapshotStrategy.LOCK:
+            is_plain = type(value) is type(threading.Lock())
+            self._stand_ins[id(value)] = threading.Lock() if is_plain else threading.RLock()
+            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+        elif strategy is SnapshotStrategy.UNTOUCHABLE:
+            self._obstacles.append((value, root))
+
+    def _visit_array(self, value: object, root: str) -> None:
+        plain = numpy.asarray(value)  # a row of a structured array is a view of it too
+        self.arrays.append(value if isinstance(value, numpy.ndarray) else plain)
+        self._add_attributes(value, root)  # a subclass's, such as a mask
+        if plain.dtype.hasobject:
+            for item in plain.ravel().tolist():
+                self.add(item, root)
+
+    def _visit_holder(self, value: Any, root: str) -> None:
+        owner = getattr(value, "__self__", None) if type(value) is types.BuiltinMethodType else None
+        if is_file(owner) and value.__name__.startswith("write"):
+            self._stand_ins[id(value)] = Sink(self.watchdog, root)
+        elif isinstance(value, tuple):
+            for item in tuple.__iter__(value):
+                self.add(item, root, holder=value)
+        else:
+            for item in gc.get_referents(value):
+                self.add(item, root, holder=value)
+
+    def _visit_weak(self, value: Any, root: str) -> None:
+        if type(value) is weakref.finalize:
+            registry = vars(weakref.finalize)["_registry"]
+            if value in registry:
+                self._undo.add(root, registry.setdefault, value, registry[value])
+        elif type(value) in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                self.add(value.__sizeof__.__self__, root)
+        else:
+            self.add(weakref.ref.__call__(value), root)
+
+    def _visit_file(self, file: IO[str], root: str) -> None:
+        self.files.append(file)
+        try:
+            if not file.closed and file.readable():
+                position = file.tell()
+                self._undo.add(root, lambda: file.tell() == position or file.seek(position))
+        except (OSError, ValueError):  # a pipe, or a text file in the middle of a `for`
+            self._obstacles.append((file, root))
+
+    def _visit_function(self, function: types.FunctionType, root: str) -> None:
+        filename = function.__code__.co_filename
+        if is_ours(filename):
+            return
+        if role_of(filename) is Role.USER:
+            self.add_code(function.__code__, function.__globals__)
+        for part in (*(function.__closure__ or ()), function.__kwdefaults__):
+            self.add(part, root)
+        self.add(function.__defaults__, root, holder=function)
+        self._add_attributes(function, root)
+
+    def _visit_class(self, kind: type, root: str) -> None:
+        for base in kind.__bases__:
+            self.add(base, root)
+        if not _is_users(kind):
+            self._libraries.append((kind, set()))
+            return
+        members = dict(vars(kind))
+        self._undo.add(root, restoring.put_class, kind, members)
+        for name, member in members.items():
+            self.add(member, root, functools.partial(type.__setattr__, kind, name))
+
+    def _add_named_attributes(self, owner: Any, done: set[str]) -> None:
+        """Of a module or a library's class, only what the user's code mentions.
+
+        The rest holds registries that imports fill, and an import is not rolled back.
+        """
+        if package_of(owner) == "builtins" or getattr(owner, "__name__", "") == "builtins":
+            return
+        members, name = vars(owner), getattr(owner, "__name__", "")
+        is_module = isinstance(owner, types.ModuleType)
+        words = set(self._words)
+        if is_module and _is_users(owner):  # all its data, and any function that may be looked up
+            by_text = not words.isdisjoint(("getattr", "vars", "__dict__"))
+            words.update(k for k, v in members.items() if by_text or not is_definition(v))
+        for word in (words & members.keys()) - done - _UNDONE_ELSEWHERE:
+            if not word.startswith("__"):
+                value, root = members[word], f"`{name}.{word}`"
+                if id(value) in self._replacements or not _is_plumbing(owner, value):
+                    self.add(value, root, functools.partial(setattr, owner, word))
+                self._undo.add(root, restoring.put_attribute, owner, word, value)
+        if is_module and not done and _is_users(owner):
+            self._undo.add(f"`{name}`", restoring.drop_new_data, owner, set(members))
+        done |= words
+
+    def _add_items(self, value: Any, root: str) -> None:
+        if issubclass(type(value), dict):
+            base: Any = restoring.dict_base(value)
+            items = dict(base.items(value))
+            self._undo.add(root, restoring.put_dict, value, items)
+            for key, item in items.items():
+                if type(key) is not str:
+                    self.add(key, root)
+                if type(item) not in _PLAIN_VALUES:
+                    self.add(item, root, functools.partial(base.__setitem__, value, key))
+            if issubclass(type(value), collections.defaultdict):
+                factory = value.default_factory
+                place = functools.partial(setattr, value, "default_factory")
+                self._undo.add(root, place, factory)
+                self.add(factory, root, place)
+        elif issubclass(type(value), threading.local):
+            self.add(vars(value), root)
+        elif type(value) is types.CellType:
+            content = restoring.ABSENT
+            with contextlib.suppress(ValueError):
+                content = value.cell_contents
+            self._undo.add(root, restoring.put_attribute, value, "cell_contents", content)
+            self.add(content, root, functools.partial(setattr, value, "cell_contents"))
+        else:
+            for base in (list, collections.deque, set):
+                if issubclass(type(value), base):
+                    self._add_sequence(value, base, root)
+
+    def _add_sequence(self, value: object, base: Any, root: str) -> None:
+        items = list(base.__iter__(value))
+        self._undo.add(root, restoring.put_sequence, value, base, items)
+        if not _PLAIN_VALUES.issuperset(map(type, items)):
+            for index, item in enumerate(items):
+                place = None if base is set else functools.partial(base.__setitem__, value, index)
+                self.add(item, root, place)
+
+    def _add_attributes(self, value: Any, root: str) -> None:
+        kind = type(value)
+        if kind.__dictoffset__ and not issubclass(kind, threading.local):
+            with contextlib.suppress(AttributeError):
+                own = object.__getattribute__(value, "__dict__")
+                self.add(own, root)
+                if kind is not types.FunctionType:
+                    self._undo.add(root, restoring.put_identity, value, kind, own)
+        if kind not in self._slots:
+            self._slots[kind] = _slots(kind)
+        for slot in self._slots[kind]:
+            try:
+                content = slot.__get__(value)
+            except AttributeError:
+                content = restoring.ABSENT
+            self._undo.add(root, restoring.put_slot, value, slot, content)
+            self.add(content, root, functools.partial(slot.__set__, value))
+        if (image := loaded("PIL.Image:Image")) and issubclass(kind, image):
+            self._images.append(value)
+        if package_of(kind) in WITH_FIELDS:
+            self._add_native_fields(value, root)
+        if issubclass(kind, torch.jit.RecursiveScriptModule):
+            for content, put_back in internals.script_attributes(value):
+                self._undo.add(root, put_back, content)
+                self.add(content, root)
+
+    def _add_native_fields(self, value: Any, root: str) -> None:
+        """Such as a frame's blocks, a block's array, or a tokenizer's normalizer."""
+        for item in gc.get_referents(value):
+            self.add(item, root)
+        for base in type(value).__mro__:
+            has_fields = str(base.__module__).startswith(_FIELD_MODULES)
+            for name, field in vars(base).items() if has_fields else ():
+                if type(field) is types.GetSetDescriptorType and not name.startswith("__"):
+                    with contextlib.suppress(AttributeError, TypeError, ValueError):  # read-only
+                        field.__set__(value, content := field.__get__(value))
+                        self._undo.add(root, restoring.put_field, value, field, content)
+                        self.add(content, root)
+        if hasattr(type(value), "no_truncation"):
+            self._undo.add(root, restoring.put_tokenizer, value, value.padding, value.truncation)
+
+    def _set_tripwires(self) -> None:
+        for obstacle, root in self._obstacles:
+            key: object = id(obstacle)
+            verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
+            action, why = f"{verb} {root} ({type(obstacle).__name__})", "which cannot be put back"
+            if callee := allowlist.unknown_callable(obstacle):
+                key, action, why = callee.package, f"call `{callee}`", NOT_KNOWN
+            if key in self.watchdog.allowed:
+                continue
+            tainted, seen = [obstacle], {id(obstacle)}
+            for value in tainted:  # what holds it and cannot be changed is replaced as a whole
+                self._stand_ins[id(value)] = tripwire(self.watchdog, value, action, why, key)
+                tainted += [h for h in self._holders[id(value)] if id(h) not in seen]
+                seen.update(map(id, tainted))
+
+    def release(self) -> None:
+        vars(self).clear()
+
+
+def _slots(kind: type) -> list[object]:
+    return [
+        member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for member in vars(base).values()
+        if type(member) is types.MemberDescriptorType
+    ]

@@ -1,0 +1,1 @@
+"""Models that do not learn, although nothing raises."""

@@ -1,0 +1,366 @@
+"""The parameters that get gradients are not the ones that the optimizer steps."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ...fixes.editing import Candidate, Documents, cst, expression
+from ...fixes.policy import FixPolicy
+from ...objects import Name, look_up, parameters_of
+from ...record.context import RunContext
+from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.cuts import mark_of
+from ...record.observers.training import OptimizerLog, TrainingObserver
+from ...render.words import listed
+from ...report import MAX_SUSPECTS, Facts, Finding, Site
+from ...torchapi import internals
+from ..analysis import assignments, model_changes, training_logs
+from ..analysis.assignments import Line
+from ..analysis.model_changes import Change, under
+from ..builder import Explanation, FindingBuilder, Missing, filled, quoted
+from ..fixers import order
+from ..rule import Rule
+
+_UNKNOWN = "The line that parted them is not known."
+# What the line did, why, advice.
+_EXPLANATIONS = {
+    "replaced": (
+        "these parameters are made here, after it",
+        "An optimizer keeps the tensors that it was given, not the variables that held them.",
+        "Build the optimizer after this line, or give it the new parameters with `add_param_group`.",
+    ),
+    "unfrozen": (
+        "they are unfrozen here, after it",
+        "An optimizer keeps the list of tensors that it was given, and that list lacked them.",
+        "Give it these parameters with `add_param_group`, or build it after this line.",
+    ),
+    "in-forward": (
+        "these parameters are made here, during the forward pass",
+        "The optimizer was built before they existed.",
+        "Make the layer in `__init__`, or run one forward pass before you build the optimizer.",
+    ),
+    "container": (
+        "a plain container hides them from `parameters()`",
+        "A module registers its submodules and parameters, but not those inside a list or a dict.",
+        "Use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`.",
+    ),
+    "tensor": (
+        "a plain tensor is not among `parameters()`",
+        "A module registers only attributes that are an `nn.Parameter`.",
+        "Wrap it in `nn.Parameter`.",
+    ),
+    "swapped": (
+        "no other line since can have replaced them",
+        "An optimizer keeps the tensors that it was given, and these were not among them.",
+        "Build the optimizer after the model's last change.",
+    ),
+    "other-model": (
+        "",
+        "No parameter that {optimizer} holds got a gradient.",
+        "Build the optimizer from the parameters of the model that the loss uses.",
+    ),
+    "left-out": (
+        "",
+        "If they are meant to stay as they are, `requires_grad_(False)` saves the work.",
+        "",
+    ),
+}
+
+
+@dataclass
+class _Cause:
+    """Why some leaves are in no optimizer."""
+
+    situation: str
+    leaves: list[Name]
+    site: Site | None = None
+    holder: str = ""
+    """Code for the object that holds them."""
+    suspects: tuple[Site, ...] = ()
+
+
+def detect(context: RunContext) -> list[Finding]:
+    return findings(context, training_logs.training_of(context))
+
+
+def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
+    if training is None or not training.optimizers or not (orphans := _orphans(context, training)):
+        return []
+    cut = {mark for _, cut in training_logs.cuts_of(context, training) for mark in cut.upstream}
+    logs = sorted(training.optimizers.values(), key=lambda steps: steps.fed)
+    idle = [log for log in logs[0].leaves if not (log.was_reached or log.mark in cut)]
+    is_unfed = len(idle) == len(logs[0].leaves)
+    for steps in logs:
+        built = _built(context, steps)
+        cause = (
+            _unregistered(context, orphans)
+            or _recorded(context, steps, orphans)
+            or _changed_later(context, steps, built, orphans, is_unfed and steps is logs[0])
+        )
+        if cause is not None:
+            return [_finding(context, steps, built, cause)]
+    parameters = [name for name in orphans if isinstance(name.value, nn.Parameter)]
+    cause = _Cause("other-model" if is_unfed else "left-out", parameters)
+    return [_finding(context, logs[0], _built(context, logs[0]), cause)] if parameters else []
+
+
+def _orphans(context: RunContext, training: TrainingObserver) -> list[Name]:
+    found = []
+    for log in training.orphans():
+        names = context.names.on_storage(id(log.memory.storage()))
+        leaves = (name for name in names if training.leaves.get(id(name.value)) is log)
+        if (name := next(leaves, None)) and id(name.value) not in context.optimized:
+            found.append(name)
+        elif name is None and log.is_parameter:  # it may have been made and dropped in `forward`
+            found += [Name("", "", False, log.memory, 0)]
+    order = {id(name): index for index, name in enumerate(context.names.tensors)}
+    return sorted(found, key=lambda name: order.get(id(name), len(order)))
+
+
+def _built(context: RunContext, steps: OptimizerLog) -> Line | Site | None:
+    """The assignment to the optimizer's variable that made it, or else its recorded building."""
+    optimizer, assembly = steps.optimizer(), context.observed(AssemblyObserver)
+    site = context.site(assembly.built.get(id(optimizer))) if assembly else None
+
+    def fits(line: Line) -> bool:
+        value = getattr(line.node, "value", None)
+        maker = look_up(value.func, context.namespace) if isinstance(value, ast.Call) else None
+        is_other = isinstance(maker, type) and maker is not type(optimizer)
+        targets = (look_up(t, context.namespace) for t in assignments.targets(line.node))
+        return not is_other and any(target is optimizer for target in targets)
+
+    lines = list(filter(fits, assignments.top_level(context))) if optimizer else []
+    lines = [line for line in lines if line.is_on(context, site)] or lines
+    return lines[0] if lines and (not lines[1:] or assignments.has_run(lines[0])) else site
+
+
+def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
+    """A module whose own parameters are optimized has others in a plain attribute."""
+    for owner in context.names.modules.values():
+        for attribute, value in vars(owner.value).items():
+            is_tensor = internals.is_tensor(value)
+            if attribute in internals.MODULE_TABLES or not (
+                is_tensor or type(value) in (list, tuple, dict)
+            ):
+                continue
+            path = f"{owner.path}.{attribute}"
+            hidden = [name for name in orphans if re.match(rf"{re.escape(path)}(\[|$)", name.path)]
+            root = context.namespace.get(owner.root)
+            model = root if isinstance(root, nn.Module) else owner.value
+            if not (hidden and any(id(p) in context.optimized for p in model.parameters())):
+                continue
+            lines = assignments.in_constructor(context, type(owner.value), attribute)
+            given = (n for line in lines for n in ast.walk(line.node) if isinstance(n, ast.Call))
+            is_built_here = any(given) or any(
+                ast.unparse(line.node).endswith(("[]", "{}")) for line in lines
+            )
+            if len(lines) == 1 and is_built_here:  # one that is handed in may be hidden on purpose
+                return _Cause(
+                    "tensor" if is_tensor else "container", hidden, lines[0].site(context), path
+                )
+    return None
+
+
+def _recorded(context: RunContext, steps: OptimizerLog, orphans: list[Name]) -> _Cause | None:
+    assembly = context.observed(AssemblyObserver)
+    assert assembly is not None
+    built = assembly.built.get(id(steps.optimizer()))
+    since = built.clock if built else -1
+    for key, events in assembly.replaced.items():
+        owner = context.names.modules.get(key)
+        for attribute, event in events.items() if owner else ():
+            assert owner is not None
+            leaves = under(
+                look_up(ast.Attribute(ast.Name("it"), attribute), {"it": owner.value}), orphans
+            )
+            if leaves and event.clock > since and (site := context.site(event)):
+                return _Cause("in-forward" if site.module else "replaced", leaves, site)
+    for name in orphans:
+        memory = context.memory(name.value) if name.path else name.value
+        made = [r.flagged for r in memory.records.values() if r.flagged] if memory else []
+        if made and made[0].clock > since and (site := context.site(made[0])) and site.module:
+            return _Cause("in-forward", [name], site)
+    return None
+
+
+def _changed_later(
+    context: RunContext,
+    steps: OptimizerLog,
+    built: Line | Site | None,
+    orphans: list[Name],
+    is_unfed: bool,
+) -> _Cause | None:
+    """The statement since the optimizer's that gave the model these parameters."""
+    has_lost = _has_lost_parameters(context, steps)
+    leaves = [name for name in orphans if isinstance(name.value, nn.Parameter)]
+    if not isinstance(built, Line):
+        return _Cause("swapped", leaves) if has_lost and is_unfed and leaves else None
+    given = model_changes.modules_in(built.node, context)
+    ours = list(dict.fromkeys(name for model in given for name in under(model, leaves)))
+    if given and not ours and is_unfed and not has_lost:
+        return None  # it was built for another model
+    changes = [
+        change
+        for change in model_changes.changes(context, built, orphans)
+        if is_unfed or not change.rebinds
+    ]
+    if sure := next((change for change in changes if change.is_sure), None):
+        return _blaming(context, sure)
+    if changes:
+        leaves = changes[0].leaves
+    elif not is_unfed:
+        leaves = ours
+    if not (leaves and (changes or has_lost)):
+        return None
+    swaps = _possible_swaps(context, steps, built, leaves) if has_lost else []
+    lines = list(dict.fromkeys([*(change.line for change in changes), *swaps]))
+    if len(lines) == 1 and changes:
+        return _blaming(context, changes[0])
+    sites = tuple(line.site(context) for line in lines[:MAX_SUSPECTS])
+    if len(lines) == 1 and any(
+        under(m, leaves) for m in model_changes.modules_in(lines[0].node, context)
+    ):
+        return _Cause("swapped", leaves, sites[0])
+    return _Cause("swapped", leaves, suspects=sites)
+
+
+def _possible_swaps(
+    context: RunContext, steps: OptimizerLog, built: Line, leaves: list[Name]
+) -> list[Line]:
+    """A call may have replaced them, as `load_state_dict(assign=True)` does."""
+    holders = context.names.variables_reaching(name.value for name in leaves)
+    step = context.site(steps.step)
+    return [
+        line
+        for line in model_changes.since(context, built)
+        if model_changes.may_change_a_model(line.node, context, holders)
+        and not line.is_on(context, step)
+    ]
+
+
+def _blaming(context: RunContext, change: Change) -> _Cause:
+    holder = "" if change.rebinds else ast.unparse(change.holder)
+    situation = "unfrozen" if change.unfreezes else "replaced"
+    return _Cause(situation, change.leaves, change.line.site(context), holder)
+
+
+def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
+    """Whether the optimizer holds one that got no gradient, and that no model has any more."""
+    reached = {log.mark for log in steps.leaves if log.was_reached}
+    owned = {id(name.value) for name in context.names.tensors if not name.path.endswith("]")}
+    held = (p for p in parameters_of(steps.optimizer()) if isinstance(p, nn.Parameter))
+    return any(mark_of(p) not in reached and id(p) not in owned for p in held)
+
+
+def _finding(
+    context: RunContext, steps: OptimizerLog, built: Line | Site | None, cause: _Cause
+) -> Finding:
+    origin = built.site(context) if isinstance(built, Line) else built
+    optimizer = training_logs.optimizer_name(context, steps)
+    names, count = [name.path for name in cause.leaves if name.path], len(cause.leaves)
+    text, why, advice = filled(
+        _EXPLANATIONS[cause.situation], optimizer=quoted(optimizer, "the optimizer")
+    )
+    builder = FindingBuilder(context)
+    events = [
+        ("made", optimizer or "optimizer", "the optimizer is built here", origin, False),
+        *([("written", "left out", text, cause.site, True)] if cause.site else []),
+    ]
+    is_hidden = cause.situation in ("container", "tensor")
+    nodes = [builder.event(*event) for event in (events[::-1] if is_hidden else events)]
+    leaf = builder.node("tensor", names[0] if names else "parameter", "gets a gradient")
+    step = builder.event("needed", "step", "this does not update them", context.site(steps.step))
+    builder.sequence(*nodes, step)
+    builder.link(leaf, step, "not held", broken=True)
+    subject = listed(names, count) if names else "a parameter"
+    verb = "gets a gradient, but is" if count == 1 or not names else "get gradients, but are"
+    unknown = _UNKNOWN if cause.situation == "other-model" else None
+    return builder.finish(
+        Explanation(f"{subject} {verb} in no optimizer", why, advice),
+        cause.situation,
+        Missing(_UNKNOWN if cause.situation == "swapped" and not cause.site else None),
+        suspects=cause.suspects,
+        culprit=cause.site or (origin if cause.situation == "other-model" else None),
+        origin=origin,
+        notes=[] if origin else [unknown],
+        facts=Facts(names=(optimizer or "", cause.holder)),
+        is_hint=cause.situation == "left-out",
+    )
+
+
+def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    if finding.situation not in ("replaced", "swapped", "unfrozen") or not (
+        finding.culprit and finding.origin
+    ):
+        return
+    optimizer, holder = finding.facts.names
+    document, node = documents.open(finding.culprit.user_frame)
+    source, built = documents.open(finding.origin.user_frame)
+    if document is None or source is None:
+        return
+    statement = order.in_block(document, document.statement(node), document.module)
+    is_tensor = internals.is_tensor(documents.live.look_up(holder))
+    if optimizer and holder:
+        line = f'{optimizer}.add_param_group({{"params": {holder}{"" if is_tensor else ".parameters()"}}})'
+        yield document.candidate(
+            f"add `{holder}` to `{optimizer}`",
+            {statement: [statement, document.parse(line)]},
+            maths=f"`{holder}` now learns",
+            live=(line,),
+        )
+    if finding.culprit.user_frame.function == finding.origin.user_frame.function == "<module>":
+        again = source.code(order.bare([source.statement(built)])[0])
+        changes = {statement: [statement, document.parse(again)]}
+        yield document.candidate(
+            "build the optimizer again after it",
+            changes,
+            maths="those parameters now learn",
+            live=(again,),
+        )
+
+
+def register_them(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    document, node = documents.open_site(finding.culprit)
+    if finding.situation not in ("container", "tensor") or not isinstance(
+        node, (cst.Assign, cst.AnnAssign)
+    ):
+        return
+    optimizer, holder = finding.facts.names
+    value = documents.live.look_up(holder)
+    items = list(
+        value.values()
+        if isinstance(value, dict)
+        else value
+        if isinstance(value, (list, tuple))
+        else ()
+    )
+    kind = "Parameter" if not items or isinstance(items[0], torch.Tensor) else "Module"
+    kind += ("Dict" if isinstance(value, dict) else "List") if items else ""
+    wrapper = f"{document.name_of('torch.nn')}.{kind}"
+    given = f"{holder}.parameters()" if items else holder
+    live = (
+        f"{holder} = {wrapper}({holder})",
+        f'{optimizer}.add_param_group({{"params": {given}}})',
+    )
+    yield document.candidate(
+        f"wrap it in `nn.{kind}`",
+        {node.value: expression(f"{wrapper}({document.code(node.value)})")},
+        maths=f"`{holder}` now learns",
+        live=live if optimizer else (),
+    )
+
+
+RULE = Rule(
+    "optimizer-mismatch",
+    "An optimizer updates the very tensors that it was given when it was built. It knows nothing "
+    "of the model, so it never notices parameters that are added or replaced later.",
+    detect=detect,
+    observers=(TrainingObserver, AssemblyObserver),
+    fixing=FixPolicy((hand_them_over, register_them), leaves_gradients=True),
+)
