@@ -1,4 +1,8 @@
-"""What the user calls a tensor or a module. Reads variables only: no user code runs."""
+"""The one walk over the user's objects, which gives each a path that is valid Python.
+
+It only reads variables and attribute tables, so none of the user's code runs. Its limits count
+objects, not seconds, so an answer does not depend on the load of the machine.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +10,77 @@ import ast
 import collections
 import inspect
 import itertools
-import time
+import re
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from keyword import iskeyword
 from typing import Any
 
 import torch
+from torch import nn
 
 from .torchapi import internals
 from .torchapi.layout import Layout, packed_parameter
 
 _MAX_DEPTH, _MAX_DEPTH_IN_MODELS = 10, 32
 _MAX_ITEMS = 256
-_MAX_SECONDS = 0.15
+_MAX_OBJECTS = 20_000
+"""Beyond this many objects, the walk follows only modules."""
 _SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython", "open"}
 _OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, type(None))
+_TRAINING_STATE = (
+    nn.Module,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Name:
-    """A way to reach a value from a variable, such as `model.fc.weight`."""
+    """A way to reach a value from a variable, such as `model.blocks[2].weight`."""
 
     path: str
     root: str
     is_global: bool
     value: Any
-    detour: int
+    detour: int = 0
     """How unlikely the user is to say it this way, such as through an optimizer's lists."""
+
+    def is_a(self, kind: type | tuple[type, ...]) -> bool:
+        return issubclass(type(self.value), kind)
+
+    def contains(self, other: Name) -> bool:
+        return other.path.startswith((self.path + ".", self.path + "["))
+
+
+def last_attribute(path: str) -> str:
+    """`losses` for `self.losses` and for `self.losses["val"]`."""
+    return re.sub(r"\[.*?\]", "", path).rpartition(".")[2]
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """`net` and `[2]` for `net[2]`; `net[2]` and `.weight` for `net[2].weight`."""
+    found = re.search(r"(\.\w+(\(.*?\))?|\[[^\[\]]*\])$", path)
+    return (path[: found.start()], found[0]) if found else (path, "")
+
+
+def step_to(module: object, key: str) -> str:
+    """The code that takes a child, a parameter or a buffer from a module."""
+    children = vars(module).get("_modules", {})
+    if key.isidentifier() and not iskeyword(key):
+        return f".{key}"
+    if issubclass(type(module), (nn.ModuleDict, nn.ParameterDict)):
+        return f"[{key!r}]"
+    if issubclass(type(module), (nn.ModuleList, nn.ParameterList)):
+        return f"[{key}]"
+    if key not in children:
+        return f".get_parameter({key!r})"
+    if issubclass(type(module), nn.Sequential):
+        return f"[{list(children.keys()).index(key)}]"
+    return f".get_submodule({key!r})"
 
 
 def attributes(value: object) -> Mapping[str, Any]:
@@ -62,8 +109,42 @@ def children(value: Any) -> Iterator[tuple[str, object, int]]:
     elif not kind.__module__.startswith(("IPython", "ipykernel", "ipy_autograd", "matplotlib")):
         detour = 0 if issubclass(kind, torch.nn.Module) else 1
         detour += 3 if issubclass(kind, torch.optim.Optimizer) else 0
+        is_module = issubclass(kind, torch.nn.Module)
         for key, item in list(attributes(value).items()):
-            yield f".{key}", item, detour + str(key).startswith("_")
+            if not is_opaque(item):
+                step = step_to(value, key) if is_module else f".{key}"
+                yield step, item, detour + str(key).startswith("_")
+
+
+def walk(
+    roots: list[Name], seen: dict[int, object], holders: dict[int, list[object]] | None = None
+) -> Iterator[Name]:
+    """All that some variables lead to, nearest first.
+
+    Each tensor comes once for each reference to it, and any other object once. `seen` holds the
+    objects that earlier walks have covered. `holders` is filled with the owners of each object.
+    """
+    level, count = roots, len(seen)
+    for depth in range(_MAX_DEPTH_IN_MODELS):
+        following = []
+        for name in level:
+            count += 1
+            if internals.is_tensor(name.value):
+                yield name
+                continue
+            is_too_far = depth >= _MAX_DEPTH or (depth > 0 and count > _MAX_OBJECTS)
+            if id(name.value) in seen or (is_too_far and not name.is_a(nn.Module)):
+                continue
+            seen[id(name.value)] = name.value
+            yield name
+            for step, child, detour in children(name.value):
+                if not is_opaque(child):
+                    count += 1
+                    if holders is not None:
+                        holders[id(child)].append(name.value)
+                    path, detour = name.path + step, name.detour + detour
+                    following.append(Name(path, name.root, name.is_global, child, detour))
+        level = following
 
 
 def _is_hidden(name: Name) -> bool:
@@ -80,14 +161,23 @@ def is_opaque(value: object) -> bool:
     return issubclass(type(value), _OPAQUE)
 
 
+def may_read_locals(code: types.CodeType) -> bool:
+    """Before Python 3.13, asking a function's frame for its variables rewrites the one dictionary
+    that `locals`, `vars`, `eval` and `exec` use there."""
+    is_copied = sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED
+    return not is_copied or {"locals", "vars", "eval", "exec"}.isdisjoint(code.co_names)
+
+
 def locals_of(frame: types.FrameType) -> dict[str, object]:
-    """A running function's variables. Before Python 3.13, asking leaves a copy on the frame."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED or {"locals", "vars"} & set(code.co_names):
+    """The variables of a running frame, or none if asking could disturb it."""
+    if not may_read_locals(frame.f_code):
         return {}
     variables = frame.f_locals
     found = dict(variables)
-    if type(variables) is dict and frame.f_trace is None:
+    # The copy on the frame would keep activations alive after the function drops them. A tracer
+    # writes it back into the frame, and a library may be reading it, as `DataFrame.query` does.
+    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and frame.f_trace is None and sys.getrefcount(variables) <= 3:
         variables.clear()
     return found
 
@@ -99,13 +189,13 @@ class Names:
         self.tensors: list[Name] = []
         self.modules: dict[int, Name] = {}
         self.optimizers: dict[int, Name] = {}
+        self.schedulers: list[Name] = []
         self._by_storage: dict[int, list[Name]] = collections.defaultdict(list)
         self._holders: dict[int, list[object]] = collections.defaultdict(list)
         self._roots: dict[int, set[str]] = collections.defaultdict(set)
         self._seen: dict[int, object] = {}
         self._shortcuts: dict[str, str] = {}
         """For a library's private path to a module, the local variable that holds it too."""
-        self._deadline = time.monotonic() + _MAX_SECONDS
         for variables, is_global in scopes:
             roots = [
                 Name(key, key, is_global, value, 0)
@@ -116,34 +206,22 @@ class Names:
                 self._roots[id(root.value)].add(root.root)
             for root in () if is_global else roots:
                 if (known := self.modules.get(id(root.value))) and _is_hidden(known):
-                    self._shortcuts.setdefault(known.path + ".", root.path + ".")
+                    for opening in ".[":
+                        self._shortcuts.setdefault(known.path + opening, root.path + opening)
             # Modules first, so that a weight is named through its model, not its optimizer.
             self._walk([root for root in roots if issubclass(type(root.value), torch.nn.Module)])
             self._walk(roots)
 
-    def _walk(self, level: list[Name]) -> None:
-        for depth in range(_MAX_DEPTH_IN_MODELS):
-            following = []
-            for name in level:
-                value = name.value
-                is_module = issubclass(type(value), torch.nn.Module)
-                if internals.is_tensor(value):
-                    self._add_tensor(name)
-                elif id(value) not in self._seen:
-                    is_late = depth and time.monotonic() > self._deadline
-                    if not is_module and (is_late or depth >= _MAX_DEPTH):
-                        continue
-                    self._seen[id(value)] = value
-                    if is_module:
-                        self.modules[id(value)] = name
-                    elif issubclass(type(value), torch.optim.Optimizer):
-                        self.optimizers[id(value)] = name
-                    for step, child, detour in children(value):
-                        if not issubclass(type(child), _OPAQUE):
-                            self._holders[id(child)].append(value)
-                            path, detour = name.path + step, name.detour + detour
-                            following.append(Name(path, name.root, name.is_global, child, detour))
-            level = following
+    def _walk(self, roots: list[Name]) -> None:
+        for name in walk(roots, self._seen, self._holders):
+            if internals.is_tensor(name.value):
+                self._add_tensor(name)
+            elif name.is_a(nn.Module):
+                self.modules[id(name.value)] = name
+            elif name.is_a(torch.optim.Optimizer):
+                self.optimizers[id(name.value)] = name
+            elif name.is_a(torch.optim.lr_scheduler.LRScheduler):
+                self.schedulers.append(name)
 
     def _add_tensor(self, name: Name) -> None:
         self.tensors.append(name)
@@ -236,10 +314,40 @@ def look_up(node: ast.AST, variables: Mapping[str, object]) -> Any:
         if type(owner) is dict and type(key) in (str, int):
             return owner.get(key)
         if issubclass(type(owner), torch.nn.Module) and type(key) in (str, int):
-            parts = {**vars(owner)["_parameters"], **vars(owner)["_modules"]}
+            parts = {**vars(owner).get("_parameters", {}), **vars(owner).get("_modules", {})}
             if type(key) is int and -len(parts) <= key < len(parts):
                 return list(parts.values())[key]
             return parts.get(key)
         if type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
             return owner[key]
     return None
+
+
+def look_up_path(path: str, variables: Mapping[str, object]) -> Any:
+    """Like `look_up`, for a path as text."""
+    try:
+        return look_up(ast.parse(path, mode="eval").body, variables)
+    except SyntaxError:
+        return None
+
+
+def has_history(tensor: torch.Tensor) -> bool:
+    is_view = internals.base_of(tensor) is not None  # asking a view for its node can rebuild it
+    return tensor.requires_grad and (is_view or tensor.grad_fn is not None)
+
+
+def tensors_near(value: object, depth: int = 2) -> Iterator[torch.Tensor]:
+    """The tensors in a value such as a batch or a model's output, without entering a model."""
+    if internals.is_tensor(value):
+        yield value
+    elif depth and not (is_opaque(value) or issubclass(type(value), _TRAINING_STATE)):
+        for step, child, _ in itertools.islice(children(value), 32):
+            if not step.startswith("._"):
+                yield from tensors_near(child, depth - 1)
+
+
+def is_training_state(value: object) -> bool:
+    """Whether a value is a model, an optimizer, a schedule, a scaler or a tensor that requires grad."""
+    if internals.is_tensor(value):
+        return value.requires_grad
+    return issubclass(type(value), _TRAINING_STATE)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import importlib
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +16,7 @@ __tracebackhide__ = True  # for pytest
 Function = Callable[..., Any]
 _ABSENT = object()
 WRAPPER_NAME = "patched_call"
+_apologies: collections.deque[str] = collections.deque(maxlen=1)
 
 
 class Patches(contextlib.ExitStack):
@@ -56,7 +59,11 @@ class Patches(contextlib.ExitStack):
                 return live[0][0](original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        functools.update_wrapper(patched_call, original, updated=())
+        # Torch marks some functions with attributes, as a scheduler does an optimizer's `step`.
+        is_function = isinstance(original, (types.FunctionType, types.MethodType))
+        functools.update_wrapper(
+            patched_call, original, updated=["__dict__"] if is_function else []
+        )
         self.set(owner, name, patched_call)
         self.callback(live.clear)
         self.replacements[id(original)] = patched_call
@@ -97,7 +104,10 @@ def apology(bug: BaseException) -> str:
 
 @contextlib.contextmanager
 def contained(clean_up: Callable[[], object] = nothing) -> Iterator[None]:
-    """Around a front door's work: whatever escapes would replace the user's own error."""
+    """A boundary around our own work, whose bugs must not replace the user's error or result.
+
+    A bug that recurs in every cell, as a renamed name of torch's would, is mentioned once.
+    """
     try:
         try:
             yield
@@ -106,4 +116,6 @@ def contained(clean_up: Callable[[], object] = nothing) -> Iterator[None]:
     except Exception as bug:
         if strict():
             raise
-        print(apology(bug), file=sys.stderr)
+        if (text := apology(bug)) not in _apologies:
+            _apologies.append(text)
+            print(text, file=sys.stderr)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import types
 import typing
@@ -29,11 +30,8 @@ class Frame:
     loop: tuple[tuple[str, str], ...] = ()
     """The enclosing loops' variables, with their values at the time."""
 
-    @property
-    def package(self) -> str:
-        """For a line of an installed package, its import name."""
-        inside = (self.file or "").replace("\\", "/").rpartition("-packages/")
-        return inside[2].partition("/")[0].removesuffix(".py") if self.library and inside[1] else ""
+    package: str = ""
+    """For a line of an installed package, its import name."""
 
     @property
     def place(self) -> tuple[int | None, str | None, int]:
@@ -177,13 +175,6 @@ class Fix:
     edits: tuple[Edit, ...]
     note: str = ""
     """What was checked, or how the maths changes."""
-    rerun: tuple[int, ...] = ()
-    """The cells that the last steps run."""
-    zero_grad: bool = False
-    remakes: tuple[str, ...] = ()
-    """The models whose weights would be lost by running the cells in `rerun`."""
-    reset: str = ""
-    """Code to run once before them: the earlier steps."""
     steps: tuple[Step, ...] = ()
     """What makes the edits take effect in the session that failed, and runs its cell again."""
     loses: str = ""
@@ -330,7 +321,7 @@ class Report:
         if schema != SCHEMA:
             raise ValueError(f"not an ipy_autograd report of schema {SCHEMA} (found {schema!r})")
         try:
-            return _load(cls, data)
+            return _load(cls, _migrated(data))
         except (TypeError, AttributeError) as problem:
             raise ValueError(f"malformed ipy_autograd report: {problem}") from problem
 
@@ -342,6 +333,25 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {'; '.join(f.headline for f in self.findings) or 'no findings'}>"
+
+
+def _migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 described a fix by whole cells. This gives such a fix the same as steps."""
+    data = copy.deepcopy(data)
+    for fix in (fix for finding in data.get("findings", ()) for fix in finding.get("fixes", ())):
+        if "steps" in fix:
+            continue
+        steps = fix["steps"] = []
+        if reset := fix.get("reset"):
+            steps.append({"source": reset, "note": f"Run `{'; '.join(reset.splitlines())}` once."})
+        if fix.get("zero_grad"):
+            steps.append({"source": "", "note": "Zero the gradients that the failed run left."})
+        repaired = {edit["cell"]: edit["source"] for edit in fix["edits"]}
+        for cell in fix.get("rerun", ()):
+            steps.append({"source": repaired.get(cell, ""), "note": f"Run cell {cell} again."})
+        if names := ", ".join(f"`{name}`" for name in fix.get("remakes", ())):
+            fix["loses"] = f"That builds {names} anew: save any trained weights first."
+    return data
 
 
 def _dump(value: object) -> Any:

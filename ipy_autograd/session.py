@@ -19,9 +19,10 @@ from .latest import publish
 from .patches import Patches
 from .record.context import RunContext
 from .record.environment import environment_of
-from .record.recorder import Recorder, RuleSet, current_recorder
+from .record.recorder import OTHER_THREADS, Recorder, RuleSet, current_recorder
 from .render.words import cells_text, counted
 from .replay.agreement import RunSummary
+from .replay.frames import frames_of_error
 from .replay.guard import effects
 from .replay.planning import Planner
 from .replay.rivals import suspects
@@ -61,8 +62,6 @@ class Session:
         if not self.workspace.cells:  # stacks begin where the session did, whoever called that
             stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
             self._roots = {id(c): c for c in stack if role_of(c.co_filename) is not Role.NOISE}
-        if internals.IS_TOO_OLD:
-            return
         outer = current_recorder()
         recorder = self._recorder = outer or Recorder(self.workspace.sources, self._rules)
         ledger, self._is_own = recorder.ledger, outer is None
@@ -163,8 +162,6 @@ class Session:
         self._planner = Planner(self.workspace, self._first.hints)
         unseen = [note for note in recorder.unseen if note not in self._unseen] if recorder else []
         self._notes = dict.fromkeys([*unseen, *internals.missing()])
-        if internals.IS_TOO_OLD and not self.workspace.cells:  # a notebook has been told
-            self._notes[internals.TOO_OLD] = None
         self._shift, self._restored = "", True
         checked = _checked(_counts(recorder), self._counts) if recorder else ""
         self.report = Report(self._first.error, findings=self._first.findings, checked=checked)
@@ -212,7 +209,7 @@ class Session:
             self.report.findings and self.report.findings[0].incomplete and self.workspace.cells
         ):
             return False
-        return not internals.IS_TOO_OLD and (not self._is_whole or self._planner.starts_earlier())
+        return not self._is_whole or self._planner.starts_earlier()
 
     def investigate(
         self,
@@ -246,6 +243,8 @@ class Session:
     @property
     def wants_recording(self) -> bool:
         """Whether the error is unexplained, and a recording of the next run could explain it."""
+        if self._is_whole and OTHER_THREADS in self._notes:
+            return False  # another recording would miss the same work
         return self.wants_replay and bool(self.report.error) and not self.report.findings[0].culprit
 
     def _say_what_next(self) -> None:
@@ -280,7 +279,9 @@ class Session:
     def _replay(self, error: BaseException | None, replayer: Replayer) -> None:
         first = self._first
         search = ReplaySearch(first, self.report.findings, self._planner, replayer, self._summarise)
-        replay = search.run(error, recorded=self._is_whole)
+        with internals.unobserved():
+            frames = frames_of_error(error) if error else []
+        replay = search.run(frames, recorded=self._is_whole)
         then, now = first.failure.iteration if first.failure else "", search.iteration
         shift = f"The loop counts shown are those of the replay, which failed at {now}"
         self._shift = f"{shift}; your run failed at {then}." if then and now and then != now else ""
@@ -290,7 +291,9 @@ class Session:
 
     def find_fixes(self, replayer: Replayer | None = None) -> Report:
         """Propose fixes, and try those that the replayer has time for."""
-        if replayer is not None and (effects.obstacle() or effects.busy_thread()):
+        if replayer is not None and (
+            effects.obstacle() or effects.busy_thread(self.workspace.sources)
+        ):
             replayer = None
         policies = {kind: rule.fixing for kind, rule in rules.by_kind().items()}
         runner = Runner(self._planner, replayer, rules.diagnose)

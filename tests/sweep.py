@@ -11,14 +11,12 @@ import gc
 import importlib.util
 import io
 import json
-import math
 import os
 import platform
 import random
 import sys
 import tempfile
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy
 import torch
@@ -170,9 +168,7 @@ def compare_threads(case, fixes, device):
     from .devices.simulated import device_thread
 
     def outcome(cells, settings):
-        # Which replay comes first depends on how long the cell took, and the comparison must not.
-        with mock.patch("ipy_autograd.replay.search._SLOW", math.inf):
-            run = play(cells, settings, device)
+        run = play(cells, settings, device)
         return run.error, golden.portable(run.report or {})
 
     for way, cells in ways_to_run(case).items():

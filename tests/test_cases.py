@@ -6,11 +6,6 @@ from . import golden
 from .kernel import place_of
 from .notebooks import all_cases
 
-# Which replay comes first depends on how long the cell took, and a golden report must not.
-WHOLE_CELLS_FIRST = """
-import math, unittest.mock
-(_patch := unittest.mock.patch("ipy_autograd.replay.search._SLOW", math.inf)).start()
-"""
 QUIET = ("clean", "not-autograd")
 CASES = [
     pytest.param(
@@ -21,14 +16,6 @@ CASES = [
 ]
 
 
-@pytest.fixture
-def whole_cells_first(kernel):
-    kernel.ok(WHOLE_CELLS_FIRST, silent=True)
-    yield
-    kernel.ok("_patch.stop()", silent=True)
-
-
-@pytest.mark.usefixtures("whole_cells_first")
 @pytest.mark.parametrize(("case", "way"), CASES)
 def test_case(kernel, case, way):
     magic = way == "magic"

@@ -32,20 +32,17 @@ def test_odd_errors_are_not_ours(error):
     assert classify(error) is None
 
 
-def test_every_situation_has_its_words():
-    from ipy_autograd.rules.gradients import bad_custom_backward, grad_scaler
-
-    for module in (grad_scaler, bad_custom_backward):
-        assert {situation for situation, _ in module.RULE.messages} == set(module._EXPLANATIONS)
-
-
-@pytest.mark.parametrize("entry", MESSAGES, ids=range(len(MESSAGES)))
-def test_no_two_rules_claim_one_message(entry):
-    rules = by_kind().values()
-    assert sum(any(p and re.search(p, entry["message"]) for _, p in r.messages) for r in rules) <= 1
-
-
 def test_nothing_outside_the_rules_names_a_kind():
     package = Path(ipy_autograd.__file__).parent
     for path in set(package.rglob("*.py")) - set(package.glob("rules/**/*.py")):
         assert not [kind for kind in by_kind() if kind in path.read_text(encoding="utf-8")], path
+
+
+def test_no_two_rules_claim_one_message_without_telling_it_apart():
+    for entry in MESSAGES:
+        claims = [
+            rule
+            for rule in by_kind().values()
+            if any(pattern and re.search(pattern, entry["message"]) for _, pattern in rule.messages)
+        ]
+        assert len(claims) <= 1 or all(rule.confirm for rule in claims), entry

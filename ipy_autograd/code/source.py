@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import difflib
 import dis
 import enum
 import functools
@@ -16,16 +18,17 @@ import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..patches import loaded
 from ..report import Frame, Span
 from . import syntax
 
-Step = tuple[types.CodeType, int, tuple[tuple[str, object], ...]]
+StackEntry = tuple[types.CodeType, int, tuple[tuple[str, object], ...]]
 """One frame of a stack, without the frame: code, instruction offset and loop variables."""
-Stack = tuple[Step, ...]
-"""Steps from innermost to outermost."""
+Stack = tuple[StackEntry, ...]
+"""Entries from innermost to outermost."""
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KERNEL = ("IPython", "ipykernel", "traitlets", "decorator")
@@ -74,7 +77,41 @@ def role_of(filename: str) -> Role:
     for folder in _standard_folders():
         if (name := _caseless(filename)).startswith(folder):
             return Role.NOISE if name[len(folder) :] in _PLUMBING_FILES else Role.LIBRARY
+    if package := installed_elsewhere(filename):
+        return Role.NOISE if package in _KERNEL else Role.LIBRARY
     return Role.NOISE if "torchinductor_" in filename else Role.USER
+
+
+def installed_elsewhere(filename: str) -> str:
+    """The package of a file that pip installed outside `site-packages`, as with `--target`."""
+    for folder in _folders_above(filename):
+        inside = filename[len(folder) + 1 :]
+        if inside.replace(os.sep, "/") in _installed_in(folder):
+            return inside.partition(os.sep)[0].removesuffix(".py")
+    return ""
+
+
+def package_of_file(filename: str) -> str:
+    """The import name of the installed package that a file belongs to, if any."""
+    _, found, inside = filename.replace("\\", "/").rpartition("-packages/")
+    return inside.partition("/")[0].removesuffix(".py") if found else installed_elsewhere(filename)
+
+
+@functools.lru_cache(4096)
+def _folders_above(filename: str) -> tuple[str, ...]:
+    """The folders around a file into which a package was installed."""
+    parents = map(str, Path(filename).parents) if os.path.isabs(filename) else ()
+    return tuple(filter(_installed_in, parents))
+
+
+@functools.lru_cache(1024)
+def _installed_in(folder: str) -> frozenset[str]:
+    """The files that the `RECORD`s in a folder list. An editable install lists no source files."""
+    records = Path(folder).glob("*.dist-info/RECORD")
+    with contextlib.suppress(OSError):
+        lines = (line for record in records for line in record.read_text("utf-8").splitlines())
+        return frozenset(line.partition(",")[0] for line in lines)
+    return frozenset()
 
 
 def modules_from(path: str) -> list[types.ModuleType]:
@@ -108,14 +145,14 @@ class Unit:
     @functools.cached_property
     def tree(self) -> ast.Module | None:
         try:
-            return None if self.python is None else ast.parse(self.python)
+            return None if self.python is None else syntax.parse(self.python)
         except (SyntaxError, ValueError):
             return None
 
     @functools.cached_property
     def code(self) -> types.CodeType | None:
         try:
-            return compile(self.tree or "", "", "exec", dont_inherit=True)
+            return syntax.compiled(self.tree or "")
         except SyntaxError:
             return None
 
@@ -142,14 +179,21 @@ class Unit:
     def node_at(self, frame: Frame) -> ast.AST | None:
         """The expression or statement that a frame was running."""
         path = syntax.path_to(self.tree, frame.line) if self.tree else []
-        if not path or frame.span is None:
+        if not path or frame.span is None or self.tree is None:
             return path[-1] if path else None
-        best: ast.AST = path[-1]
-        for node in ast.walk(path[-1]):  # breadth first, so the last match is the innermost
-            if isinstance(node, (ast.expr, ast.stmt)):
-                span = self.span_of(node)
-                if span[2:] == frame.span[2:] and span[:2] <= frame.span[:2]:
-                    best = node
+        return self._innermost(frame.line, frame.span) or path[-1]
+
+    def _innermost(self, line: int, span: Span) -> ast.AST | None:
+        assert self.tree is not None
+        path = syntax.path_to(self.tree, line)
+        headers = [node for node in path[:-1] if node.lineno == line]  # as in `if x: y += 1`
+        best = None
+        for statement in (*headers, *syntax.statements_at(self.tree, line)):
+            for node in ast.walk(statement):  # breadth first, so the last match is the innermost
+                if isinstance(node, (ast.expr, ast.stmt)) and node.end_lineno == span[2]:
+                    found = self.span_of(node)
+                    if found[3] == span[3] and found[:2] <= span[:2]:
+                        best = node
         return best
 
 
@@ -166,6 +210,7 @@ class Sources:
         self._virtual: dict[str, Unit] = {}
         self._located: dict[int, tuple[types.CodeType, Unit, int]] = {}
         self._files: dict[str, Unit] = {}
+        self._nodes: dict[int, ast.AST | None] = {}
         self._units: dict[int, tuple[Frame, Unit]] = {}  # by id: an edited cell has equal frames
 
     def afresh(self) -> Sources:
@@ -208,7 +253,9 @@ class Sources:
         return self._units[id(frame)][1]
 
     def node_at(self, frame: Frame) -> ast.AST | None:
-        return self.unit_of(frame).node_at(frame)
+        if id(frame) not in self._nodes:
+            self._nodes[id(frame)] = self.unit_of(frame).node_at(frame)
+        return self._nodes[id(frame)]
 
     def line_of(self, code: types.CodeType, lasti: int) -> int:
         lines = (line for start, end, line in code.co_lines() if start <= lasti < end)
@@ -262,7 +309,8 @@ class Sources:
         self, unit: Unit, line: int, name: str, span: Span | None, loop: tuple[tuple[str, str], ...]
     ) -> Frame:
         name = "<module>" if name.startswith("<cell line") else name
-        frame = Frame(unit.cell, unit.file, line, name, unit.line(line), span, unit.library, loop)
+        source, package = unit.line(line), package_of_file(unit.file or "")
+        frame = Frame(unit.cell, unit.file, line, name, source, span, unit.library, loop, package)
         self._units[id(frame)] = frame, unit
         return frame
 
@@ -303,6 +351,23 @@ def _still_says(unit: Unit, code: types.CodeType) -> bool:
             return rewritten or names_by_line(function) <= names_by_line(code)
         pending += [c for c in function.co_consts if isinstance(c, types.CodeType)]
     return False
+
+
+@functools.lru_cache(16)
+def _line_changes(old: str, new: str) -> list[Any]:
+    return difflib.SequenceMatcher(None, old.split("\n"), new.split("\n"), False).get_opcodes()
+
+
+def line_after_edit(old: str, new: str, line: int) -> int:
+    """Where a line is after an edit. If the edit changed or moved it, the line that is most like it."""
+    lines, text = new.split("\n"), old.split("\n")[line - 1].strip()
+    changes = _line_changes(old, new)
+    for tag, start, end, first, _ in changes:
+        if tag == "equal" and start < line <= end:
+            return first + line - start
+    added = [n for tag, _, _, first, last in changes if tag != "equal" for n in range(first, last)]
+    likeness = {n: difflib.SequenceMatcher(None, text, lines[n].strip()).ratio() for n in added}
+    return max(likeness, key=likeness.__getitem__, default=min(line, len(lines)) - 1) + 1
 
 
 def unit_name(frame: Frame) -> str:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import itertools
 import re
 import textwrap
+import warnings
 from collections.abc import Collection, Iterator
+from typing import Any, cast
 
 MAGIC_CALL = "_ipy_autograd_magic"
 REPEAT = "_ipy_autograd_repeat"
 """The variable of a loop that runs one iteration of the user's loop several times."""
+ONCE = "_ipy_autograd_turn"
 TIME_MASK = "if 1: "  # as long as "%time ", so columns stay put
 USUAL_MODULES = frozenset(("torch", "F", "nn", "init"))
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -22,6 +27,27 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 def name_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+_QUIET = [("ignore", None, kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
+
+
+def compiled(source: str | ast.AST, filename: str = "", mode: str = "exec", flags: int = 0) -> Any:
+    """Like `compile`, without repeating the warnings that the user has already seen.
+
+    `warnings.catch_warnings` would make each of the user's other warnings show again.
+    """
+    filters = cast(list[object], warnings.filters)
+    filters[:0] = _QUIET
+    try:
+        return compile(source, filename, mode, flags, dont_inherit=True)  # type: ignore[arg-type]
+    finally:
+        for entry in _QUIET:
+            filters.remove(entry)
+
+
+def parse(text: str) -> ast.Module:
+    return compiled(text, flags=ast.PyCF_ONLY_AST)
 
 
 def as_python(cell: str) -> str | None:
@@ -42,7 +68,7 @@ def as_python(cell: str) -> str | None:
             break
     for _ in range(len(lines) + 1):
         try:
-            ast.parse("\n".join(lines))
+            parse("\n".join(lines))
             return "\n".join(lines)
         except ValueError:
             return None
@@ -79,10 +105,20 @@ def first_line(definition: ast.AST) -> int:
 def path_to(tree: ast.AST, line: int) -> list[ast.stmt]:
     """The statements that contain a line, from outermost to innermost."""
     for block in blocks(tree):
-        for statement in block:
-            if covers(statement, line):
-                return [statement, *path_to(statement, line)]
+        index = bisect.bisect_left(block, line, key=lambda statement: statement.end_lineno or 0)
+        if index < len(block) and covers(block[index], line):
+            return [block[index], *path_to(block[index], line)]
     return []
+
+
+def statements_at(tree: ast.AST, line: int) -> list[ast.stmt]:
+    """Like the last of `path_to`, with the other statements that share the line through `;`."""
+    *outer, last = [tree, *path_to(tree, line)]
+    siblings = next((block for block in blocks(outer[-1]) if last in block), []) if outer else []
+    start = bisect.bisect_left(siblings, line, key=lambda statement: statement.end_lineno or 0)
+    return list(
+        itertools.takewhile(lambda s: covers(s, line), itertools.islice(siblings, start, None))
+    )
 
 
 def path_in_scope(tree: ast.AST, line: int) -> tuple[ast.AST, list[ast.stmt]]:
@@ -116,6 +152,17 @@ def root_name(node: ast.AST | None) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def container_of(node: ast.AST) -> str:
+    """`a.b` for `a.b[0]` and for `a.b.setdefault(key, [])`."""
+    while True:
+        if isinstance(node, ast.Subscript):
+            node = node.value
+        elif callee(node) in ("setdefault", "get") and isinstance(node.func, ast.Attribute):  # type: ignore[attr-defined]
+            node = node.func.value  # type: ignore[attr-defined]
+        else:
+            return ast.unparse(node)
+
+
 def callee(node: ast.AST | None) -> str:
     """`c` for `a.b.c()` and for `c()`."""
     func = node.func if isinstance(node, ast.Call) else None
@@ -124,6 +171,17 @@ def callee(node: ast.AST | None) -> str:
 
 def is_inplace_name(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")
+
+
+def loop_counter(loop: ast.AST) -> str | None:
+    """The variable that numbers a loop's iterations from one to the next, if there is one."""
+    if not isinstance(loop, ast.For):
+        return None
+    target, over = loop.target, ast.unparse(loop.iter)
+    if isinstance(target, ast.Tuple) and re.match(r"([\w.]*tqdm\()?enumerate\(", over):
+        return ast.unparse(target.elts[0])
+    is_range = re.match(r"([\w.]*tqdm\()?[\w.]*\bt?range\([^,]*(,[^,]*)?\)", over)
+    return ast.unparse(target) if is_range else None
 
 
 def _is_dotted(node: ast.AST) -> bool:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ast
-import re
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..code import syntax
+from ..code.index import Effects, effects_of
 from ..code.source import Sources, Unit
 from ..patches import LazyModule
 from ..report import Edit, Finding, Frame, Site, Span
 from .diffs import added_lines, edit_of
+from .excerpt import Excerpt, definition_around
 from .live import Live
 from .tensorhood import Tensorhood
 
@@ -22,10 +24,9 @@ else:
     cst = LazyModule("libcst")  # it takes longer to import than the first facts may
 
 N = TypeVar("N", bound="cst.CSTNode")
-Changes = Mapping[Any, object]
+Changes = dict[Any, object]
 """For each node to change: its replacement, a list of statements, or a function of the node as
 its own children's changes have left it."""
-_MASKED_MAGIC = re.compile(rf"{syntax.MAGIC_CALL}\((['\"].*['\"])\)")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Candidate:
         return {line for pair in self.units for line in added_lines(*pair)} - self.covered
 
 
-def _applied(module: cst.Module, changes: Changes) -> cst.Module:
+def _applied(module: cst.Module, changes: Mapping[Any, object]) -> cst.Module:
     class Apply(cst.CSTTransformer):
         """Makes the changes, innermost first."""
 
@@ -93,11 +94,12 @@ def _applied(module: cst.Module, changes: Changes) -> cst.Module:
 class Document:
     """A cell or a file as a syntax tree that keeps its formatting."""
 
-    def __init__(self, unit: Unit, tensors: Tensorhood) -> None:
+    def __init__(self, excerpt: Excerpt, tensors: Tensorhood) -> None:
         from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
 
-        self.unit, self._tensors = unit, tensors
-        wrapper = MetadataWrapper(cst.parse_module(unit.python or ""), unsafe_skip_copy=True)
+        self.unit, self._excerpt, self._tensors = excerpt.unit, excerpt, tensors
+        self._plain = Unit(None, None, excerpt.text)
+        wrapper = MetadataWrapper(cst.parse_module(excerpt.text), unsafe_skip_copy=True)
         self.module = wrapper.module
         self._positions = wrapper.resolve(PositionProvider)
         self._parents = wrapper.resolve(ParentNodeProvider)
@@ -121,23 +123,30 @@ class Document:
         inside = [n for n in found if within in (None, n) or within in self.ancestors(n)]
         return sorted(inside, key=self.span)
 
-    def at(self, frame: Frame) -> object:
+    def at(self, frame: Frame) -> cst.CSTNode | None:
         """The expression or small statement that a frame was running."""
         node = self.unit.node_at(frame)
         if node is None:
             return None
-        wanted = self.unit.span_of(node)
+        wanted = self._excerpt.moved(self.unit.span_of(node))
         kinds = (cst.BaseExpression, cst.BaseSmallStatement, cst.BaseCompoundStatement)
-        exact = [
-            n for n in self.nodes(kinds) if self.span(n) == wanted and not isinstance(n, cst.Expr)
-        ]
-        return exact[0] if exact else self.statement_at(frame.line)
-
-    def statement_at(self, line: int) -> Any:
-        found = self.nodes(cst.BaseStatement)
+        for found in self.nodes(kinds):
+            if self.span(found) == wanted and not isinstance(found, cst.Expr):
+                return found
+        statements = reversed(self.nodes(cst.BaseStatement))
         return next(
-            (n for n in reversed(found) if self.span(n)[0] <= line <= self.span(n)[2]), None
+            (s for s in statements if self.span(s)[0] <= wanted[0] <= self.span(s)[2]), None
         )
+
+    def statement_of(self, frame: Frame) -> cst.BaseStatement | None:
+        node = self.at(frame)
+        return None if node is None else self.statement(node)
+
+    def effects(self, statement: cst.CSTNode) -> Effects:
+        """What a statement reads and binds, from the index of the same code."""
+        line = self.span(statement)[0]
+        path = syntax.path_to(self._plain.tree or ast.Pass(), line)
+        return effects_of(next((s for s in path if s.lineno == line), ast.Pass()))
 
     def statement(self, node: cst.CSTNode) -> cst.BaseStatement:
         """The whole line, or compound statement, that holds a node."""
@@ -169,14 +178,54 @@ class Document:
     def parse_small(self, code: str) -> cst.BaseSmallStatement:
         return cst.ensure_type(self.parse(code), cst.SimpleStatementLine).body[0]
 
-    def changed(self, changes: Changes) -> tuple[Unit, Unit]:
-        text = _applied(self.module, changes).code
-        if self.unit.cell is not None:
-            text = _unmasked(text, self.unit.text)
-        return self.unit, Unit(self.unit.cell, self.unit.file, text, self.unit.library)
+    # The edit verbs. Each gives changes, which `|` joins and `candidate` applies.
+
+    def replace(self, node: cst.CSTNode, code: str) -> Changes:
+        """Put other code in the place of an expression or a statement."""
+        if isinstance(node, cst.BaseExpression):
+            return {node: expression(code)}
+        is_small = isinstance(node, cst.BaseSmallStatement)
+        return {node: self.parse_small(code) if is_small else self.parse(code)}
+
+    def call_on(self, node: cst.CSTNode, call: str) -> Changes:
+        """Append a method call, such as `clone()`, to an expression."""
+        return self.replace(node, f"{self.operand(node)}.{call}")
+
+    def set_keyword(self, call: cst.Call, name: str, value: str) -> Changes:
+        return {call: with_keyword(call, name, value)}
+
+    def insert_after(self, node: cst.CSTNode, *lines: str) -> Changes:
+        return {self.statement(node): lambda kept: [kept, *map(self.parse, lines)]}
+
+    def insert_before(self, node: cst.CSTNode, *lines: str) -> Changes:
+        return {self.statement(node): lambda kept: [*map(self.parse, lines), kept]}
+
+    def wrap_with(self, node: cst.CSTNode, header: str) -> Changes:
+        """Put a statement into a new `with` block."""
+        return {self.statement(node): wrapped(self, self.statement(node), header)}
+
+    def remove(self, node: cst.CSTNode) -> Changes:
+        return {node: cst.RemovalSentinel.REMOVE}
+
+    def subject(self, node: object) -> cst.BaseExpression | None:
+        """The first operand of an op: `x` for `x.sqrt()`, `torch.sqrt(x)`, `sqrt(x)` and `x ** 2`."""
+        if isinstance(node, cst.BinaryOperation):
+            return node.left
+        if not isinstance(node, cst.Call):
+            return None
+        if isinstance(node.func, cst.Attribute) and not self.is_module(node.func.value):
+            return node.func.value
+        return node.args[0].value if node.args else None
+
+    def changed(self, changes: Mapping[Any, object]) -> tuple[Unit, Unit]:
+        """The unit before and after. An edit that needs torch imports it if the code has not."""
+        new = self._excerpt.applied(_applied(self.module, changes).code)
+        if new.tree and "torch" in syntax.names_in(new.tree) and not self._tensors.has_torch(new):
+            new = _with_import_of_torch(new)
+        return self.unit, new
 
     def candidate(
-        self, title: str, changes: Changes, covers: bool = True, **more: Any
+        self, title: str, changes: Mapping[Any, object], covers: bool = True, **more: Any
     ) -> Candidate:
         """It is a guess if it calls a tensor's method on what may be something else.
 
@@ -205,7 +254,7 @@ class Document:
 
     def is_tensor(self, node: cst.CSTNode) -> bool:
         """Whether an expression is known to give a tensor."""
-        return self._tensors.holds(self.unit, self.span(node))
+        return self._tensors.holds(self._plain, self.span(node))
 
 
 def _is_method_call_on(node: cst.CSTNode, new: object) -> bool:
@@ -216,13 +265,15 @@ def _is_method_call_on(node: cst.CSTNode, new: object) -> bool:
     return False
 
 
-def _unmasked(text: str, original: str) -> str:
-    """Put back the magics that `syntax.as_python` turned into Python."""
-    text = _MASKED_MAGIC.sub(lambda found: ast.literal_eval(found[1]), text)
-    text = re.sub(r"(?m)^#(\s*%%(?:autograd_check|time|capture|prun)\b)", r"\1", text)
-    if re.search(r"(?m)^\s*%time ", original):
-        text = re.sub(rf"(?m)^(\s*){syntax.TIME_MASK}(?=\S)", r"\1%time ", text)
-    return text
+def _with_import_of_torch(unit: Unit) -> Unit:
+    assert unit.tree is not None
+    body = unit.tree.body[int(ast.get_docstring(unit.tree) is not None) :]
+    first = next(s for s in body if getattr(s, "module", None) != "__future__")
+    lines, at = unit.text.split("\n"), syntax.first_line(first) - 1
+    margin = lines[at][: len(lines[at]) - len(lines[at].lstrip())]
+    return dataclasses.replace(
+        unit, text="\n".join([*lines[:at], f"{margin}import torch", *lines[at:]])
+    )
 
 
 class Documents:
@@ -236,19 +287,21 @@ class Documents:
         self.cells = list(cells)
         self.live = live
         self._tensors = Tensorhood(finding, live)
-        self._documents: dict[Unit, Document | None] = {}
+        self._documents: dict[object, Document | None] = {}
 
-    def document(self, unit: Unit) -> Document | None:
-        if unit not in self._documents:
+    def document(self, unit: Unit, line: int = 0) -> Document | None:
+        """A cell, or the part of a file that holds a line."""
+        key = unit, definition_around(unit, line)
+        if key not in self._documents:
             try:
-                self._documents[unit] = Document(unit, self._tensors) if unit.tree else None
+                self._documents[key] = Document(Excerpt(*key), self._tensors) if unit.tree else None
             except cst.ParserSyntaxError:
-                self._documents[unit] = None
-        return self._documents[unit]
+                self._documents[key] = None
+        return self._documents[key]
 
     def open(self, frame: Frame) -> tuple[Any, Any]:
         """A frame's document and node, or two Nones."""
-        document = self.document(self.sources.unit_of(frame))
+        document = self.document(self.sources.unit_of(frame), frame.line)
         node = document and document.at(frame)
         return (document, node) if node is not None else (None, None)
 
@@ -263,8 +316,8 @@ class Documents:
         """The cells, latest first, and the frames' own files, that contain a word."""
         files = [self.sources.unit_of(f) for f in frames if f.cell is None and not f.library]
         for unit in dict.fromkeys((*reversed(self.cells), *files)):
-            if word in unit.text and (document := self.document(unit)):
-                yield document
+            lines = (n for n, text in enumerate(unit.text.split("\n"), 1) if word in text)
+            yield from filter(None, dict.fromkeys(self.document(unit, line) for line in lines))
 
 
 Fixer = Callable[[Finding, Documents], Iterator[Candidate]]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from ..objects import has_history
 from ..replay.progress import FailurePoint
 from ..report import Finding, Fix
 from ..torchapi import internals
 from .leftovers import Leftovers, zeroing
-from .live import has_history
 from .policy import FixPolicy
 from .runner import Cells, Run, Runner, Script
 from .steps import Route, Router
@@ -116,21 +116,8 @@ class Follower:
         return route.zeroing(lines) if lines else route
 
     def with_steps(self, fix: Fix, route: Route) -> Fix:
-        """`rerun` and `reset` say the same as the steps, by whole cells."""
-        pieces = list(route.pieces)
-        rerun = [pieces.pop()] if pieces else []
-        while pieces and pieces[-1].is_whole and rerun[0].is_whole:
-            rerun.insert(0, pieces.pop())
-        numbers = tuple(piece.cell.number for piece in rerun if piece.cell)
-        return dataclasses.replace(
-            fix,
-            steps=route.steps,
-            loses=f"{route.loses} {self._trainer_note(route)}".strip(),
-            rerun=numbers,
-            reset="\n".join(piece.source for piece in pieces),
-            zero_grad=route.zeroes,
-            remakes=route.rebuilds if route.loses else (),
-        )
+        loses = f"{route.loses} {self._trainer_note(route)}".strip()
+        return dataclasses.replace(fix, steps=route.steps, loses=loses)
 
     def _trainer_note(self, route: Route) -> str:
         frames = (frame for label in self.finding.labels for frame in label.site.frames)

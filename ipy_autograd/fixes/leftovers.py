@@ -9,11 +9,11 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..objects import parameters_of
+from ..objects import has_history, parameters_of
 from ..patches import Function, Patches
 from ..replay.snapshot.tensors import is_alias_node
 from ..torchapi import graphs, internals
-from .live import Live, has_history
+from .live import Live
 
 _MAX_WALK = 64
 

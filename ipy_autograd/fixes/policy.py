@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..code.source import Unit
+from ..patches import contained
 from ..report import Finding
 from .editing import Candidate, Documents, Fixer, cst
 from .reference import Meaning
@@ -34,7 +35,7 @@ class FixPolicy:
         seen = set()
         for fixer in self.instead.get(finding.situation, self.fixers):
             # A fixer that can write no valid code for some syntax has nothing more to offer.
-            with contextlib.suppress(cst.ParserSyntaxError, cst.CSTValidationError):
+            with contained(), contextlib.suppress(cst.ParserSyntaxError, cst.CSTValidationError):
                 for candidate in fixer(finding, documents):
                     valid = all(_acceptable(old, new) for old, new in candidate.units)
                     if valid and (candidate.units, candidate.live) not in seen:

@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..code.source import Role, modules_from, role_of
-from ..objects import attributes
-from .live import Held, Live
+from ..objects import Name, attributes
+from .live import Live
 
 _MAX_LISTED = 3
 """With more objects of a class than this in one model, a loop finds them."""
@@ -55,13 +55,13 @@ def renewal(live: Live, definitions: dict[tuple[str, str], str]) -> Renewal:
     return result
 
 
-def _is_instance(held: Held, module: str, name: str) -> bool:
+def _is_instance(held: Name, module: str, name: str) -> bool:
     kind = type(held.value)
     is_plain = not held.is_a((enum.Enum, tuple))
     return is_plain and (kind.__module__, kind.__qualname__) == (module, name)
 
 
-def _new_class(live: Live, root: str, instances: list[Held], name: str, code: str) -> list[str]:
+def _new_class(live: Live, root: str, instances: list[Name], name: str, code: str) -> list[str]:
     namesakes = [held for held in live.under(root) if type(held.value).__name__ == name]
     is_model = live.under(root)[0].is_a(nn.Module) and instances[0].is_a(nn.Module)
     if len(instances) <= _MAX_LISTED or not is_model or len(namesakes) > len(instances):
@@ -76,7 +76,7 @@ def for_each(live: Live, root: str, kind: str, assignment: str) -> str:
     return f"for {part} in {root}.modules():\n    if {test}:\n        {part}.{assignment}"
 
 
-def _removal(live: Live, hook: Held) -> str:
+def _removal(live: Live, hook: Name) -> str:
     key = hook.path.rpartition("[")[2][:-1]
     handles = live.of_type(RemovableHandle)
     handle = next((h for h in handles if str(attributes(h.value).get("id")) == key), None)

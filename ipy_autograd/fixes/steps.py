@@ -18,13 +18,14 @@ import torch
 
 from ..code import syntax
 from ..code.source import Unit
+from ..objects import Name
 from ..replay.planning import Planner
 from ..replay.workspace import CellRun
 from ..report import Step
 from . import renewal
 from .diffs import first_line
 from .editing import Candidate
-from .live import Held, Live
+from .live import Live
 from .statements import Statement, statements_of
 from .versions import Versions
 
@@ -318,7 +319,7 @@ class Router:
 
     def _carrying(self, names: list[str]) -> tuple[list[str], list[str]]:
         """The lines that save the state of some variables, and those that load it."""
-        held: dict[int, Held] = {}
+        held: dict[int, Name] = {}
         for part in (part for name in names for part in self.live.trained(name)):
             is_weight = part.is_a(torch.Tensor) and self.live.path_of(part.value) != part.path
             if not is_weight:  # a model's, which comes with its model

@@ -9,6 +9,7 @@ import types
 import torch
 
 from ..code import syntax
+from ..code.index import Scope, scope_at
 from ..code.source import Unit, modules_from
 from ..code.syntax import name_set
 from ..report import Finding, Span
@@ -32,11 +33,16 @@ class Tensorhood:
         self._attributes = {name.rpartition(".")[2] for name in self._named if "." in name}
 
     def holds(self, unit: Unit, span: Span) -> bool:
-        tree = unit.tree or ast.Module([], [])
-        scope = syntax.path_in_scope(tree, span[0])[0]
-        found = (n for n in ast.walk(scope) if isinstance(n, ast.expr) and unit.span_of(n) == span)
-        node = next(found, None)
+        scope = scope_at(unit, span[0])
+        found = (n for n in scope.parents if isinstance(n, ast.expr) and n.lineno == span[0])
+        node = next((n for n in found if unit.span_of(n) == span), None)
         return node is not None and self._is_tensor(node, scope, set())
+
+    def has_torch(self, unit: Unit) -> bool:
+        """Whether the name `torch` is defined where a cell or a file runs."""
+        aliases = (n for n in ast.walk(unit.tree or ast.Pass()) if isinstance(n, ast.alias))
+        is_imported = any("torch" in syntax.bound_by(alias) for alias in aliases)
+        return is_imported or (unit.file is None and "torch" in self._live.namespace)
 
     def is_module(self, unit: Unit, code: str) -> bool:
         name = code.partition(".")[0]
@@ -63,7 +69,7 @@ class Tensorhood:
                 return ".".join([names[0], *parts[length:]])
         return module
 
-    def _is_tensor(self, node: ast.expr, scope: ast.AST, seen: set[str]) -> bool:
+    def _is_tensor(self, node: ast.expr, scope: Scope, seen: set[str]) -> bool:
         if (verdict := _by_use(node, scope)) is not None:
             return verdict
         if isinstance(node, ast.BinOp):
@@ -73,7 +79,8 @@ class Tensorhood:
         if isinstance(node, ast.Call) and _gives_one_tensor(node):
             return True
         if isinstance(node, ast.Call):
-            names = (n.targets[0] for n in _assignments(scope) if n.value is node)
+            parent = scope.parents.get(node)
+            names = parent.targets[:1] if isinstance(parent, ast.Assign) else []
             return any(self._is_tensor_name(name, scope, seen) for name in names)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, (ast.Tuple, ast.Slice)):
             return isinstance(node.slice, ast.Tuple) or self._is_tensor(node.value, scope, seen)
@@ -81,31 +88,26 @@ class Tensorhood:
             return True
         return self._is_tensor_name(node, scope, seen)
 
-    def _is_tensor_name(self, node: ast.expr, scope: ast.AST, seen: set[str]) -> bool:
+    def _is_tensor_name(self, node: ast.expr, scope: Scope, seen: set[str]) -> bool:
         name = ast.unparse(node)
         if name in seen:
             return False
         seen.add(name)
-        is_local = isinstance(scope, syntax.SCOPES) and syntax.root_name(node) in _locals(scope)
+        own = {*scope.parameters, *scope.assignments}
+        is_local = scope.name != "<module>" and syntax.root_name(node) in own
         if not is_local and (value := self._live.look_up(name)) is not None:
             return internals.is_tensor(value)
-        kinds = (ast.Name, ast.Attribute, ast.Subscript)
-        uses = (n for n in ast.walk(scope) if isinstance(n, kinds) and ast.unparse(n) == name)
-        values = (n.value for n in _assignments(scope) if ast.unparse(n.targets[0]) == name)
+        uses = scope.uses.get(name, ())
+        values = (
+            found.value
+            for found in scope.assignments.get(name, ())
+            if isinstance(found.node, ast.Assign) and ast.unparse(found.node.targets[0]) == name
+        )
         return (
             name in self._named
             or any(_by_use(use, scope) for use in uses)
             or any(self._is_tensor(value, scope, seen) for value in values)
         )
-
-
-def _assignments(scope: ast.AST) -> list[ast.Assign]:
-    return [node for node in syntax.walk_scope(scope) if isinstance(node, ast.Assign)]
-
-
-def _locals(function: ast.AST) -> set[str]:
-    arguments = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
-    return arguments | set(syntax.names_in(function, ast.Store))
 
 
 def _gives_one_tensor(call: ast.Call) -> bool:
@@ -115,9 +117,9 @@ def _gives_one_tensor(call: ast.Call) -> bool:
     return name == "log_prob" or (is_torchs and name not in _NOT_ONE_TENSOR)
 
 
-def _by_use(node: ast.expr, scope: ast.AST) -> bool | None:
+def _by_use(node: ast.expr, scope: Scope) -> bool | None:
     """What the expression around a value shows of it; None if nothing."""
-    parent = next((p for p in ast.walk(scope) if node in ast.iter_child_nodes(p)), None)
+    parent = scope.parents.get(node)
     if isinstance(parent, ast.Attribute):
         return None if parent.attr in _SHARED_WITH_OTHERS else hasattr(torch.Tensor, parent.attr)
     if isinstance(parent, ast.Subscript) and parent.value is node:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..code.source import Role, Unit, role_of, unit_name
+from ..patches import contained
 from ..render.words import counted
 from ..replay.progress import FailurePoint
 from ..replay.transaction import Ending
@@ -34,14 +35,15 @@ Identity = tuple[str | None, ...]
 def with_fixes(
     report: Report, runner: Runner, policies: Mapping[str, FixPolicy]
 ) -> tuple[Finding, ...]:
-    """The report's findings, each with its fixes."""
-    versions = Versions(runner.planner.cells)
-    return tuple(
-        dataclasses.replace(f, fixes=Trials(f, report, runner, versions, policies).fixes())
-        if f.culprit
-        else f
-        for f in report.findings
-    )
+    """The report's findings, each with its fixes. A bug costs only the fixes of one finding."""
+    findings = list(report.findings)
+    for index, finding in enumerate(findings):
+        if finding.culprit:
+            with contained():
+                versions = Versions(runner.planner.cells)
+                fixes = Trials(finding, report, runner, versions, policies).fixes()
+                findings[index] = dataclasses.replace(finding, fixes=fixes)
+    return tuple(findings)
 
 
 @dataclass

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ..patches import contained
+
 MISPLACED = "%%autograd_check checks a whole cell: move it to the cell's first line"
 _CHECK = re.compile(r"\s*%%autograd_check[ \t]*(#.*)?\s*$")
 _WRAPPER = re.compile(r"\s*%%(time|timeit|capture|prun)\b")
@@ -42,6 +44,12 @@ def strip_check_magic(lines: list[str]) -> list[str]:
 
     Next to another cell magic it is dropped, because that one's body starts below them both.
     """
+    with contained():
+        return _stripped(lines)
+    return lines
+
+
+def _stripped(lines: list[str]) -> list[str]:
     if (index := _position(lines)) is None:
         return lines
     above, below = lines[:index], lines[index + 1 :]

@@ -14,7 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ..code.source import Sources, top_level_steps
 from ..latest import publish
-from ..patches import Patches, contained, loaded, nothing
+from ..patches import Patches, contained, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
 from ..report import Report
 from ..rules import classify
@@ -67,7 +67,6 @@ class Hook:
         self._recording = Recording(self._new_session)
         self._cell = _Cell()
         self._working = threading.RLock()
-        self._knows_torch = False
         self._last: Session | None = None
         self._panel: Panel | None = None
         self._error_id = 0
@@ -88,9 +87,11 @@ class Hook:
             pass
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
-        cell, checked = self._cell, is_checked(info.raw_cell)
-        if self._requests.begin(info, checked):
-            with _contained(), self._working:
+        with _contained():
+            cell, checked = self._cell, is_checked(info.raw_cell)
+            if not self._requests.begin(info, checked):
+                return
+            with self._working:
                 cell.is_checked, cell.id = checked, getattr(info, "cell_id", None)
                 self.history.begin(info.raw_cell, cell.id)
                 self._recording.watching = self.settings.watch
@@ -105,10 +106,12 @@ class Hook:
             self._cell.session = self._recording.begin_cell("", self._cell.id, False)
 
     def post_run_cell(self, result: ExecutionResult | None) -> None:
-        if not self._requests.end(result):
-            return
+        with _contained():
+            if self._requests.end(result):
+                self._after_cell(result)
+
+    def _after_cell(self, result: ExecutionResult | None) -> None:
         with self._working, _contained(self._end_cell):
-            self._say_if_too_old()
             other = self._tracebacks.other_error
             error, warning = self._tracebacks.end_cell()
             if self._cell.is_checked and result and is_wrapped(result.info.raw_cell):
@@ -125,14 +128,6 @@ class Hook:
                 self._investigate(self._conclude(error, self.history.cells), error, warning)
             elif self.settings.watch and self._cell.session.has_incidents:
                 self._tell_once(self._conclude(error, self.history.cells), error)
-
-    def _say_if_too_old(self) -> None:
-        if not self._knows_torch and loaded("torch"):
-            from ..torchapi.internals import IS_TOO_OLD, TOO_OLD
-
-            self._knows_torch = True
-            if IS_TOO_OLD:
-                print(f"autograd: {TOO_OLD}", file=sys.stderr)
 
     def _tell_once(self, session: Session, error: BaseException | None) -> None:
         if findings := self._recording.untold(session.report.findings):

@@ -12,7 +12,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..patches import Function, Patches
+from ..patches import Function, Patches, contained
 from ..pruning import hide_recorder, pruned, shows_recorder
 from ..render.words import counted
 from ..rules import classify
@@ -30,11 +30,11 @@ def _in_backward() -> bool:
 def _store_short(store: Function, error: BaseException, *args: object, **kwargs: object) -> object:
     """IPython 9 formats each error again for its history, and torch's files take it 0.25 s."""
     full = error.__traceback__
-    short = pruned(full)[0] if full and classify(error) else None
-    if full and short:  # it skips the first frame, which it takes to be its own
-        error.__traceback__ = types.TracebackType(
-            short, full.tb_frame, full.tb_lasti, full.tb_lineno
-        )
+    with contained():
+        short = pruned(full)[0] if full and classify(error) else None
+        if full and short:  # IPython skips the first frame, which it takes to be its own
+            first = full.tb_frame, full.tb_lasti, full.tb_lineno
+            error.__traceback__ = types.TracebackType(short, *first)
     try:
         return store(error, *args, **kwargs)
     finally:
@@ -69,13 +69,13 @@ class Tracebacks(threading.local):
 
     def _hold(self, of_shell: list[_Held], show: Function, *args: object, **kwargs: object) -> None:
         """A nested backward pass warns on the device's thread, which works for the main shell."""
-        is_anomaly = args and str(args[0]).lstrip().startswith(_ANOMALY_WARNINGS)
-        if is_anomaly and self._in_cell():
-            self._held.append((show, args, kwargs))
-        elif is_anomaly and _in_backward():
-            of_shell.append((show, args, kwargs))
-        else:
-            show(*args, **kwargs)
+        with contained():
+            is_anomaly = args and str(args[0]).lstrip().startswith(_ANOMALY_WARNINGS)
+            if is_anomaly and self._in_cell():
+                return self._held.append((show, args, kwargs))
+            if is_anomaly and _in_backward():
+                return of_shell.append((show, args, kwargs))
+        return show(*args, **kwargs)
 
     def _release(self) -> None:
         while self._held:
@@ -86,18 +86,18 @@ class Tracebacks(threading.local):
         self, show: Function, exc_tuple: Any = None, *args: object, **kwargs: object
     ) -> object:
         kind, error, full = exc_tuple or sys.exc_info()  # empty under `%tb`, which shows all
-        if error is None or not classify(error):
-            self._release()
-            self.other_error = error if self._in_cell() else None
-            if error is not None and shows_recorder(error):
-                hide_recorder(error)
-                exc_tuple = kind, error, error.__traceback__
-            return show(exc_tuple, *args, **kwargs)
-        self.error = error if self._in_cell() else None
-        self._folded = "\n".join(str(args[0]) for _, args, _ in self._held)
-        self._held.clear()
-        short, hidden = pruned(full)
-        if short is None or args:
+        short, hidden = None, 0
+        with contained():
+            if error is not None and classify(error):
+                self._note_autograd_error(error)
+                short, hidden = pruned(full)
+            else:
+                self._release()
+                self.other_error = error if self._in_cell() else None
+                if error is not None and shows_recorder(error):
+                    hide_recorder(error)
+                    exc_tuple = kind, error, error.__traceback__
+        if short is None or error is None or args:
             return show(exc_tuple, *args, **kwargs)
 
         def with_count(emit: Function, kind: type, value: object, lines: list[str]) -> None:
@@ -110,3 +110,8 @@ class Tracebacks(threading.local):
             temporarily.callback(setattr, error, "__traceback__", full)
             error.__traceback__ = short
             return show((kind, error, short), **{**kwargs, "tb_offset": 0})
+
+    def _note_autograd_error(self, error: BaseException) -> None:
+        self.error = error if self._in_cell() else None
+        self._folded = "\n".join(str(args[0]) for _, args, _ in self._held)
+        self._held.clear()

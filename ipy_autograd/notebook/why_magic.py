@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping
 
 import torch
 from IPython.core.error import UsageError
 
-from ..objects import Name, Names, look_up
+from ..objects import Name, Names, look_up_path
 from ..report import Report
 from ..rules.learning import why
 from ..torchapi import internals
@@ -32,10 +31,7 @@ def table_for(argument: str, variables: Mapping[str, object], seen: why.Remember
 
 
 def _named(argument: str, variables: Mapping[str, object]) -> Name:
-    try:
-        value = look_up(ast.parse(argument, mode="eval").body, variables)
-    except SyntaxError:
-        value = None
+    value = look_up_path(argument, variables)
     if not issubclass(type(value), torch.nn.Module):
         what = "was not found" if value is None else f"is a {type(value).__name__}"
         raise UsageError(f"`{argument}` {what}. {_WANTED}")

@@ -13,7 +13,7 @@ import torch
 
 from ..code import syntax
 from ..code.source import Role, Sources, Stack, Unit, entries, is_ours, is_torch, is_users, role_of
-from ..objects import Name, Names, look_up, parameters_of, variables_of
+from ..objects import Name, Names, last_attribute, look_up, parameters_of, variables_of
 from ..report import Frame, Site
 from ..torchapi import graphs, internals
 from ..torchapi.calls import tensors_in
@@ -45,6 +45,8 @@ class ReplayHints:
     """If the culprit is a write: what the source may call its target."""
     suspect_calls: set[str] = field(default_factory=set)
     """What the culprit may be a call of, as "backward" or "optimizer.step"."""
+    spans_steps: bool = False
+    """The fault may need two training steps to show, as when state is carried between them."""
     needs_same_values: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
     in_backward: bool = False
@@ -53,6 +55,8 @@ class ReplayHints:
     """The fault is in or around compiled code, which a replay runs eagerly and so words anew."""
     while_compiling: bool = False
     """The compiler raised the error, and eager code need not."""
+    layer_classes: frozenset[str] = frozenset()
+    """The names of the classes that the user's `nn.Module` objects have."""
     modules: frozenset[str] = syntax.USUAL_MODULES
     """The variables that hold a module, as `th` may hold torch."""
 
@@ -76,6 +80,8 @@ class RunContext:
         self.recorder = recorder
         self.outer_frames = outer_frames
         """For a replay that starts inside the program, the frames that led there."""
+        self.outer_variables: Mapping[str, object] = {}
+        """For such a replay, the local variables that it started from."""
         self.roots_of_stacks: Collection[int] = ()
         """The ids of the code that was running when the session began. Sites start there."""
         self.cells: Callable[[], Iterable[tuple[Unit, ast.Module]]] = tuple
@@ -85,6 +91,7 @@ class RunContext:
         self.first_message: Message | None = None
         """In a replay, the error that the user saw, whose version numbers are the ones to show."""
         self.hints = ReplayHints()
+        self._sites: dict[Event, Site | None] = {}
         self.traceback = error.__traceback__ if error and self.message else None
         self.frames = [entry.tb_frame for entry in entries(self.traceback)]
         scopes = [namespace, *(f.f_globals for f in self.frames if is_users(f.f_code))]
@@ -106,12 +113,13 @@ class RunContext:
         return self._site(frames, module) if frames else None
 
     def site(self, event: Event | None) -> Site | None:
-        frames = self._frames(event.stack, event.exact) if event else ()
-        if event and event.text and not event.stack:
-            frames = self.sources.frames_from_text(event.text)
-        if not event or not frames:
-            return None
-        return self._site(self.outer_frames + frames, event.module)
+        if event is not None and event not in self._sites:
+            frames = self._frames(event.stack, event.exact)
+            if event.text and not event.stack:
+                frames = self.sources.frames_from_text(event.text)
+            site = self._site(self.outer_frames + frames, event.module) if frames else None
+            self._sites[event] = site
+        return None if event is None else self._sites[event]
 
     def _frames(self, stack: Stack, exact: bool = True) -> tuple[Frame, ...]:
         """Without what lies outside the session, such as pytest."""
@@ -178,7 +186,7 @@ class RunContext:
         shown = [frame for frame in shown if is_users(frame.f_code) or _knows_torch(frame)]
         shown.sort(key=lambda frame: role_of(frame.f_code.co_filename) is Role.USER)
         scopes += [(f.f_locals, False) for f in reversed(shown) if f.f_code.co_name != "<module>"]
-        return Names(scopes)
+        return Names([*scopes, (self.outer_variables, False)])
 
     @functools.cached_property
     def optimized(self) -> dict[int, torch.Tensor]:
@@ -363,10 +371,7 @@ class RunContext:
 
     def suspect_writes_to(self, tensor: torch.Tensor | None) -> None:
         names = self._names_of(tensor)
-        self.hints.written_names = {
-            "<tensor>",
-            *(n.path.partition("[")[0].rpartition(".")[2] for n in names),
-        }
+        self.hints.written_names = {"<tensor>", *(last_attribute(name.path) for name in names)}
         for name in names:
             owner, is_optimized, _ = name.path.partition(".param_groups[")
             if is_optimized:

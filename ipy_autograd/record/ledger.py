@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..torchapi import internals
+from ..torchapi.internals import is_dense
 from ..torchapi.layout import Layout, packed_parameter
 from .containment import Containment
 from .lines import LineTracer
@@ -99,7 +100,8 @@ class Ledger:
                 source, parent = tensor, self.record(memory, tensor)
                 break
         if parent is None and not memory.records:
-            memory.born = output.untyped_storage().resizable()
+            # The values of a sparse tensor are as old as it is, though no input shows their storage.
+            memory.born = output.untyped_storage().resizable() and all(map(is_dense, inputs))
         record = self.add_record(memory, output, event, parent)
         if source is not None and not _is_plain_slice(source, event):
             record.restriction = internals.restriction(output)

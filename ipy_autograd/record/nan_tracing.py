@@ -14,6 +14,9 @@ from .ledger import Ledger
 from .probes import Digest, Probe, first_bad_index, has_nan, is_finite, offenders
 from .records import Event, StorageRecord
 
+_NEARBY = 16
+"""How many nodes before an op are searched for an overflow that became a zero."""
+
 
 @dataclass
 class NanSource:
@@ -50,6 +53,8 @@ class NanTracer:
     def __init__(self, ledger: Ledger, bad: Mapping[int, Probe], clean_since: int | None) -> None:
         """`clean_since` is the clock of the previous pass, if that was seen to be finite."""
         self.ledger, self.clean_since = ledger, clean_since
+        self._nodes: dict[int, Node] = {}
+        """By the id of its event, each node that the trace has passed."""
         self.bad = {number: probe for number, probe in bad.items() if not probe.output.is_finite}
 
     def forward(
@@ -71,6 +76,7 @@ class NanTracer:
             event = self.ledger.timeline.event_of(node)
             if event is not None and event.probe and event.probe not in self.bad:
                 continue
+            self._nodes[id(event)] = node
             numbers += (event.probe, *event.data_probes) if event else ()
             own = self.bad.get(event.probe) if event else None
             passes_on = own is None or not all(one.is_finite for one in own.inputs)
@@ -95,7 +101,7 @@ class NanTracer:
         data = [probe for probe in probes if probe.data is not None]
         for probe in ops:
             if probe.inputs and all(one.is_finite for one in probe.inputs):
-                return _made_by(probe)
+                return self._overflow_before(probe) or _made_by(probe)
         for probe in data:
             if probe.output.has_nan:
                 return _brought_by(probe)
@@ -109,6 +115,22 @@ class NanTracer:
         if leaf_source := next((self._in_leaf(t) for t in leaves if not is_finite(t)), None):
             return leaf_source
         return NanSource("unknown", ops[0].event, ops[0].op) if ops else None
+
+    def _overflow_before(self, probe: Probe) -> NanSource | None:
+        """An op that fails on an exact zero may have got it from a division by an infinity, as in
+        a softmax whose `exp` overflowed. The overflow is then the cause."""
+        start = self._nodes.get(id(probe.event))
+        if start is None or not any(bool((one.values == 0).any()) for one in probe.inputs):
+            return None
+        earlier = []
+        for node in graphs.walk([start], _NEARBY):
+            event = self.ledger.timeline.event_of(node)
+            other = self.bad.get(event.probe) if event and node is not start else None
+            if other and not other.asked and other.output.has_positive_infinity:
+                earlier.append(other)
+        made = (one for one in earlier if one.inputs and all(d.is_finite for d in one.inputs))
+        first = min(made, key=lambda one: one.event.clock, default=None)
+        return None if first is None else _made_by(first)
 
     def _in_leaf(self, leaf: torch.Tensor) -> NanSource:
         memory, since = self.ledger.memory(leaf), self.clean_since

@@ -25,7 +25,7 @@ from torch.optim.optimizer import (
 from torch.overrides import TorchFunctionMode
 
 from ..code.source import Sources, is_ours
-from ..patches import Function, Patches
+from ..patches import Function, Patches, nothing
 from ..torchapi import internals
 from ..torchapi.calls import (
     BACKWARDS,
@@ -59,6 +59,7 @@ _FUSED_STEP = Call("step", False, None, "fused", True, False)
 _PARAMETER = Call("nn.Parameter", False, None, "", True, True)
 FULL_PASSES, FULL_CALLS, LIGHT_PASSES = 3, 5000, 200
 """Light recording observes this many backward passes or calls in full, then none of this many."""
+OTHER_THREADS = "Writes made by other threads were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
@@ -154,6 +155,7 @@ class Recorder(TorchFunctionMode):
         internals.never_compile([Recorder._stamp, Recorder._observe])
         self.anomaly.install(patches)
         torch_hooks.place_warnings(patches)
+        torch_hooks.run_replicas_in_turn(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
         torch_hooks.show_item_assignment(patches, self.is_mine)
         patches.wrap(*internals.ENGINE, self._run_backward, lambda: not is_compiling())
@@ -164,6 +166,7 @@ class Recorder(TorchFunctionMode):
             patches.wrap(module, name, self._optimizer_step, self.is_mine)
         if not self.ledger.thorough:  # a replay must see every write, and need not match exactly
             patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad, self.is_mine)
+            torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
             torch_hooks.spare_compiled_code(self, patches, self.containment, self.is_mine)
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -199,6 +202,13 @@ class Recorder(TorchFunctionMode):
     def resume(self) -> None:
         self.containment.active = True
         internals.push_mode(self)
+
+    def _pause_for_capture(self) -> Callable[[], None]:
+        if not self.is_mine():
+            return nothing
+        self.unseen["Ops that a CUDA graph captured were not seen."] = None
+        self.pause()
+        return self.resume
 
     def stop(self) -> None:
         self.pause()
@@ -242,7 +252,7 @@ class Recorder(TorchFunctionMode):
             event = self.timeline.now(caller)
             event.sequence_nr = internals.next_sequence_nr()
             if threading.get_ident() != self.timeline.thread and not internals.in_backward():
-                self.unseen["Writes made by other threads were not seen."] = None
+                self.unseen[OTHER_THREADS] = None
         elif (event := current[1]) is None:
             event = current[1] = self.timeline.now(caller, current[0])
         elif not self.anomaly.enabled:

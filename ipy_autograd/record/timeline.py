@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import threading
 import types
 from collections.abc import Collection
 from typing import Any
 
 from ..code.source import Role, Sources, loop_values, role_of
+from ..objects import locals_of, may_read_locals
 from ..torchapi import internals
 from .records import Event, QuickEvent, RecordingToken, WriteInterval
 from .weak import WeakValues
 
 _NOISE, _MODULE_CALL, _ROOT, _LIBRARY, _USER = range(5)
 _ROOTS = {"run_code": "interactiveshell.py", "run_from_here": "running.py"}
-_FRAME_LOCALS_ARE_COPIED = sys.version_info < (3, 13)
 _Place = tuple[tuple[types.CodeType, int, tuple[()]], tuple[str, ...]]
 """An instruction as a step of a stack, which events share, and the variables of its loops."""
 
@@ -67,7 +66,11 @@ class Timeline:
                     names = self._loop_names(code, lasti) if role == _USER else ()
                     place = places[lasti] = (code, lasti, ()), names
                 step, names = place
-                steps.append((code, lasti, _loop_values(frame, code, names)) if names else step)
+                if names:
+                    is_function = code.co_flags & inspect.CO_OPTIMIZED
+                    variables = locals_of(frame) if is_function else frame.f_locals
+                    step = code, lasti, loop_values(names, variables)  # type: ignore[assignment]
+                steps.append(step)
             if has_user and key in roots:
                 break
             frame = frame.f_back
@@ -80,10 +83,7 @@ class Timeline:
         return event
 
     def _loop_names(self, code: types.CodeType, lasti: int) -> tuple[str, ...]:
-        is_copy = _FRAME_LOCALS_ARE_COPIED and code.co_flags & inspect.CO_OPTIMIZED
-        if is_copy and not {"locals", "vars"}.isdisjoint(code.co_names):
-            return ()  # asking would change the dictionary that the function is using
-        return self.sources.loop_names(code, lasti)
+        return self.sources.loop_names(code, lasti) if may_read_locals(code) else ()
 
     def quick(self, frame: types.FrameType | None, op: str = "") -> QuickEvent:
         """Like `now`, without loop counts and the running module."""
@@ -131,12 +131,3 @@ class Timeline:
         if isinstance(found, Event) and found.interval and found.interval.token is self.token:
             return found
         return None
-
-
-def _loop_values(frame: types.FrameType, code: types.CodeType, names: tuple[str, ...]) -> object:
-    variables = frame.f_locals
-    values = loop_values(names, variables)
-    # A tracer copies the dictionary back into the frame.
-    if _FRAME_LOCALS_ARE_COPIED and code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
-        variables.clear()  # or the copy keeps activations alive after the function drops them
-    return values

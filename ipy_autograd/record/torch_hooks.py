@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
+import threading
 import traceback
+import types
 import warnings
 from collections.abc import Callable
 
@@ -148,3 +151,42 @@ def spare_compiled_code(
         patches.wrap(*target, switch, when)
     else:
         patches.wrap(torch, "compile", first_compile, when)
+
+
+class _InTurn:
+    """A stand-in for a thread, which does its work when it is started."""
+
+    def __init__(self, target: Function, args: Args = ()) -> None:
+        self.start = functools.partial(target, *args)
+
+    def join(self) -> None:
+        pass
+
+
+def run_replicas_in_turn(patches: Patches) -> None:
+    """`DataParallel` gives each replica a thread, which no function mode and no guard reaches."""
+    threads = types.SimpleNamespace(**{**vars(threading), "Thread": _InTurn})
+    patches.set(internals.PARALLEL_APPLY, "threading", threads)
+
+
+def spare_graph_capture(patches: Patches, pause: Callable[[], Callable[[], None]]) -> None:
+    """Nothing may read from the device while a CUDA graph is captured, so recording pauses.
+
+    `pause` returns the function that resumes it.
+    """
+    paused: list[Callable[[], None]] = []
+
+    def begin(original: Function, *args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        paused.append(pause())
+        return result
+
+    def end(original: Function, *args: object, **kwargs: object) -> object:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            while paused:
+                paused.pop()()
+
+    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", begin, lambda: True)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_end", end, lambda: True)

@@ -65,6 +65,8 @@ def place_of(frame: Frame) -> str:
         unit = f"Cell {frame.cell}"
     elif frame.library:
         unit = frame.file.rpartition("-packages" + os.sep)[2]
+        if unit == frame.file and frame.package:
+            unit = frame.package + unit.rpartition(os.sep + frame.package)[2]
     else:
         inside = frame.file.startswith(os.getcwd() + os.sep)
         unit = os.path.relpath(frame.file) if inside else frame.file
@@ -253,12 +255,6 @@ def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
 
 
 def after_fix(fix: Fix) -> str:
-    """What to do once the repair is in its place. Reports of the first release have no steps."""
-    if fix.steps:
-        return "To go on in this session: " + " ".join(step.note for step in fix.steps)
-    steps = [f"run `{'; '.join(fix.reset.splitlines())}` once"] if fix.reset else []
-    steps += ["zero the gradients, which the last run has added to"] if fix.zero_grad else []
-    steps += [f"run {cells_text(fix.rerun)} again"] if fix.rerun else []
-    names = ", ".join(f"`{name}`" for name in fix.remakes)
-    warning = f" That builds {names} anew: save any trained weights first." if names else ""
-    return f"With the repair in place, {'; '.join(steps)}.{warning}" if steps else ""
+    """What to do once the repair is in its place."""
+    notes = " ".join(step.note for step in fix.steps)
+    return f"To go on in this session: {notes}" if notes else ""

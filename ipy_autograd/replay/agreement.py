@@ -6,10 +6,11 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ..code.index import Scope
 from ..code.source import Sources
 from ..record.context import ReplayHints, RunContext
 from ..report import Error, Finding, Site
-from .rivals import RanLine, Scope, branches_within, rivals
+from .rivals import RanLine, branches_within, rivals
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class RunSummary:
             text = context.message.text if context.message else repr(context.error.args[:1])[1:-2]
             error = Error(type(context.error).__name__, text)
         gist = context.message.gist if context.message else ""
+        if findings and not context.hints.layer_classes:
+            layers = (type(name.value).__mro__ for name in context.names.modules.values())
+            context.hints.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
         return cls(error, gist, context.failure, findings, context.hints)
 
 
@@ -83,7 +87,9 @@ def doubts(
     """None if the failed run must have passed a site of the replay too; else where it may have been."""
     if site is None or _same_line(site, first.failure):
         return None
-    hints = first.hints if site is replay.findings[0].culprit else ReplayHints()
+    hints = ReplayHints(layer_classes=first.hints.layer_classes)
+    if site is replay.findings[0].culprit:
+        hints = first.hints
     same = same_values(first.hints, replay.hints)
     others = rivals(site, scopes, ran, hints, same, sources)
     return others if others or (not same and branches_within(site.user_frame, sources)) else None

@@ -10,7 +10,10 @@ import itertools
 import re
 import sys
 import types
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from ..objects import attributes
 
 
 class Trust(enum.IntEnum):
@@ -168,7 +171,7 @@ ENTRIES = (
         "they encode, decode or load; a tokenizer's padding and truncation are put back",
         "tokenizers sentencepiece",
         r"[A-Z]\w*|(\w+\.)?(_*(encode|decode|get|is|from|__|num_|to_str|token|id|word|char|piece)\w*"
-        r"|(enable|no)_(padding|truncation))",
+        r"|(enable|no)_(padding|truncation)|_resolve\w+)",
     ),
     Entry(
         _LISTED, "Transformers looks its layers up in it", "kernels.layer kernels._internals.layer"
@@ -318,3 +321,18 @@ def packages_with_native_code() -> set[str]:
         if isinstance(module, types.ModuleType)
         and str(object.__getattribute__(module, "__dict__").get("__file__")).endswith(suffixes)
     }
+
+
+def uses_foreign_functions(values: Iterable[object]) -> bool:
+    """Whether some globals lead to a library that `ctypes` or `cffi` loaded. Python shows no event
+    for a call into one."""
+    foreign = ("ctypes", "_ctypes", "cffi", "_cffi_backend")
+    for value in values:
+        if issubclass(type(value), types.ModuleType):
+            if object.__getattribute__(value, "__dict__").get("__name__") in foreign:
+                return True
+        elif not issubclass(type(value), type):
+            for part in (value, *attributes(value).values()):
+                if str(type(part).__module__).partition(".")[0] in foreign:
+                    return True
+    return False

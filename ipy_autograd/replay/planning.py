@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import types
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -9,11 +10,13 @@ from typing import Any
 
 import torch
 
+from ..code import syntax
+from ..code.index import Scope, scope_at, scopes_in
 from ..code.source import Unit
 from ..record.context import ReplayHints
 from ..torchapi import internals
-from .rivals import Scope, scopes_in
 from .running import Plan
+from .step import TrainingStep
 from .usage import Usage, is_definition, size_of, usage_of
 from .workspace import CellRun, Workspace
 
@@ -76,12 +79,32 @@ class Planner:
                 found += list(scopes_in(unit, unit.tree, "<module>"))[1:]
         return found
 
+    def scopes_of_step(
+        self, step: TrainingStep, reachable: Iterable[types.CodeType]
+    ) -> list[Scope]:
+        """The user's code that the failed run of a step can have run."""
+        found = [] if step.unit.library else [scope_at(step.unit, step.line)]
+        for code in reachable:
+            unit, shift = self.sources.locate(code)
+            path = syntax.path_to(unit.tree, code.co_firstlineno + shift) if unit.tree else []
+            owner = next((f"{n.name}." for n in path[::-1] if isinstance(n, ast.ClassDef)), "")
+            for node in ast.walk(path[-1]) if path else unit.tree.body if unit.tree else ():
+                if (
+                    isinstance(node, syntax.SCOPES)
+                    and syntax.first_line(node) == code.co_firstlineno + shift
+                ):
+                    found += scopes_in(unit, node, owner + code.co_name)
+                    break
+        return list(dict.fromkeys(found))
+
+    def is_built_earlier(self) -> bool:
+        """Whether an earlier cell built a part of the failing graph."""
+        return any(self._builder(number) < self.last for number in self.hints.sequence_nrs)
+
     def starts_earlier(self) -> bool:
         """Whether the hints point at anything from before the failing cell."""
-        built = any(self._builder(number) < self.last for number in self.hints.sequence_nrs)
-        return (
-            built or self.hints.earlier or bool(self.hints.variables & self.usage(self.last).reads)
-        )
+        uses_older = bool(self.hints.variables & self.usage(self.last).reads)
+        return self.is_built_earlier() or self.hints.earlier or uses_older
 
     def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
         """By number: the edited cells, the later ones that use their results, and the failing one."""

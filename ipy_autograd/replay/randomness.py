@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +30,9 @@ class RandomState:
             for kind in ("cuda", "xpu"):
                 backend = getattr(torch, kind, None)
                 if backend is not None and backend.is_initialized():
-                    states = enumerate(backend.get_rng_state_all())
-                    devices += [(kind, index, _to_bytes(state)) for index, state in states]
+                    with contextlib.suppress(RuntimeError):  # after a device-side assert
+                        states = enumerate(backend.get_rng_state_all())
+                        devices += [(kind, index, _to_bytes(state)) for index, state in states]
             if torch.backends.mps.is_available():
                 devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
         state = numpy.get_state(legacy=False) if numpy else None
@@ -46,7 +48,10 @@ class RandomState:
             torch.set_rng_state(_to_tensor(self.cpu))
             for kind, index, state in self.devices:
                 where = () if kind == "mps" else (index,)
-                getattr(torch, kind).set_rng_state(_to_tensor(state), *where)
+                backend = getattr(torch, kind)
+                # Setting the state makes cuDNN seed its RNN dropout anew, so avoid it if possible.
+                if _to_bytes(backend.get_rng_state(*where)) != state:
+                    backend.set_rng_state(_to_tensor(state), *where)
 
 
 def _to_bytes(state: Any) -> bytes:

@@ -10,10 +10,10 @@ from __future__ import annotations
 import ast
 import dis
 import re
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection
 
 from ..code import syntax
+from ..code.index import Scope
 from ..code.source import Sources, Unit
 from ..record.context import ReplayHints
 from ..report import Frame, Site
@@ -24,26 +24,6 @@ RanLine = tuple[Unit, int]
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 
 
-class Scope(NamedTuple):
-    """A function, or the top level of a cell as far as it ran."""
-
-    unit: Unit
-    node: ast.AST
-    name: str
-
-
-def scopes_in(unit: Unit, node: ast.AST, name: str) -> Iterator[Scope]:
-    """A definition and those inside it."""
-    if not isinstance(node, ast.ClassDef):
-        yield Scope(unit, node, name)
-    for inner in syntax.walk_scope(node):
-        if isinstance(inner, (*syntax.SCOPES, ast.ClassDef)):
-            own = getattr(inner, "name", "<lambda>")
-            yield from scopes_in(
-                unit, inner, f"{name}.{own}" if isinstance(node, ast.ClassDef) else own
-            )
-
-
 def rivals(
     site: Site,
     scopes: list[Scope],
@@ -52,13 +32,16 @@ def rivals(
     same_values: bool,
     sources: Sources,
 ) -> list[Site]:
-    """With `same_values`, the effect is known to the digit, so only the same op can be a rival."""
+    """The lines that the replay did not run, and that could have had the effect of the site.
+
+    With `same_values`, the effect is known to the digit, so only the same op can be a rival.
+    """
     frame = site.user_frame
     unit, act = sources.unit_of(frame), sources.node_at(frame)
     if act is None or unit.tree is None or frame.library:
         return []
     # By text, because a cell that was run twice has each of its lines twice.
-    seen = {(u.cell is None and u.file, u.line(number).strip()) for u, number in ran}
+    seen = {(u.file, u.line(number).strip()) for u, number in ran}
     seen = {line for line in seen if not _BRANCH_WITH_BODY.match(line[1])}
     names = hints.written_names | {syntax.root_name(syntax.written_by(act, hints.modules)) or ""}
     is_write = bool(hints.written_names) or syntax.written_by(act) is not None
@@ -66,27 +49,40 @@ def rivals(
     found = []
     for scope in scopes:
         is_home = scope.unit.text == unit.text and scope.name.endswith(frame.function)
-        for node in syntax.walk_scope(scope.node):
-            line = getattr(node, "lineno", 0)
-            if (
-                not line
-                or (scope.unit.cell is None and scope.unit.file, scope.unit.line(line).strip())
-                in seen
-            ):
-                continue
-            if is_write and _may_write(node, scope, names, hints):
-                is_rival = not same_values or _op(node) == _op(act) or not syntax.written_by(act)
+        unrun = [
+            node
+            for node in scope.nodes
+            if hasattr(node, "lineno")
+            and (scope.unit.file, scope.unit.line(node.lineno).strip()) not in seen
+        ]
+        if not _can_have_run(
+            scope, hints, len(unrun) < sum(hasattr(n, "lineno") for n in scope.nodes)
+        ):
+            continue
+        aliases = _aliases(scope, names) if is_write else set()
+        for node in unrun:
+            is_alike = not same_values or _op(node) == _op(act)
+            if is_write and _may_write(node, aliases, hints):
+                is_rival = is_alike or not syntax.written_by(act)
+            elif _calls(node, hints.suspect_calls):
+                is_rival = is_alike
             elif is_write:
-                is_rival = _calls(node, hints.suspect_calls) and (
-                    not same_values or _op(node) == _op(act)
-                )
+                is_rival = False
             elif isinstance(node, ast.Call) and _op(node) == _op(act):
-                is_rival = True
+                is_rival = scope.unit.cell is not None or is_home
             else:
                 is_rival = is_home and bool(results & _assigned(node))
             if is_rival:
-                found.append(_site(scope, node, sources))
+                found.append(scope.site(node, sources))
     return _distinct(found)
+
+
+def _can_have_run(scope: Scope, hints: ReplayHints, was_entered: bool) -> bool:
+    """A model's file defines many layers. The failed run used only those that have an instance."""
+    owner, is_method, method = scope.name.partition(".")
+    if was_entered or not is_method or scope.unit.file is None:
+        return True
+    return method != "__init__" and (method != "forward" or owner in hints.layer_classes)
 
 
 def branches_within(frame: Frame, sources: Sources) -> bool:
@@ -95,7 +91,8 @@ def branches_within(frame: Frame, sources: Sources) -> bool:
     statement = syntax.path_to(tree, frame.line)[-1:] if tree else []
     value = getattr(statement[0], "value", None) if statement else None
     try:
-        code = compile(ast.Expression(value), "", "eval") if isinstance(value, ast.expr) else None
+        is_expression = isinstance(value, ast.expr)
+        code = syntax.compiled(ast.Expression(value), mode="eval") if is_expression else None  # type: ignore[arg-type]
     except SyntaxError:  # an `await` or a `yield`
         return False
     return code is not None and any("_IF_" in i.opname for i in dis.get_instructions(code))
@@ -103,22 +100,16 @@ def branches_within(frame: Frame, sources: Sources) -> bool:
 
 def suspects(scopes: list[Scope], hints: ReplayHints, sources: Sources) -> list[Site]:
     """With no run to go by: every line that may be the culprit, judging by its text."""
-    return _distinct(
-        [
-            _site(scope, node, sources)
-            for scope in scopes
-            for node in syntax.walk_scope(scope.node)
-            if (
-                hints.written_names
-                and (_may_write(node, scope, hints.written_names, hints) or _sets_inplace(node))
+    found = []
+    for scope in scopes:
+        aliases = _aliases(scope, hints.written_names)
+        for node in scope.nodes:
+            writes = hints.written_names and (
+                _may_write(node, aliases, hints) or _sets_inplace(node)
             )
-            or _calls(node, hints.suspect_calls)
-        ]
-    )
-
-
-def _site(scope: Scope, node: ast.AST, sources: Sources) -> Site:
-    return Site((sources.frame_at(scope.unit, node, scope.name),))
+            if writes or _calls(node, hints.suspect_calls):
+                found.append(scope.site(node, sources))
+    return _distinct(found)
 
 
 def _distinct(sites: list[Site]) -> list[Site]:
@@ -134,7 +125,12 @@ def _op(node: ast.AST) -> str:
 
 
 def _calls(node: ast.AST, names: Collection[str]) -> bool:
-    called = f".{ast.unparse(node.func)}" if isinstance(node, ast.Call) else ""
+    """Whether a node calls one of the names. `data` stands for reading that attribute."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "data" and "data" in names
+    if not isinstance(node, ast.Call) or not any(n.endswith(syntax.callee(node)) for n in names):
+        return False
+    called = f".{ast.unparse(node.func)}"
     return any(called.endswith(f".{name}") for name in names)
 
 
@@ -149,20 +145,20 @@ def _sets_inplace(node: ast.AST) -> bool:
     return any(k.arg == "inplace" and getattr(k.value, "value", True) for k in keywords)
 
 
-def _may_write(node: ast.AST, scope: Scope, names: Collection[str], hints: ReplayHints) -> bool:
-    """Whether a node writes to one of the names, to an argument, or to a view of either."""
+def _aliases(scope: Scope, names: Collection[str]) -> set[str]:
+    """The names, the scope's parameters, and the variables that may be views of either."""
+    found = {*names, *scope.parameters} - {"self"}
+    for node in scope.nodes:
+        if isinstance(node, ast.Assign) and _base_name(node.value) in found:
+            found |= syntax.bound_by(node)
+    return found
+
+
+def _may_write(node: ast.AST, aliases: set[str], hints: ReplayHints) -> bool:
     target = syntax.written_by(node, hints.modules)
     if target is None or isinstance(node, ast.Assign) or syntax.callee(node) == "requires_grad_":
         return False  # an assignment is met again as its subscript
-    arguments = getattr(scope.node, "args", None)
-    reachable = {
-        *names,
-        *(a.arg for a in ast.walk(arguments or ast.Pass()) if isinstance(a, ast.arg)),
-    }
-    for other in syntax.walk_scope(scope.node):
-        if isinstance(other, ast.Assign) and _base_name(other.value) in reachable - {"self"}:
-            reachable |= syntax.bound_by(other)
-    return _base_name(target) in reachable - {"self"}
+    return _base_name(target) in aliases
 
 
 def _base_name(node: ast.AST) -> str:

@@ -19,38 +19,35 @@ import torch
 
 from ..code import syntax
 from ..code.source import Sources, Unit
-from ..patches import Function, Patches
+from ..patches import Function, Patches, nothing
 from ..record.lines import LineTracer
-from ..report import Frame
 from ..torchapi import internals
 from .progress import FailurePoint, Progress
+from .step import TrainingStep
 from .workspace import CellRun
 
 
 @dataclass
 class Plan:
-    """Whole cells to run again, or one piece of the failing cell."""
+    """What one transaction runs: whole cells, or a training step of the last cell."""
 
     cells: list[CellRun]
     closed: bool = False
     """The cells make everything that they use, so they start from the same values as before."""
     size: Mapping[torch.device, int] = field(default_factory=dict)
     """By device, the bytes of today's variables that the earlier cells would make a second time."""
-    piece: Callable[[], Function] | None = None
-    description: str = ""
-    """What the piece is."""
-    roots: list[object] = field(default_factory=list)
-    """What the piece can reach."""
-    outer_frames: tuple[Frame, ...] = ()
-    max_passes: int | None = None
+    step: TrainingStep | None = None
+    """If given, it runs after the cells, which then only prepare it."""
+    prepare: Callable[[], None] = nothing
+    """It runs first, to put the session back into the state in which the step once started."""
     point: FailurePoint | None = None
     """For a trial, where the last cell fails unedited."""
     files: dict[str, Unit] = field(default_factory=dict)
-    """By path, the text to use for each file that the cells load again."""
+    """By path, the text to use in place of each of these files."""
 
     @property
     def seconds(self) -> float:
-        return 0.0 if self.piece else sum(cell.seconds for cell in self.cells)
+        return sum(cell.seconds for cell in self.cells)
 
     @property
     def numbers(self) -> tuple[int, ...]:
@@ -61,7 +58,7 @@ def compile_unit(unit: Unit, sources: Sources, tree: ast.Module | None = None) -
     tree = tree or unit.tree
     assert tree is not None
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return compile(tree, sources.filename_for(unit), "exec", flags, dont_inherit=True)
+    return syntax.compiled(tree, sources.filename_for(unit), flags=flags)
 
 
 def run_from_here(work: Function, *args: object, **kwargs: object) -> object:
@@ -86,7 +83,10 @@ class Program:
         self.plan = plan
         self.namespace = namespace
         self.sources = sources
-        self.codes = [] if plan.piece else [self._compile(cell) for cell in plan.cells]
+        self.codes = [self._compile(cell) for cell in plan.cells]
+        self.step = plan.step.compiled(sources) if plan.step else None
+        self.inputs = plan.step.inputs if plan.step else {}
+        """The step's variables. The snapshot may put stand-ins in here."""
         self.files = {path: compile_unit(unit, sources) for path, unit in plan.files.items()}
         self.cell: CellRun | None = None
         """The one that is running."""
@@ -112,10 +112,8 @@ class Program:
                 undo.callback(lines.remove, self._note_line)
             if self.files:
                 undo.wrap(SourceFileLoader, "get_code", self._code_of, lambda: True)
-            if self.plan.piece is not None:
-                run_from_here(self.plan.piece)
-                return
             self.namespace[syntax.MAGIC_CALL] = self._magic
+            self.plan.prepare()
             for cell, code in zip(self.plan.cells, self.codes, strict=True):
                 self.cell, is_last = cell, cell is self.plan.cells[-1]
                 self._start(cell)
@@ -126,6 +124,8 @@ class Program:
                 except Exception:
                     if is_last or not cell.failed:
                         raise
+            if self.step is not None:
+                run_from_here(self.step, self.inputs)
 
     def _code_of(self, original: Function, loader: SourceFileLoader, name: str) -> object:
         return self.files.get(loader.path) or original(loader, name)
@@ -172,7 +172,7 @@ class Program:
         name, *arguments = words[shared:]
         path = os.path.abspath(name if os.path.exists(name) else name + ".py")
         with tokenize.open(path) as file:
-            code = self.files.get(path) or compile(file.read(), path, "exec", dont_inherit=True)
+            code = self.files.get(path) or syntax.compiled(file.read(), path)
         scope = self.namespace if shared else {"__name__": "__main__", "__file__": path}
         sys.argv = [name, *arguments]
         sys.path.insert(0, os.path.dirname(path))

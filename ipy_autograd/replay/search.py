@@ -1,4 +1,4 @@
-"""Replays plan after plan until one explains the failure."""
+"""Replays the failing step, and then more and more code, until a run explains the failure."""
 
 from __future__ import annotations
 
@@ -8,20 +8,24 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..record.context import RunContext
+from ..render.words import cells_text
 from ..report import Finding, Replay
-from . import shortcuts
 from .agreement import RunSummary, disagreement, doubts, same_values
+from .frames import FrameState
 from .guard import effects
 from .planning import RUNS_PER_TRIAL, Planner
 from .running import Plan
+from .step import TrainingStep, steps_in
 from .transaction import Attempt, Replayer
 
-_SLOW = 1.0
-"""Seconds of cell beyond which the last iteration is tried before the whole."""
+_WORTH_AN_ORIGIN = 1.0
+"""Once the culprit is known, cells that ran longer than this many seconds are not replayed."""
 _ANOTHER_WAY = "the failed run may have gone another way"
+_NOT_PYTHON = "the cell is not plain Python. Use %%autograd_check instead"
 _OFFERS = {
     "obstacle": "go ahead all the same",
     "time": "run it to the end",
+    "size": "save them all and run it",
     "interrupt": "try again",
 }
 
@@ -39,61 +43,74 @@ class ReplaySearch:
     ) -> None:
         self.first, self.findings, self.planner = first, findings, planner
         self.replayer, self.budget, self.summarise = replayer, replayer.budget, summarise
+        self.step: TrainingStep | None = None
+        """The step that met the fault again, on which fixes can be tried."""
         self.iteration = ""
         """The loop counts at which the accepted replay failed."""
 
-    def run(self, error: BaseException | None, recorded: bool) -> Replay:
-        """`error` gives the failed frames, if they are still about."""
-        reason = effects.obstacle()
-        if reason is None and self.planner.cells[-1].unit.tree is None:
-            reason = "the cell is not plain Python"
-        if reason is not None:
+    def run(self, frames: list[FrameState], recorded: bool) -> Replay:
+        """`frames` are those of the run that failed, if they are still about."""
+        if (reason := effects.obstacle()) is not None:
             return Replay("skipped", f"{reason}. Use %%autograd_check instead")
-        if thread := effects.busy_thread():
+        if thread := effects.busy_thread(self.planner.sources):
             risk = f"thread {thread!r} is running your code, and a rollback could undo its work"
             if self.budget.announce is None:
                 return Replay("skipped", risk, offer="run it all the same")
             self.budget.announce(risk)
-        success, setbacks = None, []
-        for plan in self._plans(error, recorded):
-            if plan.piece and success:
+        success, of_steps, of_cells = None, list[Replay](), list[Replay]()
+        for plan in self._plans(frames, recorded):
+            has_culprit = success is not None and self.findings[0].culprit is not None
+            if has_culprit and self.budget.seconds is not None and plan.seconds > _WORTH_AN_ORIGIN:
+                break
+            if has_culprit and plan.step:
                 continue
             result = self._replay(plan)
-            last_try = not self.budget.covers(0)
             if result.status == "reproduced":
                 success = result
-            elif plan.piece is None or last_try:  # a shortcut that fails is not worth a word
-                setbacks.append(result)
-            if last_try or (success and not self.findings[0].incomplete):
+            else:
+                (of_steps if plan.step else of_cells).append(result)
+            if not self.budget.covers(0) or (success and not self.findings[0].incomplete):
                 break
+        setbacks = of_cells + of_steps
         offer = next((setback.offer for setback in setbacks if setback.offer), "")
         if success:
             return dataclasses.replace(success, offer=offer if self.findings[0].incomplete else "")
         if not setbacks:
-            return Replay("skipped", "no earlier cell is known")
-        return dataclasses.replace(setbacks[-1 if self.budget.interrupted else 0], offer=offer)
+            is_python = self.planner.cells[-1].unit.tree is not None
+            return Replay("skipped", "no earlier cell is known" if is_python else _NOT_PYTHON)
+        interrupted = (s for s in setbacks if s.offer == _OFFERS["interrupt"])
+        return dataclasses.replace(next(interrupted, setbacks[0]), offer=offer)
 
-    def _plans(self, error: BaseException | None, recorded: bool) -> Iterator[Plan]:
-        whole = (plan for plan in self.planner.plans() if len(plan.cells) > 1 or not recorded)
-        pieces = shortcuts.plans(error, self.replayer.workspace) if error and not recorded else ()
-        is_slow = self.planner.cells[-1].seconds > _SLOW
-        return itertools.chain(pieces, whole) if is_slow else itertools.chain(whole, pieces)
+    def _plans(self, frames: list[FrameState], recorded: bool) -> Iterator[Plan]:
+        """A graph that was built across cells needs those cells, so they come first."""
+        planner = self.planner
+        found = () if recorded else steps_in(frames, planner.sources, self.first.hints.spans_steps)
+        steps = (Plan([], step=step) for step in found)
+        plans = planner.plans() if planner.cells[-1].unit.tree else ()
+        cells = (plan for plan in plans if len(plan.cells) > 1 or not recorded)
+        return itertools.chain(*((cells, steps) if planner.is_built_earlier() else (steps, cells)))
 
     def _attempt(self, plan: Plan) -> Attempt[RunSummary]:
         """If the user has asked, go ahead with each obstacle, and say so."""
-        doing = f"Replaying {plan.description or 'cell ' + ', '.join(map(str, plan.numbers))}"
+        doing = f"Replaying {plan.step.description if plan.step else cells_text(plan.numbers)}"
         allowed: set[object] = set()
         while True:
             attempt = self.replayer.attempt(plan, doing, self.summarise, allowed=allowed)
             stop, announce = attempt.stop, self.budget.announce
-            if stop is None or stop.obstacle is None or announce is None or plan.piece:
+            if (
+                stop is None
+                or stop.obstacle is None
+                or announce is None
+                or stop.cause != "obstacle"
+            ):
                 return attempt
             announce(f"this replay will {stop.action}")
             self.replayer.harm[f"It did {stop.action}."] = None
             allowed.add(stop.obstacle)
 
     def _replay(self, plan: Plan) -> Replay:
-        cells, first, sources = plan.numbers, self.first, self.planner.sources
+        first, sources = self.first, self.planner.sources
+        cells = plan.numbers or (self.planner.cells[-1].number,)
         if not self.budget.covers(plan.seconds):
             estimate = f"about {max(plan.seconds, 1):.0f} s"
             trials = self.planner.from_scratch(cells, None).seconds * RUNS_PER_TRIAL
@@ -114,7 +131,10 @@ class ReplaySearch:
             return Replay(
                 "not-reproduced", "it met a NaN too, but on other numbers", cells, seconds
             )
-        scopes = [] if is_exact else self.planner.scopes(plan.numbers, {u for u, _ in attempt.ran})
+        if plan.step is not None:
+            scopes = self.planner.scopes_of_step(plan.step, attempt.reachable)
+        else:
+            scopes = [] if is_exact else self.planner.scopes(cells, {u for u, _ in attempt.ran})
         for role in () if is_exact else ("culprit", "origin"):
             site = getattr(findings[0], role)
             if (others := doubts(site, first, seen, scopes, attempt.ran, sources)) is None:
@@ -135,7 +155,9 @@ class ReplaySearch:
             kind = self.findings[0].kind
             rest = (finding for finding in self.findings if finding.kind != kind)
             self.findings = (*(finding for finding in findings if finding.kind == kind), *rest)
-        return Replay("reproduced", plan.description, cells, seconds)
+        if plan.step and seen.findings[0].culprit:
+            self.step = self.step or plan.step
+        return Replay("reproduced", plan.step.description if plan.step else "", cells, seconds)
 
 
 def _known_sites(finding: Finding) -> tuple[bool, bool]:

@@ -6,7 +6,6 @@ import contextlib
 import decimal
 import functools
 import gc
-import io
 import sys
 import traceback
 import types
@@ -20,15 +19,15 @@ from ..code.source import Role, Unit, modules_from, role_of
 from ..patches import Function, Patches
 from ..record.context import RunContext
 from ..record.recorder import Recorder, RuleSet
+from ..render.words import counted
 from ..report import Frame, Site
 from ..torchapi import internals
-from ..torchapi.calls import tensors_in
 from . import devices
+from .garbage import Heap
 from .guard import effects, muting, overlay
 from .guard.callguard import CallGuard
 from .running import Plan, Program
-from .snapshot import process
-from .snapshot.arrays import ArrayState
+from .snapshot import arrays, bulk, process
 from .snapshot.budget import MemoryBudget
 from .snapshot.library_state import LibraryState
 from .snapshot.python_objects import Snapshot
@@ -38,8 +37,8 @@ from .watchdog import Stop, Watchdog
 from .workspace import Budget, CellRun, Workspace
 
 T = TypeVar("T")
-_FROZEN_BY_PYTHON = 2000
-"""Python 3.12 starts with a few hundred frozen objects. More than that are the user's doing."""
+_MAX_PASSES = 24
+"""A step that gets through this many backward passes has started the whole training again."""
 Setup = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -56,6 +55,8 @@ class Attempt(Generic[T]):
     """The last one that started."""
     ran: Collection[tuple[Unit, int]] = ()
     """The user's lines that a replay ran."""
+    reachable: Collection[types.CodeType] = ()
+    """The user's functions that it could have called."""
     read_files: bool = False
     damage: tuple[str, ...] = ()
     """What may have changed."""
@@ -81,16 +82,18 @@ class Replayer:
         self.workspace, self.rules, self.budget = workspace, rules, budget
         self.harm: dict[str, None] = {}
         """What may have changed, in sentences."""
-        self.copy_arrays = False
+        self._needed: set[object] | None = set()
+        """The ids of the bulk data that earlier attempts used. None stands for all of it."""
 
     @functools.cached_property
-    def open_files(self) -> list[io.IOBase]:
-        return overlay.open_files()
+    def heap(self) -> Heap:
+        return Heap()
 
-    @functools.cached_property
-    def may_freeze(self) -> bool:
-        """Unfreezing would undo a `gc.freeze()` of the user's. Counting walks all that is frozen."""
-        return gc.get_freeze_count() < _FROZEN_BY_PYTHON
+    def defers(self, plan: Plan, value: object) -> bool:
+        """Whether an attempt leaves a value unsaved, behind a tripwire."""
+        if self._needed is None or id(value) in self._needed:
+            return False
+        return bulk.is_bulk(value, plan.step is not None)
 
     def attempt(
         self,
@@ -104,13 +107,15 @@ class Replayer:
         result = Transaction(self, plan, Watchdog(self.budget, doing, allowed)).run(setup, observe)
         run = "replay" if setup is contextlib.nullcontext else "trial of a fix"
         damage = [f"After the {run}, {what}." for what in result.damage]
-        damage[3:] = [f"So it is with {len(damage) - 3} more."] if damage[3:] else []
+        if len(damage) > 3:
+            damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
         self.harm.update(dict.fromkeys(damage))
         cause = result.stop.cause if result.stop else ""
         self.budget.interrupted |= cause == "interrupt"
         self.budget.exhausted |= bool(damage or (result.stop and result.stop.is_final))
-        if cause == "array" and not self.copy_arrays and not damage:
-            self.copy_arrays = True
+        if result.stop and cause == "bulk" and self._needed is not None and not damage:
+            key = result.stop.obstacle
+            self._needed = None if key is None or key in self._needed else self._needed | {key}
             return self.attempt(plan, doing, observe, setup, allowed)
         return result
 
@@ -125,19 +130,20 @@ class Transaction:
         self.program = Program(plan, workspace.namespace, workspace.sources)
         self.patches = Patches()
         self.budget = MemoryBudget(watchdog)
-        # Tensors are put back first, then arrays, libraries and objects; the process comes last.
+        # Tensors are put back first, then libraries, arrays and objects; the process comes last.
         self.process = UndoLog()
         self.state = self.process.branch()
         self.objects = self.state.branch()
-        self.snapshot = Snapshot(watchdog, self.patches.replacements, self.objects)
-        self.libraries = LibraryState(watchdog, self.snapshot, self.state.branch())
-        self.arrays = ArrayState(self.budget, replayer.copy_arrays, self.state.branch())
-        self.calls = CallGuard(watchdog, self.libraries)
+        defers = functools.partial(replayer.defers, plan)
+        self.snapshot = Snapshot(watchdog, self.patches.replacements, self.objects, defers)
+        self.arrays = self.state.branch()
+        self.libraries = LibraryState(self.budget, self.snapshot, self.state.branch())
         self.recorder = Recorder(workspace.sources, replayer.rules, TensorState)
         self.tensors = self.recorder.observers.get(TensorState)
         self.tensors.attach(
-            watchdog, self.budget, self.arrays, self.state.branch(), plan.max_passes
+            watchdog, self.budget, self.state.branch(), _MAX_PASSES if plan.step else None
         )
+        self.calls = CallGuard(watchdog, self.libraries, self.tensors)
 
     def run(self, setup: Setup, observe: Callable[[RunContext], T]) -> Attempt[T]:
         watchdog, result = self.watchdog, Attempt[T]()
@@ -154,12 +160,13 @@ class Transaction:
             self.workspace.mute_front_end(self.patches, watchdog.applies)
             overlay = effects.install(self.patches, watchdog, self.libraries)
             self.calls.install(self.patches)
-            undo.enter_context(_older_garbage_kept(self.replayer.may_freeze))
+            undo.enter_context(self.replayer.heap.kept_apart())
             undo.callback(self._roll_back)
-            self._prepare(self.replayer.open_files)
+            self._prepare(self.replayer.heap.open_files)
             watchdog.engaged = True
             self._run(setup, observe, result)
             result.ran, result.read_files = self.program.lines_run(), overlay.has_read
+            result.reachable = self.snapshot.functions
         is_late = result.seen is not None and watchdog.stop and watchdog.stop.cause != "interrupt"
         result.stop = None if is_late else watchdog.stop
         result.cell, result.damage = self.program.cell, tuple(self.process.failures)
@@ -186,24 +193,26 @@ class Transaction:
             snapshot.note_older(open_files)
             overlay.mute_open_files([*open_files, *snapshot.files], patches, watchdog)
             self.tensors.begin()
-            self._guard_what_was_found()
-        snapshot.after_late_take = self._guard_what_was_found
-        for target in (*internals.SCRIPT_CALLS, *internals.collectives()):
-            patches.wrap(*target, _protecting(self.tensors), watchdog.applies)
+            for array in snapshot.arrays:
+                arrays.save(array, self.budget, self.arrays)
+            self.tensors.guard(snapshot.tensors)
+            if any(word.startswith("DisableTorchFunction") for word in snapshot.words):
+                self.tensors.protect_all()
+        for target in internals.SCRIPT_CALLS:
+            patches.wrap(*target, _protecting(self.tensors, True), watchdog.applies)
+        for target in internals.collectives():
+            patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
+        for target in internals.STORAGE_WRITES:
+            patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
         patches.wrap(torch.Tensor, "retain_grad", self.tensors.retain_grad, watchdog.applies)
-
-    def _guard_what_was_found(self) -> None:
-        snapshot = self.snapshot
-        self.arrays.guard(snapshot.arrays, locks_hold=not snapshot.uses_ufunc_at)
-        self.tensors.guard(snapshot.tensors)
-        snapshot.arrays, snapshot.tensors = [], []
 
     def _take(self) -> None:
         snapshot, plan = self.snapshot, self.program.plan
         for code in (compile("", "", "exec"), *self.program.codes):
             snapshot.add_code(code, self.workspace.namespace)
-        for root in (*plan.roots, *internals.global_tables(), decimal.getcontext()):
-            snapshot.add(root, "the loop's variables")
+        for root in (*internals.global_tables(), decimal.getcontext(), self.program.step):
+            snapshot.add(root, "torch's settings")
+        snapshot.add_variables(self.program.inputs)
         if any(cell.unit.text.count("%run") for cell in plan.cells):
             for module in list(sys.modules.values()):  # the script's own modules stay imported
                 file = getattr(module, "__dict__", {}).get("__file__")
@@ -217,6 +226,9 @@ class Transaction:
     def _run(self, setup: Setup, observe: Callable[[RunContext], T], result: Attempt[T]) -> None:
         watchdog, workspace, calls = self.watchdog, self.workspace, self.calls
         lines = self.recorder.ledger.lines
+        if (debugger := sys.gettrace()) is not None:  # it must not stop at a breakpoint in here
+            self.patches.callback(sys.settrace, debugger)
+            sys.settrace(None)
         self.recorder.start()
         try:
             with setup(), calls.watching():
@@ -227,11 +239,11 @@ class Transaction:
             self.recorder.pause()
         if devices.is_out_of_memory(error):
             watchdog.note_out_of_memory()
-        stop, outer = watchdog.stop, self.program.plan.outer_frames
+        stop, step = watchdog.stop, self.program.plan.step
         is_other_error = isinstance(error, Exception) and not self.replayer.rules.classify(error)
         action = stop.action if stop and isinstance(error, Stop) else ""
         action = f"raise {type(error).__name__}" if is_other_error and not stop else action
-        if error and action and calls.past_failure:
+        if error and action and calls.past_failure and not (stop and stop.cause == "bulk"):
             frames = workspace.sources.frames(workspace.sources.stack_of(error.__traceback__))
             result.ended = Ending(action, frames, not stop)
         raised = None if result.ended else error
@@ -241,16 +253,16 @@ class Transaction:
             workspace.sources,
             workspace.namespace,
             self.recorder,
-            outer,
+            step.outer_frames if step else (),
         )
+        context.outer_variables = self.program.inputs if step and step.frame.is_function else {}
         try:
-            read_only = isinstance(error, ValueError) and "read-only" in str(error)
-            if self.arrays.locked_any and read_only:
-                watchdog.abort("it would write to a large or file-backed numpy array", "array")
+            if isinstance(error, TypeError) and self.snapshot.deferred and not context.message:
+                watchdog.abort("native code may have refused a tripwire", "bulk")
             if stop is None or result.ended:
                 with watchdog.released():
                     self.recorder.conclude()
-                    context.cells = self.program.that_ran
+                    context.cells = workspace.that_ran if step else self.program.that_ran
                     result.seen = observe(context)
         finally:
             context.close()
@@ -293,25 +305,19 @@ class Transaction:
         self.watchdog.engaged = False
 
 
-def _protecting(tensors: TensorState) -> Function:
-    """TorchScript and collectives write unseen, so all that they are given counts as written."""
+def _protecting(tensors: TensorState, has_state: bool) -> Function:
+    """TorchScript and collectives write unseen, so all that they are given counts as written.
 
-    def call(original: Function, *args: object, **kwargs: object) -> object:
+    A scripted method may also write to the attributes of its module.
+    """
+
+    def call(original: Function, owner: object, *args: object, **kwargs: object) -> object:
         with internals.unobserved():
-            for tensor in tensors_in((*args, *kwargs.values())):
-                tensors.protect(tensor)
-        return original(*args, **kwargs)
+            if has_state and not isinstance(owner, torch.jit.ScriptFunction):
+                tensors.protect_all()
+            for tensor in internals.leaves_of((args, kwargs)):
+                if internals.is_tensor(tensor):
+                    tensors.protect(tensor)
+        return original(owner, *args, **kwargs)
 
     return call
-
-
-@contextlib.contextmanager
-def _older_garbage_kept(may_freeze: bool) -> Iterator[None]:
-    """Older garbage must not be finalised under the guards."""
-    if may_freeze:
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if may_freeze:
-            gc.unfreeze()

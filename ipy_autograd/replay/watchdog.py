@@ -33,7 +33,7 @@ class Stop(BaseException):
         super().__init__(reason)
         self.reason = reason
         self.cause = cause
-        """"guard", "obstacle", "memory", "array", "passes", "time" or "interrupt"."""
+        """One of guard, obstacle, memory, size, bulk, passes, time and interrupt."""
         self.obstacle = obstacle
         """What the user may allow: the id of an object, or the name of a package."""
         self.action = action
@@ -72,6 +72,10 @@ class Watchdog:
 
     def abort(self, reason: str, cause: str) -> NoReturn:
         self._raise(Stop(reason, cause))
+
+    def need(self, key: int) -> NoReturn:
+        """Stop because the run uses bulk data that was not saved. `key` is that object's id."""
+        self._raise(Stop("it uses data that was not saved", "bulk", key))
 
     def note_out_of_memory(self) -> None:
         """An allocation was refused, which says nothing about the code."""

@@ -10,6 +10,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..patches import contained
 from ..report import Finding
 from ..torchapi.message import Message
 
@@ -30,6 +31,12 @@ def by_kind() -> dict[str, Rule]:
 
 def classify(error: BaseException | None) -> Message | None:
     """The facts of an autograd error, or None for any other."""
+    with contained():
+        return _classify(error)
+    return None
+
+
+def _classify(error: BaseException | None) -> Message | None:
     if not isinstance(error, _TYPES) or "torch" not in sys.modules:
         return None
     text = error.args[0] if error.args else None  # not str(error), which can run user code
@@ -60,12 +67,14 @@ def survey(context: RunContext) -> Survey:
     rules = by_kind()
     explained, found = [], list[Finding]()
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
-        explained = _signed(rule, explain(context), context)
+        with contained():
+            explained = _signed(rule, explain(context), context)
     for rule in rules.values() if context.recorder else ():
         told = {f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind}
         if rule.detect and not (rule.once and told):
-            new = _signed(rule, rule.detect(context), context)
-            found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
+            with contained():
+                new = _signed(rule, rule.detect(context), context)
+                found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
     kept = [finding for finding in found if not _is_silenced(finding)]
     faults = sorted((f for f in kept if not f.is_hint), key=lambda f: not rules[f.kind].once)
     hints = tuple(finding for finding in kept if finding.is_hint)

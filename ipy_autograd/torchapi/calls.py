@@ -43,11 +43,19 @@ METADATA_WRITES = name_set("""
     detach_ share_memory_ requires_grad_ requires_grad= data= grad= set_ resize_ resize_as_ t_
     transpose_ squeeze_ unsqueeze_ as_strided_ swapaxes_ swapdims_ rename_
     """)
-ESCAPES = name_set("item tolist numpy __array__ __float__ __int__ __complex__")
-EXPORTS = name_set("numpy __array__")
+ESCAPES = name_set("item tolist numpy __array__ __dlpack__ __float__ __int__ __complex__")
+EXPORTS = name_set("numpy __array__ __dlpack__")
+MAY_ALIAS = name_set("""
+    detach data to cpu cuda float double half coalesce contiguous as_subclass as_tensor asarray t
+    transpose sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor
+    sparse_bsc_tensor sparse_compressed_tensor as_nested_tensor to_sparse to_sparse_csr
+    """)
+"""A sparse or wrapper tensor that these return may share the memory of their inputs."""
 GATHERS = name_set("all_gather all_gather_into_tensor all_gather_single")
 BACKWARDS = name_set("backward grad")
 FROM_PYTHON = name_set("tensor as_tensor asarray new_tensor full scalar_tensor")
+CUTTING_CALLS = name_set("detach data item numpy tolist no_grad inference_mode argmax argmin")
+"""The calls with which people most often cut a path."""
 MIXES_INFINITIES = name_set("mul sub")  # 0 × inf, inf - inf
 # These pass non-finite values on, but short of an overflow they never make one.
 _TAME = name_set("""

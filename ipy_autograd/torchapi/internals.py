@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
+import os
 import re
 import sys
 import types
@@ -57,28 +59,19 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = _C.DisableTorchFunction
 """A context in which no function mode and no subclass sees what we do."""
 push_mode = _C._push_on_torch_function_stack
-is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_dynamo_compiling", lambda: False
-)
-in_transform: Callable[[], bool] = getattr(_C, "_are_functorch_transforms_active", lambda: False)
-next_sequence_nr: Callable[[], int] = getattr(_autograd, "_get_sequence_nr", lambda: 0)
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+is_any_mode_on: Callable[[], bool] = _C._is_torch_function_mode_enabled
+next_sequence_nr: Callable[[], int] = _autograd._get_sequence_nr
 """The number that this thread's next node will get, which dates any node for free."""
 SEES_SAVED = hasattr(getattr(_autograd, "SavedTensor", None), "data")
 _UNPACKS_SAVED = hasattr(getattr(_autograd, "SavedTensor", None), "unpack")
 _RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-IS_TOO_OLD = _RELEASE < (2, 3)
-"""A storage has no lasting Python object there, and a weak reference to one crashes the process."""
-TOO_OLD = (
-    f"torch {torch.__version__} is too old to record or replay, so errors are explained only from "
-    "their tracebacks. The rest needs torch 2.3 or newer."
-)
 MODES_SEE_INDEXING = _RELEASE >= (2, 4)
 
 
 def missing() -> list[str]:
     """What reports lack on this release of torch."""
-    if IS_TOO_OLD:
-        return []
     needs = [
         (MODES_SEE_INDEXING, "hides the line that takes a view by indexing"),
         (
@@ -86,21 +79,8 @@ def missing() -> list[str]:
             "hides saved tensors: only a recording names them, and it may miss "
             "a silent write inside a checkpoint",
         ),
-        (hasattr(_autograd, "_get_sequence_nr"), "cannot tell which cell built a graph"),
-        (hasattr(_autograd, "_get_creation_meta"), "does not say why a view is restricted"),
-        (hasattr(torch.autograd, "_engine_run_backward"), "hides its backward passes from us"),
     ]
     return [f"torch {torch.__version__} {loss}." for present, loss in needs if not present]
-
-
-def can_roll_back() -> bool:
-    return (
-        not IS_TOO_OLD
-        and hasattr(_C, "_swap_tensor_impl")
-        and hasattr(_autograd, "_unsafe_set_version_counter")
-        and hasattr(_autograd, "_get_sequence_nr")
-        and hasattr(torch.autograd, "_engine_run_backward")
-    )
 
 
 def in_backward() -> bool:
@@ -110,6 +90,13 @@ def in_backward() -> bool:
 def is_engine(frame: types.FrameType) -> bool:
     """Whether the frame hands a backward pass to the engine. Each pass has one."""
     return frame.f_code.co_name == ENGINE[1]
+
+
+def roots_of_pass(frame: types.FrameType) -> list[torch.Tensor]:
+    """The tensors from which a frame starts a backward pass; none for any other frame."""
+    if not is_engine(frame):
+        return []
+    return list(filter(is_tensor, frame.f_locals.get(frame.f_code.co_varnames[0], ())))
 
 
 def trains(node: Node | None = None) -> bool:
@@ -151,7 +138,7 @@ def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
     """The tensor's storage; None for sparse, nested, meta, wrapper and `torch.func` tensors."""
     try:
-        if tensor._python_dispatch or IS_TOO_OLD:
+        if tensor._python_dispatch:
             return None
         storage = tensor.untyped_storage()
         return storage if storage.data_ptr() and not tensor.is_nested else None
@@ -169,6 +156,18 @@ def is_dense(tensor: Any) -> bool:
 def is_lazy(tensor: torch.Tensor) -> bool:
     parameter: Any = torch.nn.parameter
     return isinstance(tensor, parameter.UninitializedTensorMixin)
+
+
+def leaves_of(value: object) -> list[object]:
+    """The items of nested tuples, lists, dicts and the output classes that libraries register."""
+    return torch.utils._pytree.tree_leaves(value)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind one that `vmap` or another `torch.func` transform has wrapped."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 identity: Callable[[torch.Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
@@ -226,7 +225,7 @@ def swap(one: torch.Tensor, other: torch.Tensor) -> None:
 
 def restriction(tensor: torch.Tensor) -> str:
     """Why a view may not be written: a `CreationMeta` name, or "" if it may."""
-    if tensor._base is None or not hasattr(_autograd, "_get_creation_meta"):
+    if tensor._base is None:
         return ""
     name = _autograd._get_creation_meta(tensor).name
     return "" if name == "DEFAULT" else name
@@ -253,7 +252,7 @@ def when_made(view: torch.Tensor) -> tuple[int, Node | None] | None:
     The view gives up its node only at that version, so the counter is wound back and restored.
     """
     now = version(view)
-    if now is None or not hasattr(_autograd, "_unsafe_set_version_counter"):
+    if now is None:
         return None
     try:
         for earlier in range(now, max(-1, now - 2000), -1):
@@ -305,6 +304,15 @@ def sequence_nr(node: Node) -> int | None:
 
 def leaf_of(node: Node) -> torch.Tensor | None:
     return getattr(node, "variable", None) if type(node) is ACCUMULATOR else None
+
+
+def is_native_node_type(kind: type) -> bool:
+    return getattr(_C._functions, kind.__name__, None) is kind
+
+
+def takes_hooks(value: object) -> bool:
+    """Whether a value is a node or a saved tensor, on which a hook stays for good."""
+    return is_native_node_type(type(value)) or is_node(value) or is_saved_tensor(value)
 
 
 def custom_function(node: Node | None) -> type | None:
@@ -514,6 +522,11 @@ PUSH_SAVED_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
 POP_SAVED_HOOKS = _autograd, "_pop_saved_tensors_default_hooks"
 FILE_WRITER = _C, "PyTorchFileWriter"
 SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
+PARALLEL_APPLY = sys.modules["torch.nn.parallel.parallel_apply"]
+STORAGE_WRITES = [
+    (torch.UntypedStorage, name)
+    for name in ("copy_", "fill_", "resize_", "__setitem__", "_byteswap", "_set_from_file")
+]
 SCRIPT_INSTANCE = torch.jit._script.RecursiveScriptClass
 BATCH_NORM = torch.nn.modules.batchnorm._NormBase
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -603,7 +616,7 @@ def writes_of_operator(func: Function) -> list[tuple[int, str]] | None:
 
 def native_operator(func: object) -> str:
     """ "namespace::name" for a `torch.ops` operator that was not defined in Python; else ""."""
-    packet = getattr(func, "overloadpacket", func)
+    packet = func.overloadpacket if isinstance(func, torch._ops.OpOverload) else func
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return ""
     name = packet._qualified_op_name
@@ -621,9 +634,22 @@ def getter_for(module: types.ModuleType, setter: str) -> Callable[[], object] | 
 
 def is_restored_elsewhere(setter: str) -> bool:
     """Whether a switch is one that `with` blocks set and reset, or that a replay always puts back."""
-    return any(
-        word in setter for word in ("autocast", "default", "eval_frame", "sdp_", "_mode", "tracing")
-    )
+    words = "autocast default eval_frame sdp_ _mode tracing fp32_precision deterministic_algorithms"
+    return any(word in setter for word in (*words.split(), "setDevice", "setStream"))
+
+
+def fp32_precisions() -> Iterator[tuple[Callable[[], object], Callable[[str], object]]]:
+    """From torch 2.9, the getter and setter of each backend's float32 precision, the widest last."""
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        backends = itertools.product(("cuda", "mkldnn"), ("matmul", "conv", "rnn", "all"))
+        for key in (*backends, ("generic", "all")):
+            getter, setter = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+            yield functools.partial(getter, *key), functools.partial(setter, *key)
+
+
+def is_kernel_of_torch(filename: str) -> bool:
+    """Whether a file holds one of torch's own ops that are written in Python, as with Triton."""
+    return filename.startswith(os.path.join(os.path.dirname(torch.__file__), "_native", ""))
 
 
 def collectives() -> list[tuple[type, str]]:

@@ -132,6 +132,6 @@ def differing(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     if not before.is_floating_point() or not before.numel():
         return before != after
     before, after, eps = before.float(), after.float(), torch.finfo(before.dtype).eps
-    scale = before.nan_to_num(0, 0, 0).abs().reshape(-1).median(0).values
+    scale = before.nan_to_num(0, 0, 0).abs().median()  # with `dim`, deterministic mode refuses it
     close = (before - after).abs() <= 8 * eps * (scale + after.abs().nan_to_num(0, 0, 0))
     return ~(close | (before == after) | (before.isnan() & after.isnan()))

@@ -22,6 +22,8 @@ from ..records import Cut, Event
 _MAX_CUTS = 8
 _SHAPE_ONLY = ("new_zeros", "new_ones", "new_empty", "new_full")
 _FIRST_ONLY = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+_ONE_FOR_EACH = ("broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d")
+"""Each output of these is a view of one input, and owes nothing to the others."""
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
@@ -163,6 +165,8 @@ class CutObserver(Observer):
             return ()
         if name in _FIRST_ONLY:
             inputs = inputs[:1]
+        elif name in _ONE_FOR_EACH:
+            inputs = [t for t in inputs if self.ledger.find(t) is self.ledger.find(output)]
         elif name == "new_tensor":
             inputs = inputs[1:]
         elif name.endswith(_LOSSES) and inputs[1:]:

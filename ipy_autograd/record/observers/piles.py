@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import itertools
 import sys
 import traceback
@@ -57,7 +58,8 @@ class PileObserver(Observer):
         self._used: set[str] = set()
         self._nodes = self._passes = 0
         self._next_look, self._longest = _FIRST_LOOK, _FIRST_LOOK // 2
-        self._globals: Mapping[str, object] = {}
+        self._globals: dict[int, Mapping[str, object]] = {}
+        """By id, the globals of the notebook and of each file of the user's that has run."""
         self._global_names: set[str] = set()
         self._light_since: int | None = None
         self._start = self.ledger.timeline.clock
@@ -109,12 +111,17 @@ class PileObserver(Observer):
         if internals.in_transform():
             return
         variables: dict[str, object] = {}
+        in_forward = False
         for frame, _ in reversed(list(traceback.walk_stack(start)) if start else []):
             if is_users(frame.f_code):
-                self._globals = frame.f_globals
+                self._globals.setdefault(id(frame.f_globals), frame.f_globals)
                 self._global_names.update(frame.f_code.co_names)
-                variables |= objects.locals_of(frame)
-        shown = {n: v for n, v in list(self._globals.items()) if self._may_grow(n, v)} | variables
+                # What a module's own variables collect ends with its forward pass.
+                if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not in_forward:
+                    variables |= objects.locals_of(frame)
+            in_forward |= frame.f_code is internals.MODULE_CALL
+        items = (item for scope in reversed(self._globals.values()) for item in list(scope.items()))
+        shown = {name: value for name, value in items if self._may_grow(name, value)} | variables
         modules = [v for v in shown.values() if issubclass(type(v), torch.nn.Module)]
         seen: set[int] = set()
         for name, value in sorted(shown.items(), key=lambda item: item[0]):
@@ -151,8 +158,26 @@ class PileObserver(Observer):
         each = sorted(sum(size for size, _ in one) for one in own)[len(own) // 2]
         if not each and any(kept):
             return None  # they are parts of one graph
+        if not self._spans_steps(roots):
+            return None
         sample = {event for one in own for _, event in one if event is not None}
         return Pile(name, count, each, made, is_sum, sample, self.ledger.timeline.passes)
+
+    def _spans_steps(self, roots: list[Node]) -> bool:
+        """Whether the graphs come from several steps, and not from the layers of one forward pass.
+
+        Either a backward pass ran between them, or each ran the same weights on its own input.
+        """
+        events = filter(None, map(self.ledger.timeline.event_of, roots))
+        if len({event.passes for event in events}) > 1:
+            return True
+        walked = [graphs.walk([root], _REACH) for root in roots]
+        for one, other in itertools.combinations(walked, 2):
+            shared = one.keys() & other.keys()
+            uses_weights = any(internals.leaf_of(node) is not None for node in shared)
+            if uses_weights and not any(True for node in shared for _ in internals.saved_by(node)):
+                return True
+        return False
 
     def _terms(self, total: torch.Tensor) -> tuple[int, list[Node]]:
         """How often one line has added to a tensor, and the latest terms."""

@@ -157,7 +157,10 @@ class SavedHooksObserver(Observer):
         if self.ledger.full and isinstance(
             pack, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
         ):
-            pack, unpack = self._packer(pack), self._unpacker(unpack, region)
+            wrappers = self._packer(pack), self._unpacker(unpack, region)
+            for wrapper, hook in zip(wrappers, (pack, unpack), strict=True):
+                vars(wrapper).update(getattr(hook, "__dict__", {}))  # torch marks its own hooks
+            pack, unpack = wrappers
         return pack, unpack, trace
 
     def _pop(self, original: Function) -> None:

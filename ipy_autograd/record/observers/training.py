@@ -173,6 +173,10 @@ class TrainingObserver(Observer):
             if log := self.leaves.get(id(targets[0])):
                 log.gradient_address = 0
                 self._change(log, clears=len(args) < 2 or args[1] is None)
+        elif call.name == "data=" and (log := self.leaves.get(id(targets[0]))):
+            if memory := self.ledger.memory(args[1]):  # the leaf moves to that storage
+                log.memory = memory
+                log.expiry = expiring(args[1].untyped_storage(), self.leaves, id(targets[0]))
         elif not call.special and not internals.in_backward():
             for target in targets:
                 self._write(call.name, target)

@@ -6,17 +6,22 @@ import contextlib
 import dis
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...code.source import Role, is_ours, role_of
+from ...code.source import Role, is_ours, is_torch, role_of
+from ...libraries import huggingface
 from ...patches import WRAPPER_NAME, Function, Patches
 from ...torchapi import internals
+from ...torchapi.internals import is_any_mode_on
 from .. import allowlist
 from ..allowlist import Callee, Trust
 from ..snapshot.library_state import LibraryState
+from ..snapshot.python_objects import names_used
 from ..snapshot.standins import NOT_KNOWN
+from ..snapshot.tensors import TensorState
 from ..watchdog import Watchdog
 
 _NEVER = {
@@ -26,7 +31,10 @@ _NEVER = {
 }
 """These are refused anyway. Naming them gives the plainer reason, and no offer to go ahead."""
 _REFUSED = {package: action for action, packages in _NEVER.items() for package in packages.split()}
-_SETTERS = ("set_", "enable", "disable", "use_")
+_SETTERS = ("set_", "enable", "disable", "use_", "__setattr__")
+_NATIVE_SETTERS = ("_set_", "set_", "_cuda_set")
+_NODE_HOOKS = ("register_hook", "register_prehook", "register_hooks")
+_MAY_WRITE_ANYWHERE = (Trust.USER, Trust.PYTHON)
 _STANDARD = sys.stdlib_module_names
 _CHANGES_A_FILE = ("write", "writelines", "truncate", "close", "detach", "reconfigure")
 
@@ -35,8 +43,9 @@ class CallGuard:
     """A profile function sees calls of Python and of most native code. The snapshot puts tripwires
     on the rest, such as Cython's functions, which Python shows only from 3.12."""
 
-    def __init__(self, watchdog: Watchdog, libraries: LibraryState) -> None:
+    def __init__(self, watchdog: Watchdog, libraries: LibraryState, tensors: TensorState) -> None:
         self.watchdog = watchdog
+        self.tensors = tensors
         self.libraries = libraries
         self.past_failure = False
         """The run has reached lines that the user's own run never did."""
@@ -96,6 +105,9 @@ class CallGuard:
             trust = self._codes.get(id(frame.f_code), Trust.UNKNOWN)
             if trust > self._limit or self.past_failure:
                 self._on_python(frame)
+                trust = self._codes.get(id(frame.f_code), Trust.UNKNOWN)
+            if trust in _MAY_WRITE_ANYWHERE and not is_any_mode_on() and self.watchdog.engaged:
+                self.tensors.protect_all()  # it runs inside an op, where the recorder is off
         elif self.past_failure and event == "return":
             self._on_return(frame)
 
@@ -127,7 +139,9 @@ class CallGuard:
         package = callee.package
         is_library = not (package in sys.stdlib_module_names or role_of(filename) is Role.NOISE)
         if trust is Trust.UNKNOWN and is_library and package not in self._opaque:
-            trust = Trust.PYTHON
+            named = frame.f_globals.keys() & names_used(frame.f_code)
+            if not allowlist.uses_foreign_functions(frame.f_globals[name] for name in named):
+                trust = Trust.PYTHON
         if trust is Trust.CORE and frame.f_code.co_name.startswith(_SETTERS):
             self.libraries.note_globals(frame)
         if is_library and trust > Trust.CORE:
@@ -165,19 +179,27 @@ class CallGuard:
         trust = self._natives.get(key)
         if trust is None:
             trust = self._natives[key] = allowlist.trust_in_native(function)
-        is_switch = trust is Trust.CORE and function.__name__.startswith(("_set_", "set_"))
+        is_switch = trust is Trust.CORE and function.__name__.startswith(_NATIVE_SETTERS)
         if is_switch and not self.libraries.note_setting(function):
-            trust = Trust.LISTED
+            # Inside torch, such a switch is set and reset in pairs, except by a public setter.
+            code = frame.f_code
+            is_paired = is_torch(code.co_filename) and not code.co_name.startswith(_SETTERS)
+            trust = Trust.LISTED if is_paired else Trust.UNKNOWN
+        if function.__name__ in _NODE_HOOKS and internals.takes_hooks(owner):
+            self.tensors.before_node_hook(owner)  # type: ignore[arg-type]
         if trust <= Trust.CORE:
             return
         if kind.__module__ == "_io" and function.__name__ in _CHANGES_A_FILE and self.older(owner):
             trust = Trust.UNKNOWN  # a way round the muted methods, as `file.buffer.write` is
-        elif kind.__module__ == "tokenizers" and not self.older(owner):
-            trust = Trust.LISTED if function.__name__.startswith("add_") else trust
+        elif huggingface.only_changes_tokenizer(owner, function.__name__) and not self.older(owner):
+            trust = Trust.LISTED
         if trust > self._limit:
             self._judge(allowlist.native_callee(function), trust, frame)
 
     def _judge(self, callee: Callee, trust: Trust, caller: types.FrameType | None) -> None:
+        stack = traceback.walk_stack(caller) if caller else ()
+        if any(internals.is_kernel_of_torch(frame.f_code.co_filename) for frame, _ in stack):
+            return
         is_standard = callee.package in _STANDARD
         while caller is not None and _callee_of(caller).package in _STANDARD:
             caller = caller.f_back

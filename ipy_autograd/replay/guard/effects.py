@@ -14,13 +14,13 @@ import signal
 import subprocess
 import sys
 import threading
-import types
+import traceback
 from concurrent import futures
 from typing import Any
 
 import torch
 
-from ...code.source import Role, is_ours, role_of
+from ...code.source import Role, Sources, is_ours, is_users, role_of
 from ...patches import Function, Patches, loaded
 from ...torchapi import internals
 from ..running import ReplayLoop
@@ -67,8 +67,6 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 def obstacle() -> str | None:
     """A reason not to replay at all."""
-    if not internals.can_roll_back():
-        return f"torch {torch.__version__} lacks what a rollback needs"
     if sys.getprofile() is not None:
         return "a profiler is running, whose hook the guard needs"
     dist = torch.distributed
@@ -77,15 +75,17 @@ def obstacle() -> str | None:
     return None
 
 
-def busy_thread() -> str | None:
-    """The name of another thread that is running the user's code, whose work a rollback may undo."""
+def busy_thread(sources: Sources) -> str | None:
+    """The name of another thread that is running the user's code, whose work a rollback may undo.
+
+    A front end's own background code, such as VS Code's for hovers, is in no cell and no file.
+    """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, innermost in sys._current_frames().items():
-        frame: types.FrameType | None = innermost if ident != threading.get_ident() else None
-        while frame is not None:
-            if role_of(frame.f_code.co_filename) is Role.USER:
+        stack = traceback.walk_stack(innermost) if ident != threading.get_ident() else ()
+        for code in (frame.f_code for frame, _ in stack if is_users(frame.f_code)):
+            if sources.locate(code)[0].cell is not None or os.path.exists(code.co_filename):
                 return names.get(ident, str(ident))
-            frame = frame.f_back
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import gc
 import io
 import os
 import re
@@ -123,7 +122,7 @@ class Overlay:
         if opener := kwargs.get("opener"):  # it calls `os.open`, which is diverted too
             kwargs["opener"] = lambda _, flags: opener(file, flags)
             return original(os.devnull, mode, *args, **kwargs)
-        writes, keep = not set(mode).isdisjoint("wax+"), "+" in mode and "w" not in mode
+        writes, keep = not set(mode).isdisjoint("wax+"), set(mode).isdisjoint("wx")
         file = self.for_writing(file, keep) if writes else self.for_reading(file)
         return original(file, mode, *args, **kwargs)
 
@@ -134,9 +133,7 @@ class Overlay:
             if hasattr(os, "O_TMPFILE") and flags & os.O_TMPFILE == os.O_TMPFILE:
                 path = os.path.dirname(self.for_writing(os.path.join(path, "file")))
             elif flags & WRITE_FLAGS:
-                path = self.for_writing(
-                    path, keep=bool(flags & os.O_RDWR and not flags & os.O_TRUNC)
-                )
+                path = self.for_writing(path, keep=not flags & (os.O_TRUNC | os.O_EXCL))
             else:
                 path = self.for_reading(path)
         descriptor = original(path, flags, *args, **kwargs)
@@ -208,12 +205,6 @@ class _BoundedWriter:
         self._writer.write_end_of_file()
         if self._size > _LARGE:
             os.remove(self._path)
-
-
-def open_files() -> list[io.IOBase]:
-    """Every file object of the process. Writes to these raise no audit event."""
-    kinds = {io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper}
-    return [value for value in gc.get_objects() if type(value) in kinds]
 
 
 def mute_open_files(files: Iterable[Any], patches: Patches, watchdog: Watchdog) -> None:

@@ -1,4 +1,4 @@
-"""Numpy arrays. Their writes cannot be intercepted: small ones are copied, large ones locked."""
+"""Numpy arrays. Their writes cannot be intercepted, so each array in reach is copied up front."""
 
 from __future__ import annotations
 
@@ -9,61 +9,66 @@ import numpy
 from .budget import MemoryBudget
 from .undo import UndoLog
 
-_SMALL = 16 << 20
+
+def save(array: numpy.ndarray, budget: MemoryBudget, undo: UndoLog) -> None:
+    """A read-only array is copied too, because SciPy and `setflags` can still write to it."""
+    memory = _memory_of(array)
+    if isinstance(memory, bytes) or (isinstance(memory, mmap.mmap) and not is_writable_file(array)):
+        return
+    is_writable = array.flags.writeable
+    if not is_writable and not _can_unlock(array):
+        if not isinstance(array.base, numpy.ndarray):
+            budget.watchdog.refuse("reach a read-only numpy array", "which cannot be restored")
+        save(array.base, budget, undo)
+        return
+    stored = _stored_elements(array)
+    budget.spend(stored.nbytes)
+    undo.add("a numpy array", _restore, array, array.shape, stored.copy(), is_writable)
 
 
-class ArrayState:
-    """Protects the arrays that are older than the replay."""
-
-    def __init__(self, budget: MemoryBudget, copy_all: bool, undo: UndoLog) -> None:
-        """`copy_all` is for a second try, after the replay has written to a locked array."""
-        self.budget = budget
-        self.copy_all = copy_all
-        self.locked_any = False
-        self.undo = undo
-
-    def guard(self, arrays: list[numpy.ndarray], locks_hold: bool) -> None:
-        self.copy_all |= not locks_hold
-        # Views first, so that a base is unlocked before its views are.
-        for array in sorted(
-            arrays, key=lambda a: (not isinstance(a.base, numpy.ndarray), a.nbytes)
-        ):
-            if not array.flags.writeable:
-                continue
-            small = array.nbytes <= _SMALL and self.budget.has_room(array.nbytes)
-            on_disk = _is_mapped(array)
-            if on_disk and not locks_hold:
-                self.budget.watchdog.refuse("use `ufunc.at` beside a file-backed numpy array")
-            if (on_disk or not (small or self.copy_all)) and _can_unlock(array):
-                self.lock(array)
-                self.undo.add("the lock on a numpy array", setattr, array.flags, "writeable", True)
-            else:
-                self.budget.spend(array.nbytes)
-                plain = numpy.asarray(array)
-                self.undo.add("a numpy array", _put_back, plain, plain.copy())
-
-    def lock(self, array: numpy.ndarray) -> None:
-        array.flags.writeable = False
-        self.locked_any = True
+def is_writable_file(array: numpy.ndarray) -> bool:
+    """Whether a write to the array could reach a file. `np.asarray` of a memmap is still mapped."""
+    memory = _memory_of(array)
+    if not isinstance(memory, mmap.mmap) or memory.closed:
+        return False
+    with memoryview(memory) as view:
+        return not view.readonly
 
 
-def _put_back(array: numpy.ndarray, copy: numpy.ndarray) -> None:
-    if array.shape != copy.shape:
-        array.resize(copy.shape, refcheck=False)
-    numpy.copyto(array, copy)
-
-
-def _is_mapped(array: object) -> bool:
-    """Whether a file is behind it. `np.asarray` of a memmap is a plain array, and still has one."""
+def _memory_of(array: object) -> object:
     while isinstance(array, numpy.ndarray):
         array = array.base
-    return isinstance(array, mmap.mmap)
+    return array.obj if isinstance(array, memoryview) else array
+
+
+def _stored_elements(array: numpy.ndarray) -> numpy.ndarray:
+    """A plain view of the array, without the repeats that broadcasting adds."""
+    index = tuple(slice(None) if stride else slice(1) for stride in array.strides)
+    return numpy.asarray(array)[(*index, ...)]
 
 
 def _can_unlock(array: numpy.ndarray) -> bool:
-    """Numpy never unlocks an array whose memory belongs to a tensor."""
     try:
         array.flags.writeable = True
     except ValueError:
         return False
+    array.flags.writeable = False
     return True
+
+
+def _restore(
+    array: numpy.ndarray, shape: tuple[int, ...], copy: numpy.ndarray, is_writable: bool
+) -> None:
+    base = array.base if isinstance(array.base, numpy.ndarray) else array
+    is_base_writable = base.flags.writeable
+    if not array.flags.writeable:
+        base.flags.writeable = array.flags.writeable = True
+    if array.dtype != copy.dtype:
+        array.dtype = copy.dtype  # type: ignore[misc]
+    if array.shape != shape:
+        array.resize(shape, refcheck=False)
+    numpy.copyto(_stored_elements(array), copy)
+    if not is_base_writable:
+        base.flags.writeable = False
+    if array.flags.writeable != is_writable:
+        array.flags.writeable = is_writable

@@ -13,7 +13,6 @@ from ..watchdog import Watchdog
 
 _WORTH_ASKING = 16 << 20
 """Free memory is looked up once in this many bytes."""
-_PRECAUTIONS = 128 << 20
 _SHARE_OF_FREE = 0.5
 """The replay's own activations need room too."""
 _SHARE_OF_DEVICE = 0.125
@@ -32,7 +31,6 @@ class MemoryBudget:
         self.used = 0
         self._unchecked = collections.Counter[torch.device]()
         self._room: dict[torch.device, float] = {}
-        self._precautions = 0
 
     def spend(self, size: int, device: torch.device = HOST, what: str = "its snapshot") -> None:
         self._count(size, what)
@@ -83,14 +81,6 @@ class MemoryBudget:
     def _free(self, device: torch.device) -> int:
         with self.watchdog.released():
             return free_memory(device)
-
-    def has_room(self, size: int) -> bool:
-        """Whether to make a copy that is only a precaution. If so, it counts as made."""
-        limit = self.watchdog.budget.memory
-        if self._precautions + size > min(limit // 4, _PRECAUTIONS) or self.used + size > limit:
-            return False
-        self._precautions += size
-        return True
 
     def watch_host(self) -> Callable[[], str | None]:
         """A check for the watchdog: running out of host memory would kill the kernel."""

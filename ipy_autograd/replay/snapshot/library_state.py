@@ -11,20 +11,21 @@ from typing import Any
 from ...patches import Function
 from ...torchapi import internals
 from .. import allowlist
-from ..watchdog import Watchdog
-from . import restoring
+from . import arrays, restoring
+from .budget import MemoryBudget
 from .python_objects import Snapshot, names_used
 from .standins import call_tripwire
 from .undo import UndoLog
 
 _NOT_LIBRARIES = {"torch", "numpy", "__main__", *sys.stdlib_module_names}
+_SWITCH_TYPES = (bool, int, str)
 
 
 class LibraryState:
     """What each library function names is noted just before its first call."""
 
-    def __init__(self, watchdog: Watchdog, snapshot: Snapshot, log: UndoLog) -> None:
-        self.watchdog = watchdog
+    def __init__(self, budget: MemoryBudget, snapshot: Snapshot, log: UndoLog) -> None:
+        self.watchdog, self._budget = budget.watchdog, budget
         self.snapshot = snapshot
         self._log = log
         self._settings: dict[str, bool] = {}
@@ -72,6 +73,8 @@ class LibraryState:
             first = frame.f_locals.get(code.co_varnames[0])
             self._note_class(first if issubclass(type(first), type) else type(first))  # type: ignore[arg-type]
         self._data.take()
+        while self._data.arrays:
+            arrays.save(self._data.arrays.pop(), self._budget, self._undo)
 
     def _note_class(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -90,23 +93,26 @@ class LibraryState:
         name, module = setter.__name__, sys.modules.get(setter.__module__ or "")
         if module is not None and name not in self._settings:
             self._settings[name] = internals.is_restored_elsewhere(name)
+            getter = None if self._settings[name] else internals.getter_for(module, name)
             with contextlib.suppress(TypeError, RuntimeError):
-                if (getter := internals.getter_for(module, name)) and type(before := getter()) in (
-                    bool,
-                    int,
-                    str,
-                ):
-                    self._log.add(
-                        f"torch's `{name}`", restoring.put_setting, getter, setter, before
-                    )
+                if getter and type(before := getter()) in _SWITCH_TYPES:
+                    what = f"torch's `{name}`"
+                    self._log.add(what, restoring.put_setting, getter, setter, before)
                     self._settings[name] = True
         return self._settings.get(name, True)
 
     def note_globals(self, frame: types.FrameType) -> None:
-        """Before a function of torch or numpy that sets a switch of its module's."""
-        for name in frame.f_globals.keys() & frame.f_code.co_names:
-            if type(before := frame.f_globals[name]) in (bool, int, str):
-                self._log.add(f"`{name}`", frame.f_globals.__setitem__, name, before)
+        """Before a function of torch or numpy sets a switch on its module or on one of its classes."""
+        names = frame.f_code.co_names
+        for name in frame.f_globals.keys() & names:
+            value = frame.f_globals[name]
+            if type(value) in _SWITCH_TYPES:
+                self._log.add(f"`{name}`", frame.f_globals.__setitem__, name, value)
+            elif issubclass(type(value), type):
+                for attribute in vars(value).keys() & names:
+                    if type(before := vars(value)[attribute]) in _SWITCH_TYPES:
+                        what = f"`{name}.{attribute}`"
+                        self._log.add(what, restoring.put_attribute, value, attribute, before)
 
     def import_(self, load: Function, name: str, *args: object) -> object:
         """An import stays, so what it registers must stay too: it starts from the real state."""

@@ -70,6 +70,11 @@ def _close_new_files(
     registry += [entry for entry in entries if entry not in registry and entry()]
 
 
+def _determinism() -> tuple[bool, bool]:
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled(), warns_only
+
+
 def _settings() -> Iterator[Setting]:
     yield asyncio._get_running_loop, asyncio._set_running_loop
     yield os.getcwd, os.chdir
@@ -90,8 +95,12 @@ def _settings() -> Iterator[Setting]:
     yield torch.get_default_dtype, torch.set_default_dtype
     yield lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
     yield torch.get_num_threads, torch.set_num_threads
+    yield from internals.fp32_precisions()
     yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
-    yield torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms
+    yield _determinism, lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
+    if torch.cuda.is_initialized():
+        yield torch.cuda.current_device, torch.cuda.set_device
+        yield torch.cuda.current_stream, torch.cuda.set_stream
     yield from (_attribute(torch.backends.cudnn, name) for name in ("benchmark", "deterministic"))
     for name in ("flash", "math", "mem_efficient", "cudnn"):
         if read := getattr(torch.backends.cuda, f"{name}_sdp_enabled", None):

@@ -14,20 +14,19 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import IO, Any
 
 import numpy
 import torch
 
 from ...code.source import Role, is_ours, role_of
-from ...patches import loaded
+from ...libraries import huggingface
 from ...torchapi import internals
 from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
-from . import large, restoring
-from .large import LARGE
+from . import arrays, restoring
 from .standins import NOT_KNOWN, Sink, tripwire
 from .strategies import (
     WITH_FIELDS,
@@ -44,9 +43,13 @@ Place = Callable[[object], None]
 _PLAIN_VALUES = {str, bytes, int, float, bool, type(None)}
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec", "user_ns"}
 _UNDONE_ELSEWHERE = {"modules", "environ", "stdout", "stderr", "stdin", "__builtins__"}
-_UFUNCS = {name for name, value in vars(numpy).items() if isinstance(value, numpy.ufunc)}
 _FIELD_MODULES = ("pandas._libs.internals", "tokenizers", "decimal")
 _NATIVE_BASES = (SnapshotStrategy.INERT, SnapshotStrategy.HOLDER, SnapshotStrategy.STATEFUL)
+_DATA = (SnapshotStrategy.PYTHON, SnapshotStrategy.STATEFUL, SnapshotStrategy.ARRAY)
+_MAX_OBJECTS = 250_000
+"""An automatic replay saves at most this many objects, which takes a few seconds."""
+_FEW_ITEMS = 2000
+"""A container of up to this many items is saved at once if the replayed code names it."""
 
 
 def names_used(code: types.CodeType) -> set[str]:
@@ -76,36 +79,44 @@ def _is_plumbing(owner: object, value: object) -> bool:
 class Snapshot:
     """Notes the contents of objects, and puts stand-ins where they cannot be noted."""
 
-    def __init__(self, watchdog: Watchdog, replacements: dict[int, object], undo: UndoLog) -> None:
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        replacements: dict[int, object],
+        undo: UndoLog,
+        defers: Callable[[object], bool] = lambda value: False,
+    ) -> None:
+        """`defers` picks the bulk data that gets a tripwire instead of being saved."""
         self.watchdog = watchdog
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[numpy.ndarray] = []
         self.files: list[object] = []
-        self.uses_ufunc_at = False
-        """`np.add.at` and its like write even to an array that is locked."""
+        self.functions: list[types.CodeType] = []
+        """The user's functions that the replay can reach."""
+        self.deferred: dict[int, tuple[object, str]] = {}
+        """By id, the bulk data that was not saved, with the variable that leads to it."""
+        self.words: set[str] = set()
+        """The names and attributes that the user's reachable code mentions."""
         self._replacements = replacements
         self._undo = undo
-        self.after_late_take: Callable[[], None] = lambda: None
-        """Is called when an item of a large container has been added, during the replay."""
-        self._large: dict[int, tuple[Any, str]] = {}
+        self._defers = defers
         self._data_only = False
         self._seen: MutableMapping[int, object] = {}
         self._pending: list[tuple[object, str]] = []
+        self._visited = 0
         self._places: dict[int, list[Place]] = collections.defaultdict(list)
         self._holders: dict[int, list[object]] = collections.defaultdict(list)
-        """By id, the objects that hold one in a way that cannot be changed."""
+        """By id, the objects whose reference to an object cannot be replaced. None marks a root."""
         self._stand_ins: dict[int, object] = {}
         self._obstacles: list[tuple[object, str]] = []
         self._strategies: dict[type, SnapshotStrategy] = {}
         self._extended: set[type] = set()
         self._slots: dict[type, list[Any]] = {}
-        self._images: list[Any] = []
-        self._words: set[str] = set()
         self._libraries: list[tuple[object, set[str]]] = []
         self._scopes: set[int] = set()
 
     def for_data(self, undo: UndoLog) -> Snapshot:
-        """A snapshot of containers alone, which skips what this one has and replaces nothing."""
+        """A snapshot of containers and arrays that skips what this one saved, and replaces nothing."""
         other = Snapshot(self.watchdog, {}, undo)
         other._data_only, other._seen = True, collections.ChainMap({}, self._seen)
         return other
@@ -121,36 +132,45 @@ class Snapshot:
         if id(scope) not in self._scopes:
             self._scopes.add(id(scope))
             self._seen[id(scope)] = scope
+            self.deferred.pop(id(scope), None)
             self._undo.add("your variables", restoring.put_dict, scope, dict(scope))
         names = names_used(code)
-        self._words |= names
-        self.uses_ufunc_at |= "at" in names and not names.isdisjoint(_UFUNCS)
+        self.words |= names
         if names & _DYNAMIC_LOOKUPS:
             names |= {name for name in scope if not name.startswith("_")}
         for name in names:
             if name in scope:
-                self.add(scope[name], f"`{name}`", functools.partial(scope.__setitem__, name))
+                value: Any = scope[name]
+                self.add(value, f"`{name}`", functools.partial(scope.__setitem__, name))
+                is_short = type(value) in (list, dict) and len(value) <= _FEW_ITEMS
+                if is_short and code.co_name == "<module>":
+                    self._save_after_all(id(value))
             elif name in sys.modules:  # it may be imported
                 self.add(sys.modules[name], f"`{name}`")
 
+    def add_variables(self, variables: dict[str, object]) -> None:
+        for name, value in variables.items():
+            self.add(value, f"`{name}`", functools.partial(variables.__setitem__, name))
+
     def add(self, value: Any, root: str, place: Place | None = None, holder: object = None) -> None:
-        kind = type(value)
+        """Include a value. `place` can replace this reference to it; otherwise `holder` has it."""
+        kind, key = type(value), id(value)
         if kind in _PLAIN_VALUES or (kind is tuple and _PLAIN_VALUES.issuperset(map(type, value))):
             return
-        if (kind is list or kind is dict) and len(value) <= LARGE:  # never replaced
-            place = holder = None
-        elif (kind is list or kind is dict) and not self._data_only:
-            if id(value) not in self._seen:
-                self._seen[id(value)] = value
-                self._large[id(value)] = value, root
-            holder = holder if place is not None or holder is not None else value
         if place is not None:
-            self._places[id(value)].append(place)
-        elif holder is not None:
-            self._holders[id(value)].append(holder)
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self._pending.append((value, root))
+            self._places[key].append(place)
+        else:
+            self._holders[key].append(holder)
+        if key not in self._seen:
+            self._seen[key] = value
+            if self._defers(value):
+                self.deferred[key] = value, root
+            else:
+                self._pending.append((value, root))
+
+    def _save_after_all(self, key: int) -> None:
+        if key in self.deferred:
+            self._pending.append(self.deferred.pop(key))
 
     def take(self) -> None:
         with contextlib.ExitStack() as undo:
@@ -162,43 +182,46 @@ class Snapshot:
     def _take(self) -> None:
         while True:
             while self._pending:
-                if not len(self._pending) % 64:
-                    self.watchdog.check()
-                self._visit(*self._pending.pop())
-            for owner, done in [
-                pair for pair in self._libraries if not pair[1] or self._words - pair[1]
-            ]:
-                self._add_named_attributes(owner, done)
-            for key in [key for key in self._large if self._holders[key]]:  # it cannot be replaced
-                self._pending.append(self._large.pop(key))
-                self._stand_ins.pop(key, None)
+                value, root = self._pending.pop()
+                self._count(root)
+                self._visit(value, root)
+            for owner, done in list(self._libraries):
+                if not done or self.words - done:
+                    self._add_named_attributes(owner, done)
+            for key in [key for key in self.deferred if key in self._holders]:
+                self._save_after_all(key)  # a tripwire cannot take its place everywhere
             if not self._pending:
                 break
-        if self._data_only:
-            return
-        self._set_tripwires()
-        for key in self._large.keys() - self._stand_ins.keys():
-            value, root = self._large[key]
-            self._stand_ins[key] = large.stand_in(value, functools.partial(self._add_late, root))
-        for image in self._images:
-            image.readonly = 1  # which makes Pillow copy its pixels before it changes them
-        self._obstacles, self._images = [], []
+        if not self._data_only:
+            self._place_stand_ins()
+
+    def _count(self, root: str) -> None:
+        self._visited += 1
+        if not self._visited % 64:
+            self.watchdog.check()
+            is_automatic = self.watchdog.budget.seconds is not None
+            if is_automatic and self._visited + len(self._pending) > _MAX_OBJECTS:
+                reason = (
+                    f"{root} holds more than {_MAX_OBJECTS:,} objects that it would have to save"
+                )
+                self.watchdog.abort(reason, "size")
+
+    def _place_stand_ins(self) -> None:
+        for key, (value, _) in self.deferred.items():
+            del self._seen[key]  # a library's global may lead to it too, and must then save it
+            stop = functools.partial(self.watchdog.need, key)
+            self._stand_ins[key] = tripwire(self.watchdog, value, stop)
+        for obstacle, root in self._obstacles:
+            self._set_tripwires(obstacle, root)
+        self._obstacles = []
         for key in self._stand_ins.keys() & self._places.keys():
             for place in self._places.pop(key):
                 place(self._stand_ins[key])
 
-    def _add_late(self, root: str, container: object, keys: Iterable[object]) -> None:
-        if not (vars(self) and self.watchdog.applies()):
-            return
-        base: Any = dict if isinstance(container, dict) else list
-        with self.watchdog.released():
-            for key in keys:
-                item = base.__getitem__(container, key)
-                if type(item) not in _PLAIN_VALUES and not self.has(item):
-                    self.add(item, root, functools.partial(base.__setitem__, container, key))
-            if self._pending:
-                self._take()
-                self.after_late_take()
+    def _replace(self, value: object, stand_in: object, root: str) -> None:
+        """Use a stand-in for a value. A holder that cannot be given the stand-in gets a tripwire."""
+        self._stand_ins[id(value)] = stand_in
+        self._obstacles.append((value, root))
 
     def _visit(self, value: Any, root: str) -> None:
         kind = type(value)
@@ -238,14 +261,15 @@ class Snapshot:
     def _visit_data(self, value: object, root: str) -> None:
         kind = type(value)
         if kind not in self._strategies:
-            self._strategies[kind] = (
-                SnapshotStrategy.INERT if is_definition(value) else strategy_for(kind)
-            )
-        if (
-            self._strategies[kind] in (SnapshotStrategy.PYTHON, SnapshotStrategy.STATEFUL)
-            or kind is tuple
-        ):
-            self._visit_instance(value, root, self._strategies[kind])
+            is_inert = is_definition(value)
+            self._strategies[kind] = SnapshotStrategy.INERT if is_inert else strategy_for(kind)
+        strategy = self._strategies[kind]
+        if strategy is SnapshotStrategy.CACHE:  # it hands out the very arrays that it keeps
+            for item in gc.get_referents(value):
+                if isinstance(item, numpy.ndarray):
+                    self.add(item, root)
+        elif kind is tuple or strategy in _DATA:
+            self._visit_instance(value, root, strategy)
 
     def _visit_instance(self, value: Any, root: str, strategy: SnapshotStrategy) -> None:
         if strategy is SnapshotStrategy.PYTHON:
@@ -266,32 +290,36 @@ class Snapshot:
             self._visit_weak(value, root)
         elif strategy is SnapshotStrategy.FILE:
             self._visit_file(value, root)
+        elif strategy is SnapshotStrategy.NODE:
+            self.add(value.metadata, root)
         elif strategy is SnapshotStrategy.SINK:
-            self._stand_ins[id(value)] = Sink(self.watchdog, root)
-            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+            self._replace(value, Sink(self.watchdog, root), root)
         elif strategy is SnapshotStrategy.SEQUENCE_ITERATOR:
-            self._stand_ins[id(value)] = copy.copy(value)
-            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+            self._replace(value, copy.copy(value), root)
             for sequence in gc.get_referents(value):
-                self.add(sequence, root)
+                self.add(sequence, root, holder=value)
         elif strategy is SnapshotStrategy.CACHE:
             empty = functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
-            self._stand_ins[id(value)] = empty
-            self.add(value.__wrapped__, root)
+            self._replace(value, empty, root)
+            self.add(value.__wrapped__, root, holder=value)
         elif strategy is SnapshotStrategy.LOCK:
             is_plain = type(value) is type(threading.Lock())
-            self._stand_ins[id(value)] = threading.Lock() if is_plain else threading.RLock()
-            self._obstacles += [(h, root) for h in self._holders[id(value)]]
+            self._replace(value, threading.Lock() if is_plain else threading.RLock(), root)
         elif strategy is SnapshotStrategy.UNTOUCHABLE:
             self._obstacles.append((value, root))
 
     def _visit_array(self, value: object, root: str) -> None:
         plain = numpy.asarray(value)  # a row of a structured array is a view of it too
+        if arrays.is_writable_file(plain):
+            self._obstacles.append((value, root))
+            return
         self.arrays.append(value if isinstance(value, numpy.ndarray) else plain)
         self._add_attributes(value, root)  # a subclass's, such as a mask
+        if "base" in self.words and isinstance(plain.base, numpy.ndarray):
+            self.add(plain.base, root, holder=value)
         if plain.dtype.hasobject:
             for item in plain.ravel().tolist():
-                self.add(item, root)
+                self.add(item, root, holder=value)
 
     def _visit_holder(self, value: Any, root: str) -> None:
         owner = getattr(value, "__self__", None) if type(value) is types.BuiltinMethodType else None
@@ -311,9 +339,9 @@ class Snapshot:
                 self._undo.add(root, registry.setdefault, value, registry[value])
         elif type(value) in weakref.ProxyTypes:
             with contextlib.suppress(ReferenceError, AttributeError):
-                self.add(value.__sizeof__.__self__, root)
+                self.add(value.__sizeof__.__self__, root, holder=value)
         else:
-            self.add(weakref.ref.__call__(value), root)
+            self.add(weakref.ref.__call__(value), root, holder=value)
 
     def _visit_file(self, file: IO[str], root: str) -> None:
         self.files.append(file)
@@ -329,6 +357,7 @@ class Snapshot:
         if is_ours(filename):
             return
         if role_of(filename) is Role.USER:
+            self.functions.append(function.__code__)
             self.add_code(function.__code__, function.__globals__)
         for part in (*(function.__closure__ or ()), function.__kwdefaults__):
             self.add(part, root)
@@ -355,7 +384,7 @@ class Snapshot:
             return
         members, name = vars(owner), getattr(owner, "__name__", "")
         is_module = isinstance(owner, types.ModuleType)
-        words = set(self._words)
+        words = set(self.words)
         if is_module and _is_users(owner):  # all its data, and any function that may be looked up
             by_text = not words.isdisjoint(("getattr", "vars", "__dict__"))
             words.update(k for k, v in members.items() if by_text or not is_definition(v))
@@ -375,8 +404,8 @@ class Snapshot:
             items = dict(base.items(value))
             self._undo.add(root, restoring.put_dict, value, items)
             for key, item in items.items():
-                if type(key) is not str:
-                    self.add(key, root)
+                if type(key) is not str and not is_definition(key):
+                    self.add(key, root, holder=value)
                 if type(item) not in _PLAIN_VALUES:
                     self.add(item, root, functools.partial(base.__setitem__, value, key))
             if issubclass(type(value), collections.defaultdict):
@@ -402,8 +431,10 @@ class Snapshot:
         self._undo.add(root, restoring.put_sequence, value, base, items)
         if not _PLAIN_VALUES.issuperset(map(type, items)):
             for index, item in enumerate(items):
-                place = None if base is set else functools.partial(base.__setitem__, value, index)
-                self.add(item, root, place)
+                if base is not set:
+                    self.add(item, root, functools.partial(base.__setitem__, value, index))
+                elif not self._is_unknown_call(item):
+                    self.add(item, root, holder=value)
 
     def _add_attributes(self, value: Any, root: str) -> None:
         kind = type(value)
@@ -422,19 +453,18 @@ class Snapshot:
                 content = restoring.ABSENT
             self._undo.add(root, restoring.put_slot, value, slot, content)
             self.add(content, root, functools.partial(slot.__set__, value))
-        if (image := loaded("PIL.Image:Image")) and issubclass(kind, image):
-            self._images.append(value)
         if package_of(kind) in WITH_FIELDS:
             self._add_native_fields(value, root)
         if issubclass(kind, torch.jit.RecursiveScriptModule):
             for content, put_back in internals.script_attributes(value):
                 self._undo.add(root, put_back, content)
-                self.add(content, root)
+                self.add(content, root, holder=value)
 
     def _add_native_fields(self, value: Any, root: str) -> None:
         """Such as a frame's blocks, a block's array, or a tokenizer's normalizer."""
         for item in gc.get_referents(value):
-            self.add(item, root)
+            if not is_definition(item):
+                self.add(item, root, holder=value)
         for base in type(value).__mro__:
             has_fields = str(base.__module__).startswith(_FIELD_MODULES)
             for name, field in vars(base).items() if has_fields else ():
@@ -442,24 +472,28 @@ class Snapshot:
                     with contextlib.suppress(AttributeError, TypeError, ValueError):  # read-only
                         field.__set__(value, content := field.__get__(value))
                         self._undo.add(root, restoring.put_field, value, field, content)
-                        self.add(content, root)
-        if hasattr(type(value), "no_truncation"):
-            self._undo.add(root, restoring.put_tokenizer, value, value.padding, value.truncation)
+                        self.add(content, root, holder=value)
+        if restore := huggingface.saved_tokenizer_settings(value):
+            self._undo.add(root, restore)
 
-    def _set_tripwires(self) -> None:
-        for obstacle, root in self._obstacles:
-            key: object = id(obstacle)
-            verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
-            action, why = f"{verb} {root} ({type(obstacle).__name__})", "which cannot be put back"
-            if callee := allowlist.unknown_callable(obstacle):
-                key, action, why = callee.package, f"call `{callee}`", NOT_KNOWN
-            if key in self.watchdog.allowed:
-                continue
-            tainted, seen = [obstacle], {id(obstacle)}
-            for value in tainted:  # what holds it and cannot be changed is replaced as a whole
-                self._stand_ins[id(value)] = tripwire(self.watchdog, value, action, why, key)
-                tainted += [h for h in self._holders[id(value)] if id(h) not in seen]
-                seen.update(map(id, tainted))
+    def _set_tripwires(self, obstacle: object, root: str) -> None:
+        """Cut every route to an object that cannot be restored. A holder is replaced as a whole."""
+        key: object = id(obstacle)
+        verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
+        action, why = f"{verb} {root} ({type(obstacle).__name__})", "which cannot be put back"
+        if callee := allowlist.unknown_callable(obstacle):
+            key, action, why = callee.package, f"call `{callee}`", NOT_KNOWN
+        if key in self.watchdog.allowed:
+            return
+        stop = functools.partial(self.watchdog.refuse, action, why, key)
+        routes, seen = [obstacle], {id(obstacle)}
+        for value in routes:
+            if value is None:
+                stop()
+            if value is not obstacle or id(value) not in self._stand_ins:
+                self._stand_ins[id(value)] = tripwire(self.watchdog, value, stop)
+            routes += [h for h in self._holders.get(id(value), ()) if id(h) not in seen]
+            seen.update(map(id, routes))
 
     def release(self) -> None:
         vars(self).clear()

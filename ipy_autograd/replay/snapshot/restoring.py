@@ -53,7 +53,8 @@ def put_globals(members: dict[str, object], before: dict[str, object]) -> None:
 def put_setting(
     read: Callable[[], object], write: Callable[[object], object], value: object
 ) -> None:
-    with contextlib.suppress(OSError):  # the working directory may be gone
+    # The working directory may be gone, and torch refuses to read a mix of old and new settings.
+    with contextlib.suppress(OSError, RuntimeError):
         if read() == value:
             return
     write(value)
@@ -62,14 +63,6 @@ def put_setting(
 def put_field(value: object, field: types.GetSetDescriptorType, content: object) -> None:
     if field.__get__(value) is not content:
         field.__set__(value, content)
-
-
-def put_tokenizer(tokenizer: object, padding: Any, truncation: Any) -> None:
-    for name, wanted in (("padding", padding), ("truncation", truncation)):
-        if wanted is None:
-            getattr(tokenizer, f"no_{name}")()
-        else:
-            getattr(tokenizer, f"enable_{name}")(**wanted)
 
 
 def put_sequence(value: Any, base: Any, items: list[object]) -> object:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from ...code.syntax import name_set
@@ -9,9 +11,11 @@ from ...patches import Function
 from ..allowlist import Callee
 from ..watchdog import Watchdog
 
-NOT_KNOWN = "which is not known to change nothing"
-_PROTOCOL = name_set("""
+NOT_KNOWN = "which may have side effects"
+_OPERATORS = name_set("add sub mul matmul truediv floordiv mod pow and or xor lshift rshift")
+_PROTOCOL = {f"{side}{name}" for name in _OPERATORS for side in ("", "r", "i")} | name_set("""
     call iter next aiter anext await enter exit aenter aexit len getitem setitem delitem contains
+    reversed bool neg abs invert lt le gt ge reduce_ex
     """)
 
 
@@ -45,15 +49,16 @@ class Sink:
 def call_tripwire(watchdog: Watchdog, target: object, callee: Callee) -> object:
     if callee.package in watchdog.allowed:
         return target
-    return tripwire(watchdog, target, f"call `{callee}`", NOT_KNOWN, callee.package)
+    stop = functools.partial(watchdog.refuse, f"call `{callee}`", NOT_KNOWN, callee.package)
+    return tripwire(watchdog, target, stop)
 
 
-def tripwire(watchdog: Watchdog, target: Any, action: str, why: str, obstacle: object) -> object:
-    """Stops the replay at its first use. Other threads get through to the target."""
+def tripwire(watchdog: Watchdog, target: Any, stop: Callable[[], object]) -> object:
+    """A stand-in that calls `stop` when the replay uses it. Other threads reach the target."""
 
     def touch() -> object:
         if watchdog.applies():
-            watchdog.refuse(action, why, obstacle)
+            stop()
         return target
 
     def forward(name: str) -> Function:
@@ -69,5 +74,4 @@ def tripwire(watchdog: Watchdog, target: Any, action: str, why: str, obstacle: o
     members["__class__"] = property(lambda self: type(target))
     members["__instancecheck__"] = lambda self, value: isinstance(value, target)
     members["__subclasscheck__"] = lambda self, kind: issubclass(kind, target)
-    members["__bool__"] = lambda self: True
     return type("Tripwire", (), members)()

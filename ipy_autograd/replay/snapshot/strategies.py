@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from ...code.syntax import name_set
+from ...libraries import pillow
 from ...torchapi import internals
 from .. import allowlist
 
@@ -32,6 +33,7 @@ class SnapshotStrategy(enum.Enum):
     ARRAY = "see arrays.py"
     STATEFUL = "native, with a state that can be read and set"
     WEAK = "refers weakly to another object"
+    NODE = "a node of a backward graph"
     FILE = "an open file"
     SINK = "it reports to the outside world, and a replay can go on without it"
     SEQUENCE_ITERATOR = "can be copied at its position"
@@ -51,6 +53,9 @@ _NOT_RESTORABLE = name_set("""zlib _bz2 _lzma _hashlib _blake2 _md5 _sha1 _sha2 
 """Their functions may run, but an older object of theirs has a state that cannot be read."""
 WITH_FIELDS = name_set("pandas tokenizers decimal")
 """Their native objects keep their state in fields that can be read and set."""
+_IMMUTABLE = name_set("""pyarrow regex tiktoken sentencepiece markupsafe rpds pydantic_core ml_dtypes
+    zoneinfo posix nt os""")
+"""The listed packages whose native objects have no state that a call can change."""
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ATOMS = (
     *(str, bytes, int, float, complex, range, slice, type(None), type(...), enum.Enum),
@@ -107,6 +112,12 @@ def strategy_for(kind: type) -> SnapshotStrategy:
         return SnapshotStrategy.SINK
     if kind.__name__ in ("FileWriter", "EventFileWriter") and "tensorboard" in kind.__module__:
         return SnapshotStrategy.INERT  # the guard has muted it, and its thread is still at work
+    if pillow.is_pixel_store(kind):
+        return SnapshotStrategy.STATEFUL
+    if pillow.is_pixel_handle(kind):
+        return SnapshotStrategy.UNTOUCHABLE
+    if internals.is_native_node_type(kind):
+        return SnapshotStrategy.NODE
     for kinds, strategy in (
         (_STATEFUL, SnapshotStrategy.STATEFUL),
         ((weakref.ref, weakref.finalize, *weakref.ProxyTypes), SnapshotStrategy.WEAK),
@@ -147,15 +158,17 @@ def _by_native_part(kind: type) -> SnapshotStrategy:
     trust = allowlist.trust_in(allowlist.Callee(str(native.__module__), native.__name__))
     if trust is allowlist.Trust.UNKNOWN or package in _NOT_RESTORABLE:
         return SnapshotStrategy.UNTOUCHABLE
-    return (
-        SnapshotStrategy.PYTHON
-        if native is not kind or package in WITH_FIELDS
-        else SnapshotStrategy.INERT
-    )
+    if package in WITH_FIELDS:
+        return SnapshotStrategy.PYTHON
+    if trust is allowlist.Trust.LISTED and package not in _IMMUTABLE:
+        return SnapshotStrategy.UNTOUCHABLE  # such as a fitted tree, whose state we cannot read
+    return SnapshotStrategy.INERT if native is kind else SnapshotStrategy.PYTHON
 
 
 def saved_state(value: Any) -> Any:
     """For an object of strategy STATEFUL, a function that puts today's state back."""
+    if pillow.is_pixel_store(type(value)):
+        return pillow.saved_pixels(value)
     if isinstance(value, numpy.random.Generator):
         value = value.bit_generator
     if isinstance(value, numpy.random.SeedSequence):  # it counts the children that it has spawned

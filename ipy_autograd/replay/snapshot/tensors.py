@@ -14,20 +14,17 @@ from typing import Any
 import torch
 
 from ...patches import Function
-from ...record.observer import BackwardPass, Observer
+from ...record.observer import BackwardPass, Observer, Op
 from ...torchapi import internals
-from ...torchapi.calls import EXPORTS, METADATA_WRITES, Args, Call, tensors_in
+from ...torchapi.calls import EXPORTS, MAY_ALIAS, METADATA_WRITES, Args, Call, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, bytes_of
 from ..allowlist import knows_operator
 from ..watchdog import Watchdog
-from .arrays import ArrayState
 from .budget import MemoryBudget
 from .standins import NOT_KNOWN
 from .undo import UndoLog
 
-_SMALL = 1 << 20
-"""Storages up to this size are copied up front, in case native code writes to them unseen."""
 _CHUNK = 16 << 20
 """Values are compared, and written back, this many bytes at a time."""
 
@@ -58,14 +55,10 @@ class TensorState(Observer):
     """Protects each older tensor just before the replay changes it."""
 
     def attach(
-        self,
-        watchdog: Watchdog,
-        budget: MemoryBudget,
-        arrays: ArrayState,
-        undo: UndoLog,
-        max_passes: int | None,
+        self, watchdog: Watchdog, budget: MemoryBudget, undo: UndoLog, max_passes: int | None
     ) -> None:
-        self.watchdog, self.budget, self.arrays = watchdog, budget, arrays
+        self.watchdog, self.budget = watchdog, budget
+        self._unprotected: list[torch.Tensor] = []
         self.max_passes = max_passes
         self._alias_nodes: set[Node | None] = set()
         self._version_steps = undo.branch()
@@ -81,6 +74,7 @@ class TensorState(Observer):
         """By the identity of each old tensor that has an alias, the object that now is the alias."""
         self._rebasable: set[int] = set()
         self._fresh_gradients: list[torch.Tensor] = []
+        self._new_without_storage: dict[int, torch.Tensor] = {}
 
     def begin(self) -> None:
         self._anchor = torch.zeros((), requires_grad=True, device="cpu")
@@ -101,13 +95,33 @@ class TensorState(Observer):
             return self._note(tensor)
         if (storage := internals.storage_of(tensor)) is not None:
             self._old_storages[id(storage)] = storage
-            size = storage.nbytes()
-            if size <= _SMALL and len(self._copies) < 4096 and self.budget.has_room(size):
-                self._copy(storage, tensor)
+            self._unprotected.append(tensor.detach())
             self._note_version(tensor)
         if not self._alias(tensor):
             self._note(tensor)
         return None
+
+    def protect_all(self) -> None:
+        """Copy every older tensor, because code is about to run whose writes the recorder misses."""
+        with self.watchdog.released():
+            while self._unprotected:
+                tensor = self._unprotected.pop()
+                self._copy(tensor.untyped_storage(), tensor)
+
+    def write_to_storage(
+        self, original: Function, storage: torch.UntypedStorage, *args: object, **kwargs: object
+    ) -> object:
+        """Stands in for the methods of a storage that write to it, which no function mode sees."""
+        with internals.unobserved():
+            record = self.ledger.storages.get(id(storage))
+            if storage.nbytes() and not (record and record.born):
+                self.protect(bytes_of(storage))
+        return original(storage, *args, **kwargs)
+
+    def before_node_hook(self, node: Node) -> None:
+        """A hook cannot be taken off a node without its handle, which only the caller gets."""
+        if internals.is_saved_tensor(node) or self._is_old(node):
+            self.watchdog.refuse("add a hook to a graph that outlives it")
 
     def _alias(self, tensor: torch.Tensor) -> bool:
         """Make an old tensor's object stand for an alias. Returns whether it now does."""
@@ -216,9 +230,11 @@ class TensorState(Observer):
 
     def protect(self, tensor: torch.Tensor) -> None:
         """Call before a tensor's values change."""
+        tensor = internals.unwrapped(tensor)
         storage = internals.storage_of(tensor)
         if storage is None:
-            if internals.identity(tensor) in self._noted and tensor.numel() and not tensor.is_meta:
+            is_new = internals.identity(tensor) in self._new_without_storage
+            if not (is_new or tensor.is_meta or internals.is_lazy(tensor)) and tensor.numel():
                 self.watchdog.refuse(f"write to a {tensor.layout} {type(tensor).__name__}")
         elif not self._is_new(tensor):
             if getattr(storage, "filename", None):
@@ -226,8 +242,21 @@ class TensorState(Observer):
             self._copy(storage, tensor)
             self._note_version(tensor)
 
+    def after_op(self, op: Op) -> None:
+        """Note the sparse and wrapper tensors that share no memory with an older tensor."""
+        for output in op.outputs:
+            if not internals.is_dense(output) and not op.wrote:
+                is_alias = op.call.name in MAY_ALIAS or internals.base_of(output) is not None
+                if not is_alias or all(map(self._is_made_here, op.inputs)):
+                    self._new_without_storage[internals.identity(output)] = output
+
+    def _is_made_here(self, tensor: torch.Tensor) -> bool:
+        return internals.identity(tensor) in self._new_without_storage or self._is_new(tensor)
+
     def before_call(self, func: object) -> None:
         self.watchdog.check()
+        if func is torch.from_file:
+            self.watchdog.refuse("map a file into memory")
         operator = internals.native_operator(func)
         namespace, _, name = operator.partition("::")
         if name and not (knows_operator(operator) or namespace in self.watchdog.allowed):
@@ -288,6 +317,7 @@ class TensorState(Observer):
                 self._fresh_gradients.append(leaf)
             elif internals.storage_of(leaf.grad) is None:
                 leaf.grad = leaf.grad.clone()
+                self._fresh_gradients.append(leaf)
             else:
                 self.protect(leaf.grad)
         if old:  # reached through a tensor that has no alias
@@ -301,15 +331,12 @@ class TensorState(Observer):
             gradient = self._fresh_gradients.pop().grad
             if gradient is not None and (memory := self.ledger.memory(gradient)):
                 memory.born = True
+            elif gradient is not None:
+                self._new_without_storage[internals.identity(gradient)] = gradient
 
     def on_escape(self, name: str, tensor: torch.Tensor, result: Any) -> None:
-        storage = internals.storage_of(tensor) if name in EXPORTS else None
-        if storage is None or self._is_new(tensor) or id(storage) in self._copies:
-            return
-        if self.arrays.copy_all or self.budget.has_room(storage.nbytes()):
+        if name in EXPORTS and internals.storage_of(tensor) is not None:
             self.protect(tensor)
-        else:
-            self.arrays.lock(result)
 
     def _restore_version(self, handle: torch.Tensor, version: int, key: int) -> None:
         if internals.version(handle) != version:

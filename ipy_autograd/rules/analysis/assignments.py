@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from ...code import syntax
+from ...code.index import scopes_in
 from ...code.source import Unit
 from ...objects import look_up
 from ...record.context import RunContext
-from ...replay.rivals import scopes_in
 from ...report import Site
 
 

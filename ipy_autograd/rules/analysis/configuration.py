@@ -11,6 +11,7 @@ from torch import nn
 
 from ...code import syntax
 from ...fixes.live import is_users_class
+from ...objects import split_path
 from ...record.context import RunContext
 from ...report import Site
 from ..builder import FindingBuilder
@@ -32,13 +33,13 @@ def label_inplace_flag(builder: FindingBuilder, write: Site | None) -> None:
     context = builder.context
     if write is None or not write.module_path or "inplace" not in _arguments(write.module_type):
         return
-    owner, _, attribute = write.module_path.rpartition(".")
+    owner, step = split_path(write.module_path)
     holder = next((n.value for n in context.names.modules.values() if n.path == owner), None)
     if holder is None or type(holder) is nn.Sequential and not _is_own_model(context, write):
         return
     lines = calls(context, write)
     if type(holder) is not nn.Sequential:
-        made = in_constructor(context, type(holder), attribute)
+        made = in_constructor(context, type(holder), step[1:])
         lines = [x._replace(node=n) for x in made for n in ast.walk(x.node) if not x.unit.library]
     lines = [x for x in lines if syntax.callee(x.node) == write.module_type and _is_on(x.node)]
     if len(lines) == 1:
@@ -52,7 +53,9 @@ def _arguments(layer: str) -> Collection[str]:
 def _is_own_model(context: RunContext, write: Site) -> bool:
     """Whether no library's class lies on the way to the layer, and so may have built it."""
     above = (
-        n for n in context.names.modules.values() if write.module_path.startswith(n.path + ".")
+        n
+        for n in context.names.modules.values()
+        if write.module_path.startswith((n.path + ".", n.path + "["))
     )
     return all(
         is_users_class(type(n.value)) or type(n.value).__module__.startswith("torch.nn")

@@ -13,7 +13,7 @@ from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Cut
 from ...report import Site
 from ...torchapi import internals
-from ...torchapi.calls import FROM_PYTHON, GATHERS
+from ...torchapi.calls import CUTTING_CALLS, FROM_PYTHON, GATHERS
 from ..builder import filled, op_words, with_frame
 from . import flow
 
@@ -49,7 +49,8 @@ _EXPLANATIONS = {
     ),
     "gathered": (
         "`{op}` fills its outputs with copies that have no history.",
-        "Use `torch.distributed.nn.functional.all_gather`, which has a backward.",
+        "After the call, put this rank's own tensor back into its slot: "
+        "`outputs[dist.get_rank()] = tensor`.",
     ),
     "untracked": ("`{op}` returns a tensor without history.", ""),
     "flat": ("`{op}` keeps a graph, but its derivative is zero everywhere.", ""),
@@ -147,6 +148,7 @@ class CutBlame:
 
 def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -> CutBlame:
     """The cut to blame, if just one line can be. With `behind`, only cuts that this mark fed."""
+    context.hints.suspect_calls |= CUTTING_CALLS
     cuts = [cut for cut in resolved(context, cuts) if behind is None or behind in cut.upstream]
     wanted = set(map(mark_of, context.inputs or context.optimized.values()))
     cuts = [cut for cut in cuts if not wanted.isdisjoint(cut.upstream)] or cuts

@@ -59,19 +59,9 @@ def later(context: RunContext, earlier: Site | None, site: Site | None) -> str:
     name, old, new = changed[0]
     around = loops_around(context, earlier)
     shared = [loop for loop in loops_around(context, site) if loop in around]
-    counts = bool(shared) and _counter_of(shared[-1]) == name
+    counts = bool(shared) and syntax.loop_counter(shared[-1]) == name
     next_one = counts and old.isdigit() and new == str(int(old) + 1)
     return ", one iteration later" if next_one else ", in a later iteration"
-
-
-def _counter_of(loop: ast.stmt) -> str | None:
-    """The variable that numbers a loop's iterations. The items of a list need not."""
-    if not isinstance(loop, ast.For):
-        return None
-    target, over = loop.target, ast.unparse(loop.iter)
-    if isinstance(target, ast.Tuple) and re.match(r"([\w.]*tqdm\()?enumerate\(", over):
-        return ast.unparse(target.elts[0])
-    return ast.unparse(target) if re.match(r"([\w.]*tqdm\()?[\w.]*\bt?range\(", over) else None
 
 
 def carriers(

@@ -58,7 +58,7 @@ def changes(context: RunContext, built: Line, leaves: list[Name]) -> Iterator[Ch
             found = under(look_up(target, context.namespace), leaves)
             if (
                 found
-                and isinstance(value, (ast.Call, ast.Tuple))
+                and isinstance(value, (ast.Call, ast.Tuple, ast.Name, ast.Attribute, ast.Subscript))
                 and not _returns_self(value, target)
             ):
                 is_sure = not _is_given(target, value) and assignments.has_run(line, built)

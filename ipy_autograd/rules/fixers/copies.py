@@ -10,7 +10,6 @@ from ...fixes.editing import (
     Document,
     Documents,
     cst,
-    expression,
     may_be_tensor,
     method_name,
     redirecting,
@@ -22,7 +21,7 @@ _SEPARATE = redirecting("the copy no longer shares its memory, so the write stay
 
 
 def _cloned(document: Document, node: cst.CSTNode) -> dict[cst.CSTNode, object]:
-    return {node: expression(f"{document.operand(node)}.clone()")}
+    return document.call_on(node, "clone()")
 
 
 def _operands(document: Document, node: cst.CSTNode) -> list[cst.CSTNode]:
@@ -102,7 +101,7 @@ def copy_the_weights(finding: Finding, documents: Documents) -> Iterator[Candida
         arguments = ", ".join(document.code(argument.value) for argument in node.args)
         call = f"{document.torch}.func.functional_call({module}, {copies}, ({arguments},))"
         yield document.candidate(
-            f"run `{module}` on copies of its weights", {node: expression(call)}
+            f"run `{module}` on copies of its weights", document.replace(node, call)
         )
 
 

@@ -7,15 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ...fixes.editing import (
-    Candidate,
-    Documents,
-    cst,
-    expression,
-    method_name,
-    with_keyword,
-    wrapped,
-)
+from ...fixes.editing import Candidate, Documents, cst, expression, method_name
 from ...report import Finding
 
 
@@ -25,16 +17,15 @@ def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     if situation in ("non-scalar", "numpy") and method_name(node) in ("backward", "numpy"):
         subject = node.func.value
         step = "mean" if situation == "non-scalar" else "detach"
-        changes = {subject: expression(f"{document.operand(subject)}.{step}()")}
+        changes = document.call_on(subject, f"{step}()")
         maths = "it differentiates the mean" if step == "mean" else ""
         yield document.candidate(f"call `.{step}()` first", changes, maths=maths)
     elif situation == "numpy":
         yield from _detach_for_numpy(finding, documents)
     elif situation == "flag" and node is not None:
         statement = document.statement(node)
-        if found := re.match(
-            r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))", document.code(statement.body[0])
-        ):
+        flagging = r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))"
+        if found := re.match(flagging, document.code(statement)):
             line = document.parse(f"{found[1]} = {found[1]}.detach().requires_grad_()").body[0]
             maths = "gradients stop at the new leaf"
             yield document.candidate("start a new leaf", {statement.body[0]: line}, maths=maths)
@@ -52,7 +43,7 @@ def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     elif situation == "derivative" and isinstance(getattr(node, "operator", None), cst.FloorDivide):
         quotient = f"{document.torch}.floor({document.operand(node.left)} / {document.operand(node.right)})"
         maths = "its gradient is zero"
-        yield document.candidate("use `torch.floor`", {node: expression(quotient)}, maths=maths)
+        yield document.candidate("use `torch.floor`", document.replace(node, quotient), maths=maths)
 
 
 def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -66,11 +57,11 @@ def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candid
         for call in other.nodes(cst.Call):
             if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
                 value = call.args[0].value
-                changes = {value: expression(f"{other.operand(value)}.detach()")}
+                changes = other.call_on(value, "detach()")
                 yield other.candidate(f"put detached values into `{holder}`", changes)
     for argument in node.args[:4] if isinstance(node, cst.Call) else ():
         if isinstance(value := argument.value, (cst.Name, cst.Attribute, cst.Subscript, cst.Call)):
-            changes = {value: expression(f"{document.code(value)}.detach()")}
+            changes = document.replace(value, f"{document.code(value)}.detach()")
             yield document.candidate(f"detach `{document.code(value)}`", changes)
 
 
@@ -79,9 +70,7 @@ def _store_detached(attribute: str, finding: Finding, documents: Documents) -> I
     for document in documents.mentioning(f".{attribute} =", frames) if attribute else ():
         for assignment in document.nodes(cst.Assign):
             if document.code(assignment.targets[0].target).endswith("." + attribute):
-                changes = {
-                    assignment.value: expression(f"{document.operand(assignment.value)}.detach()")
-                }
+                changes = document.call_on(assignment.value, "detach()")
                 maths = f"no gradient flows through `{attribute}`"
                 yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)
 
@@ -98,17 +87,19 @@ def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candi
             f"{document.torch}.backends.cudnn.flags(enabled=False)",
         )
     statement = document.statement(node)
-    yield document.candidate(title, {statement: wrapped(document, statement, header)})
+    yield document.candidate(title, document.wrap_with(statement, header))
 
 
 def convert(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_users(finding.culprit)
+    if finding.situation == "target-dtype" and isinstance(node, cst.BaseExpression):
+        yield document.candidate("convert it to float32", document.call_on(node, "float()"))
     if finding.situation != "mixed-dtypes" or not isinstance(node, cst.Call):
         return
     is_entry = len(finding.labels) > 2
     for part in [node] if is_entry else [argument.value for argument in node.args[1::-1]]:
         title = f"convert {'it' if is_entry else f'`{document.code(part)}`'} to float32"
-        changes = {part: expression(f"{document.operand(part)}.float()")}
+        changes = document.call_on(part, "float()")
         yield document.candidate(
             title, changes, maths="it is rounded to float32", guess=not is_entry
         )
@@ -117,7 +108,7 @@ def convert(finding: Finding, documents: Documents) -> Iterator[Candidate]:
 def checkpoint_without_reentry(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_site(finding.culprit)
     if finding.situation == "reentrant" and method_name(node).startswith("checkpoint"):
-        changes = {node: with_keyword(node, "use_reentrant", "False")}
+        changes = document.set_keyword(node, "use_reentrant", "False")
         yield document.candidate("pass `use_reentrant=False`", changes)
 
 

@@ -2,46 +2,33 @@
 
 from __future__ import annotations
 
-import ast
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...code import syntax
+from ...code.slicing import backward_slice, forward_slice
 from ...fixes.editing import Candidate, Document, Documents, cst, keyword, without_argument
 from ...report import Finding, Site
 
 
-def _tree(document: Document, statement: cst.CSTNode) -> list[ast.stmt]:
-    try:
-        return ast.parse(textwrap.dedent(document.module.code_for_node(statement))).body
-    except SyntaxError:
-        return []
+def _reads(document: Document, statement: cst.CSTNode) -> frozenset[str]:
+    return document.effects(statement).reads
 
 
-def _reads(document: Document, statement: cst.CSTNode) -> set[str]:
-    return syntax.reads_before_binding(_tree(document, statement))
+def binds(document: Document, statement: cst.CSTNode) -> frozenset[str]:
+    return document.effects(statement).binds
 
 
-def binds(document: Document, statement: cst.CSTNode) -> set[str]:
-    return {name for node in _tree(document, statement) for name in syntax.bound_by(node)}
-
-
-def together(
-    documents: Documents, *sites: Site | None
-) -> tuple[Document | None, list[cst.CSTNode]]:
+def together(documents: Documents, *sites: Site | None) -> tuple[Document | None, list[Any]]:
     """The innermost function or cell that all the sites pass through, and their statements in it."""
     stacks = [site.frames for site in sites if site is not None]
     if len(stacks) < len(sites):
         return None, []
     for frames in reversed(list(zip(*stacks, strict=False))):
-        if (
-            len({(*frame.place[:2], frame.function) for frame in frames}) == 1
-            and not frames[0].library
-        ):
-            document = documents.open(frames[0])[0]
-            if document and len({frame.line for frame in frames}) > 1:
-                return document, [document.statement_at(frame.line) for frame in frames]
+        is_shared = len({(*frame.place[:2], frame.function) for frame in frames}) == 1
+        if is_shared and not frames[0].library and (document := documents.open(frames[0])[0]):
+            statements = [document.statement_of(frame) for frame in frames]
+            if all(statements) and len(set(statements)) > 1:
+                return document, statements
     return None, []
 
 
@@ -67,13 +54,8 @@ def _dependents(
     document: Document, first: cst.CSTNode, later: Sequence[cst.CSTNode]
 ) -> list[cst.CSTNode]:
     """`first`, and those of the later statements that assign something computed from it."""
-    found, made = [first], binds(document, first)
-    for statement in later:
-        assigns = isinstance(statement, cst.SimpleStatementLine) and binds(document, statement)
-        if assigns and made & _reads(document, statement):
-            found.append(statement)
-            made |= binds(document, statement)
-    return found
+    simple = [statement for statement in later if isinstance(statement, cst.SimpleStatementLine)]
+    return [first, *forward_slice(simple, binds(document, first), document.effects)]
 
 
 def without_retain(document: Document, statement: cst.CSTNode) -> dict[cst.CSTNode, object]:
@@ -183,12 +165,15 @@ def forward_after_write(finding: Finding, documents: Documents) -> Iterator[Cand
     forward, write, backward = (block.body.index(in_block(document, s, block)) for s in statements)
     if forward < write < backward:
         between = list(block.body[forward + 1 : write])
-        moved: list[cst.CSTNode] = []
-        wanted = {n for s in block.body[write + 1 : backward + 1] for n in _reads(document, s)}
-        for statement in reversed(_dependents(document, block.body[forward], between)):
-            if binds(document, statement) & wanted:
-                moved.insert(0, statement)
-                wanted |= _reads(document, statement)
+        moved, _ = backward_slice(
+            _dependents(document, block.body[forward], between),
+            {n for s in block.body[write + 1 : backward + 1] for n in _reads(document, s)},
+            document.effects,
+            lambda statement, needed: bool(binds(document, statement) & needed),
+        )
+        written = document.effects(block.body[write]).reads
+        if any(binds(document, statement) & written for statement in moved):
+            return  # the write needs what would now be computed after it
         changes = _placed(document, moved, between)
         changes[block.body[write]] = [block.body[write], *bare(moved)]
         maths = "that loss now sees the updated weights"

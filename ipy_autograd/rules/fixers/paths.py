@@ -41,9 +41,8 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             draw = expression(f"({mean} + {std} * {like}({shaped}))")
             title = f"draw the noise apart, in the shape of `{shaped}`"
             yield document.candidate(title, {node: draw}, maths=_FLOWS, guess=shaped != mean)
-    elif finding.situation == "rounded" and isinstance(node.func, cst.Attribute):
-        is_function = document.is_module(node.func.value) and node.args
-        x = document.operand(node.args[0].value if is_function else node.func.value)
+    elif finding.situation == "rounded" and (subject := document.subject(node)):
+        x = document.operand(subject)
         through = expression(f"({x} + ({document.code(node)} - {x}).detach())")
         yield document.candidate(
             "pass the gradient straight through", {node: through}, maths=_FLOWS
@@ -53,13 +52,12 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
         yield document.candidate("use `values()`", {node: values}, maths=_FLOWS)
     elif finding.situation == "gathered" and name == "all_gather" and len(node.args) == 2:
         slots, own = (document.code(argument.value) for argument in node.args)
-        statement = document.statement(node)
-        lines = (
-            "from torch.distributed.nn.functional import all_gather",
-            f"{slots}[:] = all_gather({own})",
+        line = f"{slots}[{document.name_of('torch.distributed')}.get_rank()] = {own}"
+        yield document.candidate(
+            "put this rank's own tensor back into its slot",
+            document.insert_after(node, line),
+            maths="each rank's loss now sends gradients to that rank's own part",
         )
-        gathering = {statement: list(map(document.parse, lines))}
-        yield document.candidate("gather with history", gathering, maths=_FLOWS)
     elif name == "grad":
         retain = keyword(node, "retain_graph")
         call = with_keyword(
@@ -74,11 +72,11 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
         copy = expression(f"{document.operand(node.args[0].value)}.clone()")
         yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
     elif finding.situation == "checkpoint":
-        changes = {node: with_keyword(node, "use_reentrant", "False")}
+        changes = document.set_keyword(node, "use_reentrant", "False")
         yield document.candidate("pass `use_reentrant=False`", changes, maths=_FLOWS)
     elif document.code(node.func) == f"math.{name}" and hasattr(torch, name):
         twin = f"{document.torch}.{name}"
-        yield document.candidate(f"use `{twin}`", {node.func: expression(twin)}, maths=_FLOWS)
+        yield document.candidate(f"use `{twin}`", document.replace(node.func, twin), maths=_FLOWS)
     elif finding.situation == "exported":
         return
     elif name in ("item", "detach", "float", "clone") or finding.situation == "copy":
@@ -104,7 +102,7 @@ def _replacing(
     """Replace a call by its subject. If that leaves `x = x`, remove the line."""
     assignment = document.parent(node)
     if isinstance(assignment, cst.Assign) and assignment.targets[0].target.deep_equals(kept):
-        return {assignment: cst.RemovalSentinel.REMOVE}
+        return document.remove(assignment)
     return {node: kept}
 
 
@@ -136,9 +134,7 @@ def grad_mode_on(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     maths = "a graph is now built"
     for _, holder, _ in list(switches(finding.culprit, documents))[:1]:
         if isinstance(holder, cst.Decorator):
-            yield document.candidate(
-                "remove the decorator", {holder: cst.RemovalSentinel.REMOVE}, maths=maths
-            )
+            yield document.candidate("remove the decorator", document.remove(holder), maths=maths)
         elif len(holder.items) == 1 and isinstance(holder.body, cst.IndentedBlock):
             first, *rest = holder.body.body
             lines = [*holder.leading_lines, *getattr(first, "leading_lines", ())]
@@ -163,17 +159,34 @@ def ask_the_library(finding: Finding, documents: Documents) -> Iterator[Candidat
     if finding.situation == "adapter" and finding.culprit:
         document, node = documents.open(finding.culprit.user_frame)
         if isinstance(node, cst.Call):
-            changes = {node: with_keyword(node, "is_trainable", "True")}
+            changes = document.set_keyword(node, "is_trainable", "True")
             yield document.candidate(
                 "load the adapter trainable", changes, maths="the adapter learns"
             )
     elif finding.situation == "lightning" and finding.culprit:
         for document in documents.mentioning("Trainer(", finding.culprit.frames):
             for call in (c for c in document.nodes(cst.Call) if method_name(c) == "Trainer"):
-                changes = {call: with_keyword(call, "inference_mode", "False")}
+                changes = document.set_keyword(call, "inference_mode", "False")
                 yield document.candidate(
                     "turn inference mode off", changes, maths="a graph is now built"
                 )
+
+
+def require_grad_first(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """For an input that never required grad, set the flag right after the line that makes it."""
+    if finding.situation != "never-required" or not finding.facts.names:
+        return
+    document, node = documents.open_users(finding.culprit)
+    name = finding.facts.names[0]
+    if document and name in document.effects(statement := document.statement(node)).binds:
+        line, maths = f"{name}.requires_grad_()", f"`{name}` now has a gradient"
+        if isinstance(statement, cst.For):
+            changes = document.insert_before(statement.body.body[0], line)
+        else:
+            changes = document.insert_after(node, line)
+        yield document.candidate(
+            f"make `{name}` require grad", changes, maths=maths, live=(line,), covers=False
+        )
 
 
 def zero_from_an_output(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -183,9 +196,9 @@ def zero_from_an_output(finding: Finding, documents: Documents) -> Iterator[Cand
         function := document and document.enclosing(node, cst.FunctionDef)
     ):
         for name in [p.name.value for p in function.params.params if p.name.value != "self"][:3]:
-            changes = {node: expression(f"({document.code(node)} + {name}.sum() * 0)")}
+            changes = document.replace(node, f"({document.code(node)} + {name}.sum() * 0)")
             maths = "such a batch gives gradients of zero, and the optimizer still steps"
             yield document.candidate(f"derive it from `{name}`", changes, maths=maths, guess=True)
 
 
-FIXERS = (keep_the_path, grad_mode_on, ask_the_library, zero_from_an_output)
+FIXERS = (keep_the_path, grad_mode_on, ask_the_library, require_grad_first, zero_from_an_output)

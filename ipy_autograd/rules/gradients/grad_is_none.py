@@ -232,7 +232,7 @@ def keep_the_gradient(finding: Finding, documents: Documents) -> Iterator[Candid
             "update it in place", changes, maths=maths, live=restart, covers=False
         )
     elif finding.situation == "non-leaf":
-        changes = {statement: [statement, document.parse(f"{name}.retain_grad()")]}
+        changes = document.insert_after(statement, f"{name}.retain_grad()")
         yield document.candidate(f"keep the gradient of `{name}`", changes, maths=maths)
     if finding.situation in ("non-leaf", "updated", "untracked"):
         leaf = expression(f"{document.operand(value)}.detach().requires_grad_()")

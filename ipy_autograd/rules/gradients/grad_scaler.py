@@ -112,7 +112,7 @@ def stay_in_float32(finding: Finding, documents: Documents) -> Iterator[Candidat
         return
     model, outer = node.func.value, document.parent(node)
     owner = outer.targets[0].target if isinstance(outer, cst.Assign) else model
-    changes = {outer: cst.RemovalSentinel.REMOVE} if isinstance(outer, cst.Expr) else {node: model}
+    changes = document.remove(outer) if isinstance(outer, cst.Expr) else {node: model}
     if owner is not model or not isinstance(model, cst.Call):
         yield document.candidate(
             "leave the parameters in float32",

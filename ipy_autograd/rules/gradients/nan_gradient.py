@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ...code.source import entries, failing_node, is_ours, is_torch
-from ...fixes.editing import Candidate, Document, Documents, cst, expression
+from ...fixes.editing import Candidate, Documents
 from ...fixes.policy import FixPolicy
 from ...objects import look_up, variables_of
 from ...record.context import RunContext
@@ -230,19 +230,14 @@ _CLAMPS = {
 
 def clamp_the_input(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_site(finding.culprit)
-    if (clamp := _CLAMPS.get(finding.situation)) and (subject := _first_operand(document, node)):
-        changes = {subject: expression(f"{document.operand(subject)}.{clamp}")}
+    if (
+        document
+        and (clamp := _CLAMPS.get(finding.situation))
+        and (subject := document.subject(node))
+    ):
+        changes = document.call_on(subject, f"{clamp}")
         maths = "inputs at the edge move inside it, and get no gradient"
         yield document.candidate(f"clamp the input of `{finding.situation}`", changes, maths=maths)
-
-
-def _first_operand(document: Document, node: cst.CSTNode) -> cst.BaseExpression | None:
-    if isinstance(node, cst.BinaryOperation):
-        return node.left
-    if not (isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute)):
-        return None
-    is_function = document.is_module(node.func.value) and node.args
-    return node.args[0].value if is_function else node.func.value
 
 
 RULE = Rule(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...code import syntax
-from ...code.source import entries, is_users
+from ...code.source import entries, is_torch, is_users
 from ...fixes.policy import FixPolicy
 from ...objects import look_up
 from ...record.context import RunContext
@@ -31,7 +31,7 @@ from ..builder import (
 )
 from ..fixers import misuse
 from ..rule import Rule
-from .refusals import REFUSALS, Guilty
+from .refusals import REFUSALS, Guilty, is_inside_a_model
 
 _OP = re.compile(
     r"derivative for '?(?:aten::)?([\w: ]+?)'? is|In-place (\w+)|forward AD with _?(\w+?)(?:_forward)? "
@@ -56,6 +56,10 @@ def confirm(error: BaseException, situation: str) -> bool:
         with internals.unobserved():
             check = gradchecks.of(frames)
         return not check.functions and check.is_precise == (situation == "gradcheck")
+    if situation == "no-gradient":
+        return not is_inside_a_model(error)
+    if situation == "target-dtype":
+        return any(is_torch(f.f_code.co_filename) and "target" in f.f_locals for f in frames)
     if situation in ("mixed-dtypes", "in-backward"):
         in_engine = any(map(internals.is_engine, frames))
         is_foreign = _NOT_THE_NODES_FAULT.search(error.args[0]) or internals.is_from_compiler(error)
@@ -70,6 +74,9 @@ def explain(context: RunContext) -> list[Finding]:
         situation = "batch-norm"
     tensor = _subject(context, situation)
     blame = _blame(context, situation, None if tensor is None else internals.grad_fn(tensor))
+    if REFUSALS[situation].guilty is Guilty.OPERAND:
+        record = None if tensor is None else context.record(tensor)
+        blame = _Blame(context.site(record.lineage()[0].event if record else None))
     context.suspect_tensor(tensor)
     name = None if tensor is None else context.own_name(tensor)
     named = _OP.search(text)
@@ -198,6 +205,8 @@ def _subject(context: RunContext, situation: str) -> torch.Tensor | None:
         return next(filter(internals.is_tensor, found), None)
     if situation in ("numpy", "flag", "deepcopy"):
         return next((t for t in context.operands if t.requires_grad), None)
+    if situation == "target-dtype":
+        return next((t for t in context.operands if not t.is_floating_point()), None)
     return next(iter(context.operands), None) if situation == "no-gradient" else None
 
 

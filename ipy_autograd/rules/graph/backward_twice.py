@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, method_name, with_keyword
+from ...fixes.editing import Candidate, Documents, method_name
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...record.context import RunContext
@@ -97,7 +97,8 @@ def explain(context: RunContext) -> list[Finding]:
         if _updated_since(context, freed):
             situation, carriers = _by_what_learns(context, freed, repeated) or (situation, carriers)
     _leave_hints(context, node if context.recorder else None)
-    context.hints.suspect_calls = set() if culprit else {"backward", "grad", "manual_backward"}
+    context.hints.spans_steps = True
+    context.hints.suspect_calls = {"backward", "grad", "manual_backward"}
 
     builder = FindingBuilder(context)
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
@@ -213,7 +214,7 @@ def retain_the_graph(finding: Finding, documents: Documents) -> Iterator[Candida
     if finding.situation == "two-backwards" and finding.culprit:
         document, node = documents.open(finding.culprit.user_frame)
         if method_name(node) in ("backward", "grad", "manual_backward"):
-            changes = {node: with_keyword(node, "retain_graph", "True")}
+            changes = document.set_keyword(node, "retain_graph", "True")
             yield document.candidate("keep the graph for the second backward", changes)
 
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from ...code import syntax
+from ...code.index import scope_at, scopes_in
 from ...fixes.editing import Candidate, Documents, cst, expression, may_be_tensor
 from ...fixes.policy import FixPolicy
+from ...objects import last_attribute
 from ...record.context import RunContext
 from ...record.observers.piles import Pile, PileObserver
-from ...replay.rivals import scopes_in
 from ...report import MAX_SUSPECTS, Finding, Site
 from ..analysis import assignments
 from ..analysis.assignments import Line
@@ -29,22 +29,18 @@ def detect(context: RunContext) -> list[Finding]:
     piles = list(observer.piles.values()) if observer and context.message is None else []
     found: dict[object, Finding] = {}
     for pile in sorted(piles, key=lambda pile: -pile.graphs * pile.each):
+        if not (pile.is_alive or pile.in_eval or context.optimized):
+            continue  # with no training about, it is one computation that has ended
         finding = _finding(context, pile)
         found.setdefault(finding.culprit and finding.culprit.user_frame.place, finding)
     return list(found.values())
 
 
-def _last_part(path: str) -> str:
-    """`losses` for `self.losses` and for `self.losses["val"]`."""
-    return re.sub(r"\[.*?\]", "", path).rpartition(".")[2]
-
-
 def _grows(node: ast.AST) -> list[ast.expr]:
     """The containers that a piece of syntax adds to."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        return (
-            [node.func.value] if node.func.attr in ("append", "extend", "insert", "update") else []
-        )
+        adds = node.func.attr in ("append", "extend", "insert", "update")
+        return [node.func.value] if adds else []
     if isinstance(node, ast.AugAssign):
         return [node.target]
     is_built = isinstance(getattr(node, "value", None), (ast.ListComp, ast.DictComp))
@@ -62,11 +58,10 @@ def _keepers(context: RunContext, pile: Pile, made: Site | None) -> list[Site]:
     """The lines that add to the variable: in the code that made the graphs, or else anywhere."""
     if pile.is_sum:
         return [made] if made else []
-    wanted, near = _last_part(pile.name), list[Line]()
+    wanted, near = last_attribute(pile.name), list[Line]()
     for frame in (frame for frame in (made.frames if made else ()) if not frame.library):
-        if tree := (unit := context.sources.unit_of(frame)).tree:
-            scope = syntax.path_in_scope(tree, frame.line)[0]
-            near += [Line(unit, node, frame.function) for node in syntax.walk_scope(scope)]
+        if (unit := context.sources.unit_of(frame)).tree:
+            near += [Line(unit, node, frame.function) for node in scope_at(unit, frame.line).nodes]
     units = assignments.units_of(context, made)
     used = {name for _, tree in units for name in syntax.names_in(tree)}
     far = (
@@ -76,12 +71,16 @@ def _keepers(context: RunContext, pile: Pile, made: Site | None) -> list[Site]:
         if scope.name in used
         or not scope.name.isidentifier()
         or getattr(scope.node, "decorator_list", None)
-        for node in syntax.walk_scope(scope.node)
+        for node in scope.nodes
     )
     for lines in (near, far):
-        adding = (x for x in lines if wanted in map(_last_part, map(ast.unparse, _grows(x.node))))
+        adding = (
+            x
+            for x in lines
+            if wanted in map(last_attribute, map(syntax.container_of, _grows(x.node)))
+        )
         found = {ast.unparse(line.node): line for line in adding if not _adds_no_graph(line.node)}
-        exact = [x for x in found.values() if pile.name in map(ast.unparse, _grows(x.node))]
+        exact = [x for x in found.values() if pile.name in map(syntax.container_of, _grows(x.node))]
         if found:
             return [line.site(context) for line in exact or found.values()]
     return []

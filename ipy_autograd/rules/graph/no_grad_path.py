@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import ast
 
+import torch
+
+from ...code.index import scope_at, scopes_in
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.cuts import CutObserver
 from ...record.records import Cut
-from ...report import Finding
+from ...report import Facts, Finding, Site
 from ...torchapi import internals
 from ...torchapi.calls import tensors_in
 from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule
+from .refusals import NOTHING_TO_HOOK, is_inside_a_model
 
 _FORCED = "Setting `requires_grad` on the loss would hide the error and train nothing."
 _CONSTANT = (
@@ -27,7 +31,10 @@ def explain(context: RunContext) -> list[Finding]:
     assert context.message is not None
     is_input = context.message.situation == "input"
     is_recomputed = context.message.situation == "recomputed"
+    is_hooked = context.message.situation == "hook"
     asked = context.inputs if is_input else context.roots
+    if is_hooked:
+        asked, is_input = context.operands[:1], True
     if is_recomputed:  # the loss itself is attached
         asked = tensors_in((context.frames[-1].f_locals.get(internals.RECOMPUTED),))
     tensor = next((t for t in asked if not t.requires_grad), None)
@@ -45,15 +52,15 @@ def explain(context: RunContext) -> list[Finding]:
     if record and record.constant and is_loss and not cuts:
         verdict = cutting.CutBlame(context.site(record.constant), "constant", "", *_CONSTANT)
         text = "the loss is made here, as a new constant"
+    name = None if tensor is None else context.own_name(tensor)
     context.suspect_tensor(tensor)
+    if is_input and not is_hooked and tensor is not None and context.recorder and not cuts:
+        return [_never_required(context, tensor, name)]
     if is_nested:
         context.follow_node(None)
     if verdict.site is None:
         _follow_arguments(context)
-        context.hints.suspect_calls = {"detach", "item", "numpy", "no_grad", "argmax", "tolist"}
-    name = None if tensor is None else context.own_name(tensor)
-
-    role = "loss" if is_loss else "input" if is_input else "output"
+    role = "tensor" if is_hooked else "input" if is_input else "loss" if is_loss else "output"
     builder = FindingBuilder(context)
     source = builder.node("tensor", "parameters", "where gradients should go")
     cut = builder.event("cut", "cut", text, verdict.site, True)
@@ -63,7 +70,7 @@ def explain(context: RunContext) -> list[Finding]:
     builder.link(
         end, builder.event("needed", "backward", "a gradient is asked for here", context.failure)
     )
-    subject = quoted(name, "the loss" if is_loss else f"an {role}")
+    subject = quoted(name, f"the {role}" if is_loss or is_hooked else f"an {role}")
     if is_recomputed:
         subject = "the output of a checkpointed function"
     outcome = "so it cannot get a gradient" if is_input else "so there is nothing to differentiate"
@@ -84,6 +91,45 @@ def explain(context: RunContext) -> list[Finding]:
     ]
 
 
+def _never_required(context: RunContext, tensor: torch.Tensor, name: str | None) -> Finding:
+    """No path was cut: the tensor was plain data from the start."""
+    site = _binding(context, tensor, name)
+    context.hints.earlier |= site is None
+    builder, subject = FindingBuilder(context), quoted(name, "an input")
+    text = "it is made here, and does not require grad"
+    made = builder.event("made", name or "input", text, site, True, details=details_of(tensor))
+    asked = builder.event("needed", "grad", "its gradient is asked for here", context.failure)
+    builder.link(made, asked, "not tracked", broken=True)
+    return builder.finish(
+        Explanation(
+            f"{subject} does not require grad, so it cannot get a gradient",
+            "Autograd tracks a tensor only from the moment that it requires grad.",
+            f"Call `{name or 'x'}.requires_grad_()` before the forward pass that uses it.",
+        ),
+        "never-required",
+        Missing("The line that made it is not known."),
+        culprit=site,
+        facts=Facts(names=(name,) if name else ()),
+        tensors=(facts_of(name, tensor),),
+    )
+
+
+def _binding(context: RunContext, tensor: torch.Tensor, name: str | None) -> Site | None:
+    """The recorded line that made a tensor, or else the only line that binds its variable."""
+    record = context.record(tensor)
+    if site := context.site(record.event if record else None):
+        return site
+    frame = context.failure.user_frame if context.failure else None
+    scopes = [scope_at(context.sources.unit_of(frame), frame.line)] if frame else []
+    if not any(name in scope.parameters or name in scope.assignments for scope in scopes):
+        scopes = [next(scopes_in(unit, tree)) for unit, tree in context.history()]
+    found = [(scope, one) for scope in scopes for one in scope.assignments.get(name or "", ())]
+    if len(found) != 1:
+        return None
+    scope, assignment = found[0]
+    return scope.site(assignment.value, context.sources)
+
+
 def _follow_arguments(context: RunContext) -> None:
     """The cut may lie behind any variable of the failing call."""
     frames = context.failure.frames if context.failure else ()
@@ -98,11 +144,13 @@ RULE = Rule(
     "cannot follow Python numbers, numpy arrays, integers, or anything done with grad mode off.",
     (
         ("output", r"element \d+ of (?:tensors|variables) does not require grad"),
+        *(("hook", pattern) for pattern in NOTHING_TO_HOOK),
         ("input", r"(?:the|The) differentiated Tensors? (?:at \w+ \d+ )?does not req"),
         ("recomputed", r"none of output has requires_grad=True, this checkpoint"),
         ("output", r"of the user-provided function does not require gradients"),
     ),
     explain,
     observers=(CutObserver,),
+    confirm=lambda error, situation: situation != "hook" or is_inside_a_model(error),
     fixing=FixPolicy(paths.FIXERS, is_cut=True),
 )

@@ -5,6 +5,9 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
+from ...code.source import entries
+from ...torchapi import internals
+
 
 class Guilty(enum.Enum):
     """Which line is to blame."""
@@ -14,6 +17,7 @@ class Guilty(enum.Enum):
     NODE = "the forward line of the node that failed"
     CTX_CALL = "the call of a method of `ctx` in a Function's forward"
     COMPILATION = "the call of compiled code, or the one that compiled it"
+    OPERAND = "the one that made an operand that has no history"
     UNKNOWN = "none that can be found"
 
 
@@ -25,6 +29,17 @@ class Refusal(NamedTuple):
     why: str
     advice: str
     guilty: Guilty = Guilty.FAILING_LINE
+
+
+NOTHING_TO_HOOK = (
+    r"cannot register a hook on a tensor that doesn't require grad",
+    r"can't retain_grad on \w+ that has requires_grad=False",
+)
+
+
+def is_inside_a_model(error: BaseException) -> bool:
+    """A tensor that a model has computed requires grad, unless something has cut its path."""
+    return any(e.tb_frame.f_code is internals.MODULE_CALL for e in entries(error.__traceback__))
 
 
 REFUSALS = {
@@ -152,10 +167,7 @@ REFUSALS = {
         Guilty.UNKNOWN,
     ),
     "no-gradient": Refusal(
-        (
-            r"cannot register a hook on a tensor that doesn't require grad",
-            r"can't retain_grad on \w+ that has requires_grad=False",
-        ),
+        NOTHING_TO_HOOK,
         "{name} does not require grad, so it has no gradient to hook or keep",
         "It was made without grad mode, or only from tensors that do not require grad.",
         "Check `requires_grad` first, or make an input require grad before the forward pass.",
@@ -328,6 +340,13 @@ REFUSALS = {
         "{message}.",
         "Give its operands one dtype.",
         Guilty.NODE,
+    ),
+    "target-dtype": Refusal(
+        (r"Found dtype (?:Long|Int|Bool|Byte|Short|Char) but expected \w+",),
+        "the loss needs a floating-point target, and {name} is not one",
+        "{message}. A tensor that is built from Python integers holds integers.",
+        "Give it a floating-point dtype where it is made, or convert it with `.float()`.",
+        Guilty.OPERAND,
     ),
     "in-backward": Refusal(
         ("",), "the backward of `{op}` has failed", "{message}.", "", Guilty.NODE

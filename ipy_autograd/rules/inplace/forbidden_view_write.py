@@ -253,17 +253,17 @@ def view_with_grad_mode(finding: Finding, documents: Documents) -> Iterator[Cand
     title = "take the view with grad mode on"
     for document, holder, _ in paths.switches(finding.origin, documents):
         if isinstance(holder, cst.Decorator):
-            yield document.candidate(title, {holder: cst.RemovalSentinel.REMOVE})
+            yield document.candidate(title, document.remove(holder))
             continue
         frames = [f for f in finding.origin.frames if documents.sources.unit_of(f) == document.unit]
-        statement = document.statement_at(frames[-1].line)
+        statement = document.statement_of(frames[-1])
         body: Any = getattr(holder.body, "body", ())
         if statement is body[-1]:
             rest = holder.with_changes(body=holder.body.with_changes(body=body[:-1]))
             yield document.candidate(
                 title, {holder: [rest, statement] if body[:-1] else [statement]}
             )
-        elif statement in body:
+        elif statement is not None and statement in body:
             yield document.candidate(
                 title, {holder: [holder, statement.with_changes(leading_lines=())]}
             )
@@ -276,7 +276,7 @@ def single_views(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open(finding.origin.frames[-1])
     if isinstance(node, cst.Call) and (code := _sliced(document, node)):
         title = f"take slices instead of using `{method_name(node)}`"
-        yield document.candidate(title, {node: expression(code)})
+        yield document.candidate(title, document.replace(node, code))
         return
     iterated: Any = node.iter if isinstance(node, cst.For) else node
     if isinstance(node, (cst.SimpleStatementLine, cst.Tuple)):
@@ -310,7 +310,7 @@ def slice_at_the_write(finding: Finding, documents: Documents) -> Iterator[Candi
             view = (
                 f"select({dim}, {index})" if name == "unbind" else f"narrow({dim}, {start}, {size})"
             )
-            changes = {use: expression(f"{document.operand(base)}.{view}")}
+            changes = document.replace(use, f"{document.operand(base)}.{view}")
             yield document.candidate(f"slice `{document.code(base)}` where it is written", changes)
 
 
@@ -319,10 +319,9 @@ def _splitting(
 ) -> tuple[str, cst.BaseExpression, str, str] | None:
     """Of a call of `chunk`, `split` or `unbind`: its name, tensor, size and dimension."""
     name = method_name(call)
-    if name not in ("chunk", "split", "unbind") or not isinstance(call.func, cst.Attribute):
+    if name not in ("chunk", "split", "unbind") or (base := document.subject(call)) is None:
         return None
-    values = [call.func.value, *(a.value for a in call.args if not a.keyword)]
-    values = values[1:] if document.is_module(values[0]) else values
+    values = [base, *(a.value for a in call.args if not a.keyword and a.value is not base)]
     positional = [document.code(value) for value in values[1:]]
     named = {a.keyword.value: document.code(a.value) for a in call.args if a.keyword}
     has_dim = len(positional) > (name != "unbind")

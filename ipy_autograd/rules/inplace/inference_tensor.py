@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, expression, method_name, with_keyword
+from ...fixes.editing import Candidate, Documents, cst, method_name
 from ...fixes.live import as_code
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
@@ -48,7 +48,10 @@ def explain(context: RunContext) -> list[Finding]:
 
     advice = "Make it under `torch.no_grad()` instead, or clone it outside inference mode."
     if _is_under_lightning(culprit):
-        advice += " Lightning validates in inference mode unless told `inference_mode=False`."
+        advice += (
+            " Lightning's `validate`, `test` and `predict` run in inference mode unless the "
+            "`Trainer` is given `inference_mode=False`."
+        )
     builder = FindingBuilder(context)
     text = "made here, in inference mode"
     named = builder.named(name, tensor)  # what was used may be a view of it
@@ -79,19 +82,22 @@ def _is_under_lightning(site: Site | None) -> bool:
 def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     site = finding.culprit
     kept = (held for held in documents.live.of_type(torch.Tensor) if held.path != held.root)
-    places = [held.path for held in kept if torch.Tensor.is_inference(held.value)]  # type: ignore[arg-type]
+    places = [held.path for held in kept if torch.Tensor.is_inference(held.value)]
     live = tuple(f"{place} = {place}.clone()" for place in places[:_MAX_COPIED] if as_code(place))
     for document, _, call in paths.switches(site, documents):
         if "inference_mode" in document.code(call):
             title = "use `torch.no_grad()` instead of inference mode"
             yield document.candidate(
-                title, {call: expression(f"{document.torch}.no_grad()")}, live=live, covers=False
+                title,
+                document.replace(call, f"{document.torch}.no_grad()"),
+                live=live,
+                covers=False,
             )
     if site and _is_under_lightning(site):
         for document in documents.mentioning("Trainer(", site.frames):
             for call in document.nodes(cst.Call):
                 if method_name(call) == "Trainer":
-                    changes = {call: with_keyword(call, "inference_mode", "False")}
+                    changes = document.set_keyword(call, "inference_mode", "False")
                     yield document.candidate(
                         "give the Trainer `inference_mode=False`", changes, live=live, covers=False
                     )

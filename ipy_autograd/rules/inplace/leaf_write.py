@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, keyword, only, without_argument, wrapped
+from ...fixes.editing import Candidate, Documents, cst, keyword, only, without_argument
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...record.context import RunContext
@@ -88,7 +88,7 @@ def under_no_grad(finding: Finding, documents: Documents) -> Iterator[Candidate]
         document, node = documents.open(finding.culprit.user_frame)
         if document is not None:
             statement = document.statement(node)
-            changes = {statement: wrapped(document, statement, f"{document.torch}.no_grad()")}
+            changes = document.wrap_with(statement, f"{document.torch}.no_grad()")
             guess = finding.situation == "constant"
             yield document.candidate("update it under `torch.no_grad()`", changes, guess=guess)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, expression, keyword, only
+from ...fixes.editing import Candidate, Documents, cst, keyword, only
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...record.context import RunContext
@@ -222,7 +222,7 @@ def clone_what_is_read(finding: Finding, documents: Documents) -> Iterator[Candi
         reads = [assignment.value for assignment in assignments]
     for read in reads:
         if not isinstance(read, cst.BaseNumber):
-            changes = {read: expression(f"{document.operand(read)}.clone()")}
+            changes = document.call_on(read, "clone()")
             yield document.candidate("clone the operand that is read", changes)
 
 

@@ -107,6 +107,7 @@ def explain(context: RunContext) -> list[Finding]:
     context.follow_node(found[0].node or next(iter(context.running_order[::-1]), None))
     context.suspect_tensor(found[0].tensor)
     context.suspect_writes_to(found[0].tensor)
+    context.hints.spans_steps = any(name.endswith(".step") for name in context.hints.suspect_calls)
     if found[0].tensor is None:
         context.hints.variables |= {
             name.root for name in context.names.tensors if _fits(name.value, found[0])

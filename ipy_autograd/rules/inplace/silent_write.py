@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...fixes.editing import Candidate, Documents, cst, expression, method_name
+from ...fixes.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...record.context import RunContext
@@ -99,7 +99,7 @@ def copy_the_array(finding: Finding, documents: Documents) -> Iterator[Candidate
             for call in document.nodes(cst.Call):
                 if method_name(call) == "from_numpy" and call.args:
                     array = call.args[0].value
-                    changes = {array: expression(f"{document.operand(array)}.copy()")}
+                    changes = document.call_on(array, "copy()")
                     yield document.candidate(f"copy `{document.code(array)}` first", changes)
 
 

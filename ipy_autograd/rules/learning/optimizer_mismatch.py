@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ...fixes.editing import Candidate, Documents, cst, expression
+from ...fixes.editing import Candidate, Documents, cst
 from ...fixes.policy import FixPolicy
 from ...objects import Name, look_up, parameters_of
 from ...record.context import RunContext
@@ -27,7 +27,7 @@ from ..builder import Explanation, FindingBuilder, Missing, filled, quoted
 from ..fixers import order
 from ..rule import Rule
 
-_UNKNOWN = "The line that parted them is not known."
+_UNKNOWN = "Could not find where the optimizer and the model got different parameters."
 # What the line did, why, advice.
 _EXPLANATIONS = {
     "replaced": (
@@ -56,7 +56,7 @@ _EXPLANATIONS = {
         "Wrap it in `nn.Parameter`.",
     ),
     "swapped": (
-        "no other line since can have replaced them",
+        "this is the only line after the optimizer was built that could have replaced them",
         "An optimizer keeps the tensors that it was given, and these were not among them.",
         "Build the optimizer after the model's last change.",
     ),
@@ -253,7 +253,7 @@ def _blaming(context: RunContext, change: Change) -> _Cause:
 def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
     """Whether the optimizer holds one that got no gradient, and that no model has any more."""
     reached = {log.mark for log in steps.leaves if log.was_reached}
-    owned = {id(name.value) for name in context.names.tensors if not name.path.endswith("]")}
+    owned = {id(name.value) for name in context.names.tensors if name.detour < 3}
     held = (p for p in parameters_of(steps.optimizer()) if isinstance(p, nn.Parameter))
     return any(mark_of(p) not in reached and id(p) not in owned for p in held)
 
@@ -310,13 +310,13 @@ def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate
         line = f'{optimizer}.add_param_group({{"params": {holder}{"" if is_tensor else ".parameters()"}}})'
         yield document.candidate(
             f"add `{holder}` to `{optimizer}`",
-            {statement: [statement, document.parse(line)]},
+            document.insert_after(statement, line),
             maths=f"`{holder}` now learns",
             live=(line,),
         )
     if finding.culprit.user_frame.function == finding.origin.user_frame.function == "<module>":
         again = source.code(order.bare([source.statement(built)])[0])
-        changes = {statement: [statement, document.parse(again)]}
+        changes = document.insert_after(statement, again)
         yield document.candidate(
             "build the optimizer again after it",
             changes,
@@ -350,7 +350,7 @@ def register_them(finding: Finding, documents: Documents) -> Iterator[Candidate]
     )
     yield document.candidate(
         f"wrap it in `nn.{kind}`",
-        {node.value: expression(f"{wrapper}({document.code(node.value)})")},
+        document.replace(node.value, f"{wrapper}({document.code(node.value)})"),
         maths=f"`{holder}` now learns",
         live=live if optimizer else (),
     )

@@ -121,7 +121,7 @@ def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Cand
         owner = node.args[0].value if node.args else node.func.value  # `scaler.step(optimizer)`
         lines.insert(0, f"{document.code(owner)}.zero_grad()")
     for line in dict.fromkeys(filter(None, lines)):
-        changes = {statement: [statement, document.parse(line)]}
+        changes = document.insert_after(statement, line)
         yield document.candidate("zero the gradients after the step", changes, maths=maths)
 
 

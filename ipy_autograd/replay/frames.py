@@ -1,0 +1,125 @@
+"""The frames of a run, with their variables, from which a training step can be run again."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import itertools
+import linecache
+import re
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..code.source import Role, entries, role_of
+from ..objects import has_history, locals_of, tensors_near
+from ..torchapi import internals
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MAX_KEPT_ELEMENTS = 1 << 18
+"""A computed tensor of up to this size is kept without its graph, in case it is carried state."""
+
+
+@dataclass(frozen=True, eq=False)
+class FrameState:
+    """One frame at one moment."""
+
+    code: types.CodeType
+    lasti: int
+    globals: dict[str, Any]
+    variables: dict[str, object]
+    """A function's locals. For top-level code, the globals that may have moved on since."""
+    computed: frozenset[str]
+    """The variables that hold a result of the forward pass."""
+
+    @property
+    def is_function(self) -> bool:
+        return bool(self.code.co_flags & inspect.CO_OPTIMIZED)
+
+    @property
+    def can_run_again(self) -> bool:
+        """A generator, a comprehension or a lambda has no statements to start from."""
+        is_named = self.code.co_name.isidentifier() and not self.code.co_flags & _RESUMABLE
+        return is_named or not self.is_function
+
+    @property
+    def scope(self) -> Mapping[str, object]:
+        return collections.ChainMap(self.variables, self.globals)
+
+
+def frames_of_error(error: BaseException) -> list[FrameState]:
+    """From outermost to innermost, up to the backward pass if the error came out of one."""
+    stack = [(entry.tb_frame, entry.tb_lasti) for entry in entries(error.__traceback__)]
+    passes = (internals.roots_of_pass(frame) for frame, _ in stack)
+    roots = next(filter(None, passes), [])
+    is_cut = bool(roots) and not any(root.requires_grad for root in roots)
+    found = []
+    for frame, lasti in _shown(stack):
+        variables = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
+        computed = _computed({**_named_globals(frame), **variables}, is_cut)
+        found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
+    return found
+
+
+def frames_now(
+    start: types.FrameType | None, is_root: Callable[[types.CodeType], bool]
+) -> list[FrameState]:
+    """The running frames, up to the innermost one for which `is_root` holds. No graph is kept."""
+    stack = []
+    for frame, _ in traceback.walk_stack(start):
+        stack.append((frame, frame.f_lasti))
+        if is_root(frame.f_code):
+            break
+    found = []
+    for frame, lasti in _shown(stack[::-1]):
+        is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        variables = locals_of(frame) if is_function else _named_globals(frame)
+        computed = _computed(variables, is_cut=False)
+        for name in computed:
+            value = variables.pop(name)
+            is_plain = internals.is_tensor(value) or type(value) in (list, tuple, dict)
+            if is_function and is_plain and _size(value) <= _MAX_KEPT_ELEMENTS:
+                variables[name] = _detached(value)
+        found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
+    return found
+
+
+def _shown(stack: list[tuple[types.FrameType, int]]) -> list[tuple[types.FrameType, int]]:
+    outside = itertools.takewhile(lambda entry: not internals.is_engine(entry[0]), stack)
+    return [entry for entry in outside if role_of(entry[0].f_code.co_filename) is not Role.NOISE]
+
+
+def _named_globals(frame: types.FrameType) -> dict[str, object]:
+    """For top-level code, the variables of its cell. IPython compiles each statement on its own."""
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    text = "".join(linecache.getlines(frame.f_code.co_filename))
+    names = {*frame.f_code.co_names, *re.findall(r"[^\W\d]\w*", text)}
+    return {name: frame.f_globals[name] for name in names & frame.f_globals.keys()}
+
+
+def _computed(variables: Mapping[str, object], is_cut: bool) -> frozenset[str]:
+    """With `is_cut` the loss has no history, so any single float counts as a result."""
+
+    def is_result(tensor: torch.Tensor) -> bool:
+        is_scalar = is_cut and not internals.is_lazy(tensor) and not tensor.dim()
+        return has_history(tensor) or (is_scalar and tensor.is_floating_point())
+
+    found = (name for name, value in variables.items() if any(map(is_result, tensors_near(value))))
+    return frozenset(found) - {"self"}
+
+
+def _size(value: object) -> int:
+    return sum(tensor.numel() for tensor in tensors_near(value))
+
+
+def _detached(value: Any) -> object:
+    if internals.is_tensor(value):
+        return value.detach()
+    if type(value) in (list, tuple):
+        return type(value)(map(_detached, value))
+    return value if type(value) is not dict else {k: _detached(v) for k, v in value.items()}
