@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from .checking import check
 from .latest import last_report
 from .report import Finding, Fix, Report, Site
+from .swapping import update_code
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report"]
+__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report", "update_code"]
 
 
 def _as_text(report: Report) -> str:

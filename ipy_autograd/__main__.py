@@ -92,12 +92,16 @@ def _run(
     program: Callable[[], object], argv: list[str], watch: bool
 ) -> tuple[Report | None, BaseException | None]:
     sys.modules["ipy_autograd.__main__"] = sys.modules["__main__"]  # keep ourselves alive
-    sys.argv, run = argv, CheckedRun(watch)
+    sys.argv, run = argv, CheckedRun(watch, _tell)
     try:
         program()
     except BaseException as error:
         return run.finish(error), error
     return run.finish(None), None
+
+
+def _tell(report: Report) -> None:
+    print(text.for_stream(report, sys.stderr), file=sys.stderr, flush=True)
 
 
 def _traceback(error: BaseException) -> str:

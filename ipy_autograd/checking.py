@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 from .code.source import CellFinder, Sources
 from .latest import publish
-from .patches import contained
-from .replay.workspace import Workspace
+from .patches import contained, nothing
 from .report import Report
 from .rules import classify
 
@@ -16,17 +16,21 @@ find_cell: CellFinder | None = None
 
 
 class CheckedRun:
-    """A recorded run outside a notebook's hook. Nothing is ever run twice."""
+    """A recorded run outside a notebook's hook. Only the watch runs anything twice: the one step
+    whose loss or gradient is not finite."""
 
-    def __init__(self, watch: bool = False) -> None:
+    def __init__(self, watch: bool = False, tell: Callable[[Report], None] = nothing) -> None:
+        """While the watch is on, `tell` is given the report on such a step at once."""
+        from .replay.workspace import Budget, Workspace
         from .session import Session
 
         self.session = Session(Workspace({}, Sources(find_cell) if find_cell else Sources()))
+        self.session.tell_at_once(tell, Budget)
         with contained():
-            self.session.start(light=watch)
+            self.session.monitor.start(light=watch)
 
     def report(self, error: BaseException | None) -> Report | None:
-        """On the run so far. None after a bug of ours."""
+        """The report on the run so far, or None after a bug of ours."""
         if isinstance(error, SystemExit):  # as Hydra exits, once it has printed an error
             error = error.__context__ if classify(error.__context__) else None
         with contained():
@@ -39,7 +43,8 @@ class CheckedRun:
 
     def stop(self) -> None:
         with contained():
-            self.session.stop()
+            self.session.monitor.stop()
+            self.session.monitor.step = None
 
     def finish(self, error: BaseException | None) -> Report | None:
         try:
@@ -63,7 +68,7 @@ class check:
 
     def __enter__(self) -> check:
         self._earlier = id(getattr(sys, "last_value", None))
-        self._run = CheckedRun(self._watch)
+        self._run = CheckedRun(self._watch, lambda report: print(report, file=sys.stderr))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -15,9 +15,9 @@ def publish(report: Report) -> None:
     _report = report
 
 
-def untold(findings: tuple[Finding, ...], told: set[object]) -> tuple[Finding, ...]:
-    """Those that are not in `told`, to which they are added."""
-    keys = [(f.kind, f.culprit and f.culprit.user_frame.source.strip()) for f in findings]
+def untold(findings: tuple[Finding, ...], told: set[object], model: object) -> tuple[Finding, ...]:
+    """The findings that are not in `told`, to which they are added. Each model is told once."""
+    keys = [(f.kind, f.culprit and f.culprit.user_frame.source.strip(), model) for f in findings]
     fresh = tuple(f for f, key in zip(findings, keys, strict=True) if key not in told)
     told.update(keys)
     return fresh

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .code.source import is_users_module
 from .torchapi import internals
 from .torchapi.layout import Layout, packed_parameter
 
@@ -106,6 +107,10 @@ def children(value: Any) -> Iterator[tuple[str, object, int]]:
         base: Any = next(t for t in (list, tuple, collections.deque) if issubclass(kind, t))
         for index, item in enumerate(itertools.islice(base.__iter__(value), _MAX_ITEMS)):
             yield f"[{index}]", item, 0
+    elif kind is types.ModuleType:  # only the data of the user's own files, such as a cache
+        for key, item in list(vars(value).items()):
+            if not (key.startswith("__") or is_opaque(item)):
+                yield f".{key}", item, 1
     elif not kind.__module__.startswith(("IPython", "ipykernel", "ipy_autograd", "matplotlib")):
         detour = 0 if issubclass(kind, torch.nn.Module) else 1
         detour += 3 if issubclass(kind, torch.optim.Optimizer) else 0
@@ -200,7 +205,11 @@ class Names:
             roots = [
                 Name(key, key, is_global, value, 0)
                 for key, value in list(variables.items())
-                if (not is_global or is_public(key)) and not issubclass(type(value), _OPAQUE)
+                if (not is_global or is_public(key))
+                and (
+                    not is_opaque(value)
+                    or (type(value) is types.ModuleType and is_users_module(value))
+                )
             ]
             for root in roots if is_global else ():
                 self._roots[id(root.value)].add(root.root)

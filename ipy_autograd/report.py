@@ -194,6 +194,15 @@ class Facts:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """The size of the loss and the norm of the gradients at one backward pass; None if not finite."""
+
+    step: int
+    loss: float | None
+    gradient: float | None
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault: its lines, its explanation, its pictures and its fixes."""
 
@@ -225,6 +234,8 @@ class Finding:
     chain: Graph = Graph()
     backward: Graph = Graph()
     memory: MemoryMap | None = None
+    history: tuple[Sample, ...] = ()
+    """The passes that led up to it."""
 
     def site(self, role: str) -> Site | None:
         return next((label.site for label in self.labels if label.role == role), None)

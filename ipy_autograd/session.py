@@ -1,173 +1,144 @@
-"""The conductor: takes one run from its start to its report. Every front door goes through it."""
+"""Takes one run from its start to its report. Every front door goes through a `Session`."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
-import sys
-import traceback
-import types
+import functools
+import itertools
+import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from . import rules
-from .code.source import Role, entries, is_users, role_of
+from .code.source import entries, is_users
 from .fixes.runner import Runner
 from .fixes.trial import with_fixes
 from .latest import publish
-from .patches import Patches
+from .monitor import Monitor
+from .objects import locals_of
+from .patches import nothing
 from .record.context import RunContext
 from .record.environment import environment_of
-from .record.recorder import OTHER_THREADS, Recorder, RuleSet, current_recorder
+from .record.health import Growth
+from .record.observers.nonfinite import BadGradient
+from .record.recorder import COMPILED_CODE, OTHER_THREADS, RuleSet
 from .render.words import cells_text, counted
 from .replay.agreement import RunSummary
 from .replay.frames import frames_of_error
 from .replay.guard import effects
 from .replay.planning import Planner
 from .replay.rivals import suspects
+from .replay.running import Plan
 from .replay.search import ReplaySearch
+from .replay.step import EXTRA_TURNS, steps_in
 from .replay.transaction import Replayer
 from .replay.workspace import Budget, Workspace
-from .report import MAX_SUSPECTS, Replay, Report
+from .report import MAX_SUSPECTS, Finding, Replay, Report
 from .rules.analysis import training_logs
 from .rules.learning import why
 from .torchapi import internals
+from .torchapi.message import Message
 from .version import __version__
 
 Show = Callable[[Report], None]
+_EAGER = "Found by running a step again without compilation."
+
+
+def rule_set() -> RuleSet:
+    observers = [kind for rule in rules.by_kind().values() for kind in rule.observers]
+    return RuleSet(observers, rules.classify)
 
 
 class Session:
-    """`start` records, if the run is yet to come. `conclude` gives the report, as often as the run
-    has parts, and `replay` and `find_fixes` add to it. Of a failure it keeps only plain data."""
+    """One run and its diagnosis.
+
+    `monitor` records the run, if it is yet to come. `conclude` gives the report without running
+    anything, and `investigate` adds to it by replays and trials. Afterwards the session keeps only
+    plain data.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.report = Report()
-        every = rules.by_kind().values()
-        self._rules = RuleSet([kind for rule in every for kind in rule.observers], rules.classify)
-        self._recorder: Recorder | None = None
-        self._roots: dict[int, types.CodeType] = {}
-        self._scope: types.FrameType | None = None
-        self._undo = Patches()
+        self._rules = rule_set()
+        self.monitor = Monitor(workspace, self._rules)
         self.parameters: why.Remembered = {}
         """What the recording has shown of each parameter."""
+        self.has_failed = False
+        """A bug of ours has ended the recording."""
+        self.model: object = None
+        """Stands for the model that the run trained."""
+        self._message: Message | None = None
+        self._is_complete = self._has_compiled_code = False
+        self._notes: dict[str, None] = {}
+        self._shift, self._restored = "", True
+        self._told_early: list[Finding] = []
+        self._steps: list[Plan] = []
+        self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
 
-    def start(self, light: bool = False) -> None:
-        """Inside another session it shares that one's recorder, and reports on its own part.
+    def tell_at_once(self, show: Show, budget: Callable[[], Budget | None]) -> None:
+        """While the watch is on, explain a pass that goes wrong before the run goes on."""
+        self.monitor.on_wrong_pass = functools.partial(self._explain_pass, show, budget)
 
-        With `light`, only some steps are observed in full.
-        """
-        if not self.workspace.cells:  # stacks begin where the session did, whoever called that
-            stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
-            self._roots = {id(c): c for c in stack if role_of(c.co_filename) is not Role.NOISE}
-        outer = current_recorder()
-        recorder = self._recorder = outer or Recorder(self.workspace.sources, self._rules)
-        ledger, self._is_own = recorder.ledger, outer is None
-        recorder.conclude()
-        self._undo.callback(ledger.incidents.update, dict(ledger.incidents))
-        ledger.incidents.clear()
-        self._undo.set(ledger, "on_incident", self._keep_scope)
-        self._undo.set(recorder, "light", light and (outer is None or outer.light))
-        self._counts, self._light_steps = _counts(recorder), recorder.light_steps
-        self._unseen = set(outer.unseen if outer else ())
-        if outer is None:
-            recorder.timeline.roots = self._roots
-            self._undo.callback(recorder.close)
-            recorder.start()
-        else:
-            recorder.set_full(True)
-
-    def pause(self) -> None:
-        """Between two cells, nothing of ours is installed. The evidence stays."""
-        if (recorder := self._recorder) is not None:
-            recorder.stop()
-            recorder.failed_call = None
-            recorder.ledger.incidents.clear()
-            recorder.unseen.clear()
-
-    def resume(self) -> None:
-        if self._recorder is not None:
-            self._recorder.timeline.restart(self.workspace.sources.afresh())
-            self._recorder.start()
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        """After `suspend`, record one more stretch of the same run."""
-        try:
-            if self._recorder is not None and self._is_own:
-                self._recorder.install()
-            yield
-        finally:
-            self.suspend()
-
-    def suspend(self) -> None:
-        """For a program that gives no notice of its end. An outer session's recorder stays on."""
-        if self._recorder is not None and self._is_own:
-            self._recorder.stop()
-
-    def lighten(self) -> None:
-        """Go on as if started with `light`."""
-        if self._recorder is not None and self._is_own:
-            self._recorder.light = True
-            self._recorder.set_full(False)
+    def _explain_pass(self, show: Show, budget: Callable[[], Budget | None]) -> None:
+        recorder, earlier, self._told_early = self.monitor.recorder, self._told_early, []
+        assert recorder is not None
+        urgent = [f for f in self.conclude(None).findings if rules.by_kind()[f.kind].is_urgent]
+        self.update(findings=tuple(urgent), hints=())
+        if urgent and urgent[0].incomplete and (allowed := budget()):
+            replayer = Replayer(self.workspace, self._rules, allowed)
+            self._replay(None, replayer, only_steps=True)
+            self._note_harm(replayer)
+        for key, incident in list(recorder.ledger.incidents.items()):
+            if isinstance(incident, (BadGradient, Growth)):
+                del recorder.ledger.incidents[key]
+        settled = (dataclasses.replace(f, incomplete=False) for f in self.report.findings)
+        self._told_early = [*earlier, *settled]
+        if urgent:
+            publish(self.update())
+            show(self.report)
 
     @property
     def has_incidents(self) -> bool:
-        """Whether concluding a run that raised nothing could find anything."""
-        if self._recorder is None:
-            return False
-        self._recorder.conclude()
-        return bool(self._recorder.ledger.incidents) or self._recorder.containment.failed
-
-    def _keep_scope(self) -> None:
-        """A test that a fixture checks has returned by the time that its tensors need names."""
-        for frame, _ in traceback.walk_stack(sys._getframe()) if self._roots else ():
-            self._scope = frame if is_users(frame.f_code) else self._scope
-            if self._scope and id(frame.f_code) in self._roots:
-                break
-
-    def stop(self) -> None:
-        """End the recording, and drop its evidence."""
-        self._undo.close()
-        self._recorder = self._scope = None
+        return bool(self._told_early) or self.monitor.has_incidents
 
     def conclude(self, error: BaseException | None) -> Report:
         """Diagnose the run so far, without running anything."""
-        recorder, self._message = self._recorder, rules.classify(error)
-        sources = self.workspace.sources
-        self._is_whole = (
-            recorder is not None
-            and recorder.light_steps == self._light_steps
-            and recorder.ledger.full
-        )
+        monitor, self._message = self.monitor, rules.classify(error)
+        recorder = monitor.recorder
         self.has_failed = recorder is not None and recorder.containment.failed
-        """A bug of ours has ended the recording."""
         if recorder is not None:
             recorder.conclude()
-        context = RunContext(error, self._message, sources, self._variables(error), recorder)
-        context.roots_of_stacks = self._roots
-        try:
-            with internals.unobserved():
-                context.first_message, context.cells = self._message, self.workspace.that_ran
-                found = rules.survey(context)
-                self._first = RunSummary.of(context, found.findings)
-                unchecked = training_logs.unchecked(context) if recorder else ""
-                self.parameters = why.remember(context) if self.workspace.cells else {}
-                environment = environment_of(context, __version__)
-        finally:
-            context.close()
-        self._is_whole &= not self._first.hints.compiled
+        variables = self._variables(error)
+        context = RunContext(error, self._message, self.workspace.sources, variables, recorder)
+        context.roots_of_stacks = monitor.roots
+        with contextlib.closing(context), internals.unobserved():
+            context.first_message, context.cells = self._message, self.workspace.that_ran
+            found = rules.survey(context)
+            self._first = RunSummary.of(context, found.findings)
+            unchecked = training_logs.summary(context) if recorder else ""
+            self.parameters = why.remember(context) if self.workspace.cells else {}
+            self._optimizers, self.model = training_logs.trained(context)
+            environment = environment_of(context, __version__)
+        self._has_compiled_code = COMPILED_CODE in monitor.unseen
+        is_hidden = self._first.hints.compiled or (self._has_compiled_code and error is None)
+        self._is_complete = monitor.is_complete and not is_hidden
         self._planner = Planner(self.workspace, self._first.hints)
-        unseen = [note for note in recorder.unseen if note not in self._unseen] if recorder else []
-        self._notes = dict.fromkeys([*unseen, *internals.missing()])
+        self._notes = dict.fromkeys([*monitor.unseen, *internals.missing()])
         self._shift, self._restored = "", True
-        checked = _checked(_counts(recorder), self._counts) if recorder else ""
-        self.report = Report(self._first.error, findings=self._first.findings, checked=checked)
-        ended_by = type(error).__name__ if error is not None and not self._message else ""
+        of_error, early = found.findings[: bool(self._message)], self._told_early
+        others = (
+            f for f in found.findings[len(of_error) :] if f.kind not in {e.kind for e in early}
+        )
+        replay = self.report.replay if early and not of_error else Replay()
+        findings = (*of_error, *early, *others)
+        self.report = Report(self._first.error, replay, findings, monitor.extent)
         return self.update(
-            ended_by=ended_by,
+            ended_by=type(error).__name__ if error is not None and not self._message else "",
             environment=environment,
             hints=found.hints,
             silenced=found.silenced,
@@ -176,28 +147,37 @@ class Session:
 
     def remember(self) -> why.Remembered:
         """Like `parameters`, for a recording that goes on."""
+        workspace = self.workspace
         context = RunContext(
-            None, None, self.workspace.sources, self.workspace.namespace, self._recorder
+            None, None, workspace.sources, workspace.namespace, self.monitor.recorder
         )
         with internals.unobserved(), contextlib.closing(context):
             return why.remember(context)
 
     def _variables(self, error: BaseException | None) -> Mapping[str, object]:
-        if not self._roots:
+        if not self.monitor.roots:
             return self.workspace.namespace
         frames = (entry.tb_frame for entry in entries(error.__traceback__ if error else None))
-        scope = next((frame for frame in frames if is_users(frame.f_code)), self._scope)
-        return {**scope.f_globals, **scope.f_locals} if scope else {}
+        scope = next((frame for frame in frames if is_users(frame.f_code)), self.monitor.scope)
+        return {**scope.f_globals, **locals_of(scope)} if scope else self.workspace.namespace
+
+    def _survey_replay(self, context: RunContext) -> rules.Survey:
+        context.first_message, context.history = self._message, self.workspace.that_ran
+        if context.is_step:
+            training_logs.assume_steps(context, filter(None, (ref() for ref in self._optimizers)))
+        return rules.survey(context)
 
     def _summarise(self, context: RunContext) -> RunSummary:
-        context.first_message, context.history = self._message, self.workspace.that_ran
-        return RunSummary.of(context, rules.diagnose(context))
+        return RunSummary.of(context, self._survey_replay(context).findings)
+
+    def _findings_and_hints(self, context: RunContext) -> tuple[Finding, ...]:
+        found = self._survey_replay(context)
+        return *found.findings, *found.hints
 
     def update(self, note: str = "", **changes: Any) -> Report:
         self._notes[note] = None
-        replay = dataclasses.replace(
-            changes.pop("replay", self.report.replay), restored=self._restored
-        )
+        replay = changes.pop("replay", self.report.replay)
+        replay = dataclasses.replace(replay, restored=self._restored)
         notes = tuple(filter(None, (*self._notes, self._shift)))
         self.report = dataclasses.replace(self.report, replay=replay, notes=notes, **changes)
         return self.report
@@ -205,11 +185,17 @@ class Session:
     @property
     def wants_replay(self) -> bool:
         """Whether a replay could add to what is known."""
-        if not (
-            self.report.findings and self.report.findings[0].incomplete and self.workspace.cells
-        ):
+        findings = self.report.findings
+        if not (findings and findings[0].incomplete and self.workspace.cells):
             return False
-        return not self._is_whole or self._planner.starts_earlier()
+        return not self._is_complete or self._planner.starts_earlier()
+
+    @property
+    def wants_recording(self) -> bool:
+        """Whether the error is unexplained, and a recording of the next run could explain it."""
+        if self._is_complete and OTHER_THREADS in self._notes:
+            return False  # another recording would miss the same work
+        return self.wants_replay and bool(self.report.error) and not self.report.findings[0].culprit
 
     def investigate(
         self,
@@ -218,34 +204,30 @@ class Session:
         try_fixes: bool,
         show: Sequence[Show],
     ) -> None:
-        """Replay, then try fixes. Each step's result is published and shown before the next starts.
+        """Replay, then try fixes. Each result is published and shown before the next part starts.
 
         Without a budget, nothing is run.
         """
         first_facts, diagnosis, fixes = show
         replayer = Replayer(self.workspace, self._rules, budget) if budget else None
         try:
-            if self.wants_replay and replayer:
-                first_facts(self.report)
-                self._replay(error, replayer)
-            elif self.wants_replay:
-                self.update(replay=Replay("skipped", "auto_replay is off", offer="run it"))
-            self._say_what_next()
+            try:
+                if self.wants_replay and replayer:
+                    first_facts(self.report)
+                    self._replay(error, replayer)
+                elif self.wants_replay:
+                    self.update(replay=Replay("skipped", "auto_replay is off", offer="run it"))
+                elif replayer and self._has_compiled_code and error is None:
+                    self._look_inside_compiled_code(replayer)
+                self._say_what_next()
+            finally:
+                self._publish(replayer, diagnosis)
+            try:
+                self.find_fixes(replayer if try_fixes else None, error)
+            finally:
+                self._publish(replayer, fixes)
         finally:
-            self._publish(replayer, diagnosis)
-        try:
-            self.find_fixes(replayer if try_fixes else None)
-        finally:
-            self._publish(replayer, fixes)
-        if replayer and self.report.findings and gc.isenabled():
-            gc.collect()  # replays collect only their own garbage, which resets Python's schedule
-
-    @property
-    def wants_recording(self) -> bool:
-        """Whether the error is unexplained, and a recording of the next run could explain it."""
-        if self._is_whole and OTHER_THREADS in self._notes:
-            return False  # another recording would miss the same work
-        return self.wants_replay and bool(self.report.error) and not self.report.findings[0].culprit
+            self._steps, self.monitor.step = [], None
 
     def _say_what_next(self) -> None:
         if not self.wants_recording:
@@ -263,25 +245,48 @@ class Session:
         text = "Run the cell again and it will be recorded."
         if story[1:]:
             text = f"Run {cells_text(story)} again and they will be recorded."
+        elif self.report.checked:
+            text = (
+                "The cause may be in an earlier cell. Run that cell and this one again, and both "
+                "will be recorded."
+            )
         text += (
             f" That ends once this error is explained or gone, or after {counted(bound, 'cell')}."
         )
         by_hand = "To record a first run, start the cell with `%%autograd_check`."
         self.update(findings=(first, *others), next_step=text if bound else by_hand)
 
-    def _publish(self, replayer: Replayer | None, show: Show) -> None:
+    def _note_harm(self, replayer: Replayer | None) -> None:
         if replayer is not None and replayer.harm:
             self._notes.update(replayer.harm)
             self._restored = False
+
+    def _publish(self, replayer: Replayer | None, show: Show) -> None:
+        self._note_harm(replayer)
         publish(self.update())
         show(self.report)
 
-    def _replay(self, error: BaseException | None, replayer: Replayer) -> None:
+    def _step_plans(self, error: BaseException | None) -> Iterator[Plan]:
+        """The training steps of the failed frames, or else of the frames that the monitor kept."""
+        captured = self.monitor.step
+        if error is not None and self._message:
+            with internals.unobserved():
+                frames, prepare = frames_of_error(error), nothing
+        elif captured is not None:
+            frames, prepare = captured.frames, captured.prepare  # type: ignore[assignment]
+        else:
+            return
+        for step in steps_in(frames, self.workspace.sources, self._first.hints.spans_steps):
+            yield Plan([], step=step, prepare=prepare)
+
+    def _replay(
+        self, error: BaseException | None, replayer: Replayer, only_steps: bool = False
+    ) -> None:
         first = self._first
         search = ReplaySearch(first, self.report.findings, self._planner, replayer, self._summarise)
-        with internals.unobserved():
-            frames = frames_of_error(error) if error else []
-        replay = search.run(frames, recorded=self._is_whole)
+        steps = () if self._is_complete else self._step_plans(error)
+        replay = search.run(steps, recorded=self._is_complete, only_steps=only_steps)
+        self._steps = [search.step] if search.step else []
         then, now = first.failure.iteration if first.failure else "", search.iteration
         shift = f"The loop counts shown are those of the replay, which failed at {now}"
         self._shift = f"{shift}; your run failed at {then}." if then and now and then != now else ""
@@ -289,23 +294,47 @@ class Session:
             self._shift = f"Your run failed at {then}."
         self.update(replay=replay, findings=search.findings)
 
-    def find_fixes(self, replayer: Replayer | None = None) -> Report:
+    def _look_inside_compiled_code(self, replayer: Replayer) -> None:
+        """The recorder cannot see into compiled code, so a step runs again eagerly."""
+        plan = next(self._step_plans(None), None)
+        if plan is None or plan.step is None or not self._may_run():
+            return
+        plan.step = dataclasses.replace(plan.step, extra_turns=EXTRA_TURNS)
+        started = time.monotonic()
+        found = replayer.attempt(
+            plan, "Running a step without compilation", self._survey_replay
+        ).seen
+        if found is None:
+            return
+        known = {f.kind for f in (*self.report.findings, *self.report.hints) if f.culprit}
+
+        def merged(own: tuple[Finding, ...], new: tuple[Finding, ...]) -> tuple[Finding, ...]:
+            new = tuple(f for f in new if f.culprit and f.kind not in known)
+            noted = (dataclasses.replace(f, notes=(*f.notes, _EAGER)) for f in new)
+            return *(f for f in own if f.culprit or f.kind not in {n.kind for n in new}), *noted
+
+        del self._notes[COMPILED_CODE]
+        seconds, cells = round(time.monotonic() - started, 2), (self.workspace.cells[-1].number,)
+        self.update(
+            "Compiled code was checked by running one training step again without compilation.",
+            findings=merged(self.report.findings, found.findings),
+            hints=merged(self.report.hints, found.hints),
+            replay=Replay("reproduced", plan.step.description, cells, seconds),
+        )
+
+    def _may_run(self) -> bool:
+        return not (effects.obstacle() or effects.busy_thread(self.workspace.sources))
+
+    def find_fixes(
+        self, replayer: Replayer | None = None, error: BaseException | None = None
+    ) -> Report:
         """Propose fixes, and try those that the replayer has time for."""
-        if replayer is not None and (
-            effects.obstacle() or effects.busy_thread(self.workspace.sources)
-        ):
-            replayer = None
+        if not any(finding.culprit for finding in (*self.report.findings, *self.report.hints)):
+            return self.report
+        replayer = replayer if replayer and self._may_run() else None
         policies = {kind: rule.fixing for kind, rule in rules.by_kind().items()}
-        runner = Runner(self._planner, replayer, rules.diagnose)
+        steps = self._steps or itertools.islice(self._step_plans(error), 2)
+        runner = Runner(self._planner, replayer, self._findings_and_hints, steps)
         with contextlib.closing(runner.live):
-            return self.update(findings=with_fixes(self.report, runner, policies))
-
-
-def _counts(recorder: Recorder) -> tuple[int, int, int]:
-    return recorder.calls, recorder.writes.count, recorder.timeline.passes
-
-
-def _checked(now: tuple[int, int, int], start: tuple[int, int, int]) -> str:
-    calls, writes, passes = (after - before for after, before in zip(now, start, strict=True))
-    parts = counted(calls, "torch call"), counted(writes, "in-place write")
-    return f"{parts[0]}, {parts[1]} and {counted(passes, 'backward pass', 'es')}"
+            fixed = with_fixes(self.report, runner, policies)
+        return self.update(findings=fixed.findings, hints=fixed.hints)

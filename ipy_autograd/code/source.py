@@ -124,6 +124,11 @@ def is_users(code: types.CodeType) -> bool:
     return role_of(code.co_filename) is Role.USER
 
 
+def is_users_module(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return isinstance(file, str) and role_of(file) is Role.USER
+
+
 @dataclass(frozen=True)
 class Unit:
     """A cell or a file, with its text as the editor shows it."""
@@ -223,6 +228,13 @@ class Sources:
         lines = (unit.python or "").splitlines(keepends=True)
         linecache.cache[name] = (len(unit.text), None, lines, name)
         return name
+
+    def adopt(self, code: types.CodeType, unit: Unit) -> None:
+        """Make code that was compiled under a real file name lead back to another text of that file."""
+        self._located[id(code)] = code, unit, 0
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                self.adopt(inner, unit)
 
     def close(self) -> None:
         for name in self._virtual:
@@ -353,15 +365,32 @@ def _still_says(unit: Unit, code: types.CodeType) -> bool:
     return False
 
 
-@functools.lru_cache(16)
-def _line_changes(old: str, new: str) -> list[Any]:
-    return difflib.SequenceMatcher(None, old.split("\n"), new.split("\n"), False).get_opcodes()
+@functools.lru_cache(32)
+def line_changes(old: str, new: str) -> list[tuple[str, int, int, int, int]]:
+    """Difflib's opcodes for the lines of two texts. The common start and end are cut off first,
+    because difflib takes long over a whole file."""
+    before, after = old.split("\n"), new.split("\n")
+    head = len(os.path.commonprefix([before, after]))
+    tail = len(os.path.commonprefix([before[head:][::-1], after[head:][::-1]]))
+    end, last = len(before) - tail, len(after) - tail
+    matcher = difflib.SequenceMatcher(None, before[head:end], after[head:last], autojunk=False)
+    middle = [(tag, *(n + head for n in places)) for tag, *places in matcher.get_opcodes()]
+    return [("equal", 0, head, 0, head), *middle, ("equal", end, len(before), last, len(after))]  # type: ignore[list-item]
+
+
+@functools.lru_cache(8)
+def unedited_lines(old: str, new: str) -> dict[int, int]:
+    """For each line that an edit left alone, the number that it had."""
+    blocks = (change[1:] for change in line_changes(old, new) if change[0] == "equal")
+    return {
+        first + n + 1: start + n + 1 for start, end, first, _ in blocks for n in range(end - start)
+    }
 
 
 def line_after_edit(old: str, new: str, line: int) -> int:
     """Where a line is after an edit. If the edit changed or moved it, the line that is most like it."""
     lines, text = new.split("\n"), old.split("\n")[line - 1].strip()
-    changes = _line_changes(old, new)
+    changes = line_changes(old, new)
     for tag, start, end, first, _ in changes:
         if tag == "equal" and start < line <= end:
             return first + line - start

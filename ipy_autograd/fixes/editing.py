@@ -46,8 +46,8 @@ class Candidate:
     """Code that does to existing objects what the edit would do only to new ones."""
     covered: frozenset[str] = frozenset()
     """The new lines that need not run today, because `live` stands in for them."""
-    guess: bool = False
-    """One of several stabs, of which only a trial can tell the right one."""
+    needs_trial: bool = False
+    """It is speculative, and is shown only if its trial passes."""
     reloads: tuple[str, ...] = ()
     """Files to load again, though it does not edit them."""
 
@@ -65,7 +65,7 @@ class Candidate:
             all(c.open_intent for c in (self, other) if c.redirects),
             tuple(dict.fromkeys((*self.live, *other.live))),
             self.covered | other.covered,
-            self.guess or other.guess,
+            self.needs_trial or other.needs_trial,
             self.reloads,
         )
 
@@ -227,14 +227,14 @@ class Document:
     def candidate(
         self, title: str, changes: Mapping[Any, object], covers: bool = True, **more: Any
     ) -> Candidate:
-        """It is a guess if it calls a tensor's method on what may be something else.
+        """It needs a trial if it calls a tensor's method on what may be something else.
 
         Its `live` lines stand in for the new ones, unless `covers` is off.
         """
         pair = self.changed(changes)
         covered = frozenset(added_lines(*pair) if more.get("live") and covers else ())
         subjects = (node for node, new in changes.items() if _is_method_call_on(node, new))
-        more["guess"] = more.get("guess") or not all(map(self.is_tensor, subjects))
+        more["needs_trial"] = more.get("needs_trial") or not all(map(self.is_tensor, subjects))
         return Candidate(title, (pair,), covered=covered, **more)
 
     def is_module(self, node: cst.CSTNode) -> bool:

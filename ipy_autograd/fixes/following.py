@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
+import re
 from collections.abc import Callable
 
+from ..code import syntax
+from ..code.index import effects_of, scope_at
+from ..libraries import huggingface, pytorch_lightning
 from ..objects import has_history
+from ..render.words import listed
 from ..replay.progress import FailurePoint
+from ..replay.running import Plan
 from ..report import Finding, Fix
 from ..torchapi import internals
-from .leftovers import Leftovers, zeroing
 from .policy import FixPolicy
-from .runner import Cells, Run, Runner, Script
+from .runner import Cells, Run, Runner
+from .session_changes import SessionChanges, zeroing
 from .steps import Route, Router
 
-_NEW_MODEL = "The steps build the model anew, as the failed run did: its training is lost."
+_NEW_MODEL = "The steps build the model again, as the failed run did, so its training is lost."
+_MEASURED_PASSES = 2
+"""After a trial on the training step, the steps are measured for this many backward passes."""
 _TRAINERS = {
-    ("lightning", ".fit("): "Lightning starts the run again with a new optimizer, whose state is "
-    "lost unless you give `fit` a `ckpt_path`.",
-    ("transformers", "rainer.train("): "The Trainer starts the run and its schedule again, "
-    "unless you give `train` a checkpoint to resume from.",
+    **dict.fromkeys(pytorch_lightning.PACKAGES, ("fit", pytorch_lightning.TRAINER_RESTARTS)),
+    "transformers": ("train", huggingface.TRAINER_RESTARTS),
 }
+"""By package, the method that trains, and what calling it a second time loses."""
 
 
 class Follower:
@@ -36,12 +44,18 @@ class Follower:
     ) -> None:
         self.finding, self.policy, self.runner = finding, policy, runner
         self.replayed, self.faults_of = replayed, faults_of
+        self.is_brief = False
+        """The edit has been tried on the training step, so the steps need only be seen to start."""
 
     def follow(
-        self, router: Router, point: FailurePoint | None, fresh: Run | None
+        self, router: Router, point: FailurePoint | None, fresh: Run | None, is_same: bool = False
     ) -> tuple[Route | None, Run | None]:
         """The first route that works, and its run. Without one, the first run that failed, or
-        None if the trials were cut short. `fresh` is the edit's run from a fresh start."""
+        None if the trials were cut short.
+
+        `fresh` is the run in which the edit has passed already. `is_same` says that the fix is
+        said to change no result.
+        """
         with internals.unobserved():
             routes = list(router.routes(self.replayed))
         failure = None
@@ -57,28 +71,69 @@ class Follower:
                     if run is None or not self._works(run, seen, router, point, fresh):
                         return None, run
                 if fresh is None:
-                    run = self.runner.look_ahead(_script(route, router, point), run)
+                    run = self.runner.look_ahead(self._plan(route, router, point), run)
                     if run.failed:
                         return None, run
-                has_trained = point is None or (point.passes or 0) > 1
-                if seen.trains_new_weights and has_trained and not route.rebuilds:
-                    route = dataclasses.replace(route, loses=f"{route.loses} {_NEW_MODEL}".strip())
-                return route, run
+                if measured := self._with_losses(route, router, seen, point, is_same):
+                    return measured, run
             failure = failure or run
             if fresh is None and self.faults_of(run) and router.candidate.new_lines & run.lines:
                 break  # the edit has run, so it is the edit that falls short
         return None, failure
 
+    def _with_losses(
+        self,
+        route: Route,
+        router: Router,
+        seen: SessionChanges,
+        point: FailurePoint | None,
+        is_same: bool,
+    ) -> Route | None:
+        """The route, with all that it was seen to change. None if that is more than a fix may."""
+        live = self.runner.live
+        older = {name for s in router.earlier for name in s.binds} - {
+            n for s in router.last for n in s.binds
+        }
+        keeps_training = any(map(live.is_trained, set(live.roots) - set(route.rebuilds)))
+        data = seen.replaced_data - route.recomputes
+        if not keeps_training:
+            data &= older  # running a cell again gives its own variables new values, as ever
+        is_comparable = is_same and not (seen.has_drawn or live.optimizers)
+        if seen.strands_schedule or (
+            is_comparable and seen.other_results & older - route.recomputes
+        ):
+            return None
+        if data & older and keeps_training and not route.rebuilds:
+            return None
+        if data:
+            route = route.losing(f"They give {listed(sorted(data))} new values.")
+        if seen.emptied:
+            route = route.losing(f"They drop the entries of {listed(sorted(seen.emptied))}.")
+        has_trained = point is None or (point.passes or 0) > 1
+        if seen.trains_new_weights and has_trained and not route.rebuilds:
+            route = route.losing(_NEW_MODEL)
+        return dataclasses.replace(route, loses=re.sub("^They", "The steps", route.loses))
+
     def _run(
         self, route: Route, router: Router, point: FailurePoint | None
-    ) -> tuple[Run | None, Leftovers]:
-        seen = Leftovers(self.runner.live)
-        return self.runner.run(_script(route, router, point), seen.watching), seen
+    ) -> tuple[Run | None, SessionChanges]:
+        seen = SessionChanges(self.runner.live)
+        return self.runner.run(self._plan(route, router, point), observers=[seen]), seen
+
+    def _plan(self, route: Route, router: Router, point: FailurePoint | None) -> Plan:
+        pieces = list(route.pieces)
+        if not self.is_brief:
+            return Plan([piece.as_cell() for piece in pieces], files=router.files, point=point)
+        if route.unreached:  # no run has shown that these lines are safe
+            source = "\n".join(pieces[-1].source.split("\n")[: -route.unreached])
+            pieces[-1] = dataclasses.replace(pieces[-1], source=source)
+        cells = [piece.as_cell() for piece in pieces]
+        return Plan(cells, files=router.files, horizon=_MEASURED_PASSES)
 
     def _works(
         self,
         run: Run,
-        seen: Leftovers,
+        seen: SessionChanges,
         router: Router,
         point: FailurePoint | None,
         fresh: Run | None,
@@ -92,7 +147,7 @@ class Follower:
             return False  # it took another way, and ended before the pass that had failed
         edited = router.candidate.new_lines
         edited = edited & fresh.lines if fresh else edited
-        return not (edited and run.lines) or bool(edited & run.lines)
+        return self.is_brief or not (edited and run.lines) or bool(edited & run.lines)
 
     def likeliest(self, router: Router) -> Route:
         """For a fix that is not tried."""
@@ -101,9 +156,14 @@ class Follower:
         if not (self.policy.leaves_gradients and needed) or any(f.library for f in needed.frames):
             return route
         sources = self.runner.planner.sources
-        above = (sources.unit_of(f).line(n) for f in needed.frames for n in range(1, f.line))
-        if any("zero_grad" in line or ".grad = " in line for line in above):
-            return route
+        for frame in needed.frames:
+            earlier = (
+                n
+                for n in scope_at(sources.unit_of(frame), frame.line).nodes
+                if getattr(n, "lineno", frame.line) < frame.line
+            )
+            if any(map(_clears_gradients, earlier)):
+                return route
         reads = {name for statement in router.last for name in statement.usage.reads}
         tensors = (held for name in reads for held in live.under(name))
         stale = {
@@ -121,13 +181,16 @@ class Follower:
 
     def _trainer_note(self, route: Route) -> str:
         frames = (frame for label in self.finding.labels for frame in label.site.frames)
-        packages = {frame.package.removeprefix("pytorch_") for frame in frames}
-        code = route.pieces[-1].source if route.pieces else ""
-        for (package, call), note in _TRAINERS.items():
-            if call in code and package in packages:
-                return note
-        return ""
+        tree = route.pieces[-1].as_cell().unit.tree if route.pieces else None
+        calls = {
+            call
+            for statement in (tree.body if tree else ())
+            for call in effects_of(statement).calls
+        }
+        notes = (_TRAINERS.get(frame.package, ("", "")) for frame in frames)
+        return next((note for method, note in notes if method in calls), "")
 
 
-def _script(route: Route, router: Router, point: FailurePoint | None) -> Script:
-    return Script([piece.as_cell() for piece in route.pieces], router.files, point)
+def _clears_gradients(node: ast.AST) -> bool:
+    is_stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    return syntax.callee(node) == "zero_grad" or (is_stored and getattr(node, "attr", "") == "grad")

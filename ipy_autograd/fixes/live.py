@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 import itertools
+import math
 import sys
 import types
 from collections.abc import Mapping
+from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
 from ..code.source import Role, role_of
-from ..objects import Name, has_history, is_public, look_up_path, parameters_of, walk
+from ..objects import Name, has_history, is_public, look_up_path, parameters_of, tensors_near, walk
+from ..record.probes import can_be_nan, norms
 from ..replay.usage import is_definition
 from ..torchapi import internals
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
+_DATA = (torch.Tensor, numpy.ndarray, torch.utils.data.Dataset, torch.utils.data.DataLoader)
 _MAX_DETOUR = 2
 """A longer detour leads through the private parts of a library's object, or through an optimizer."""
 _WITH_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -109,6 +115,40 @@ class Live:
         tensors = (held.value for held in self.under(root))
         computed = (t for t in tensors if internals.is_tensor(t) and has_history(t))
         return any(True for _ in computed) and not self.is_trained(root)
+
+    def is_spoilt(self, root: str) -> bool:
+        """Whether a variable holds a weight that is not finite."""
+        weights = (held.value for held in self.under(root) if held.is_a(nn.Parameter))
+        return any(id(weight) in self._non_finite for weight in weights)
+
+    @functools.cached_property
+    def _non_finite(self) -> set[int]:
+        weights = [held.value for held in self.of_type(nn.Parameter)]
+        weights = [w for w in weights if not internals.is_lazy(w) and can_be_nan(w)]
+        sizes = norms(weights) if weights else []
+        return {id(w) for w, size in zip(weights, sizes, strict=True) if math.isnan(size)}
+
+    def kind_of(self, root: str) -> str:
+        """Whether a variable is a "setting", "data", a "history" of past values, or "other"."""
+        value: Any = self.namespace.get(root)
+        if type(value) in _PLAIN or is_definition(value) or type(value) is torch.device:
+            return "setting"
+        if any(tensor.requires_grad for tensor in tensors_near(value)):
+            return "other"
+        if type(value) in (list, dict, collections.deque, collections.defaultdict) and len(value):
+            return "history"
+        is_data = issubclass(type(value), _DATA) or type(value).__name__ in ("DataFrame", "Series")
+        return "data" if is_data else "other"
+
+    def sharing_memory(self, roots: set[str]) -> set[str]:
+        """The variables whose tensor lies on the same storage as that of one of these."""
+        storages = {self._storages[root] for root in roots & self._storages.keys()}
+        return {root for root, storage in self._storages.items() if storage in storages}
+
+    @functools.cached_property
+    def _storages(self) -> dict[str, int]:
+        tensors = ((n, v) for n, v in self.namespace.items() if internals.is_tensor(v))
+        return {n: s.data_ptr() for n, v in tensors if (s := internals.storage_of(v)) is not None}
 
     def unused_name(self, name: str) -> str:
         """A name for a step's own variable, which hides none of the user's."""

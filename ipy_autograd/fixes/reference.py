@@ -7,6 +7,7 @@ as it was when saved. Torch's refusals are lifted one by one to get there.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..patches import Function, Patches
+from ..record.observer import BackwardPass, Observer
 from ..torchapi import internals
 from ..torchapi.calls import METADATA_WRITES, Args, Kwargs, describe, targets_of, tensors_in
 from ..torchapi.layout import Layout
@@ -131,17 +133,19 @@ def _own_memory(original: Function, *args: object, **kwargs: object) -> object:
     return tuple(map(own, result)) if isinstance(result, tuple) else own(result)
 
 
+class KeepGraph(Observer):
+    """Lets every backward pass leave its graph for the next one."""
+
+    def __init__(self) -> None:
+        """It needs nothing from the recorder."""
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        backward.keep_graph = True
+
+
 @contextlib.contextmanager
-def as_written(meaning: Meaning, situation: str) -> Iterator[None]:
-    def keep_graph(
-        engine: Function,
-        roots: object,
-        gradients: object,
-        retain: bool,
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        return engine(roots, gradients, True, *args, **kwargs)
+def as_written(meaning: Meaning, situation: str, copies_weights: bool = True) -> Iterator[None]:
+    """Without `copies_weights`, a run that writes to a saved weight fails instead of copying each."""
 
     def no_grad_instead(original: Function, mode: Any, *exit_args: object) -> None:
         if exit_args:
@@ -150,8 +154,13 @@ def as_written(meaning: Meaning, situation: str) -> Iterator[None]:
             mode.was_enabled = torch.is_grad_enabled()
             torch.set_grad_enabled(mode.was_enabled and not mode.mode)
 
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
+        with internals.unobserved():
+            if not copies_weights and isinstance(_base(tensor), torch.nn.Parameter):
+                return tensor.detach(), internals.version(tensor)
+            return tensor.detach().clone(), None
+
     with Patches() as patches:
-        patches.wrap(*internals.ENGINE, keep_graph, lambda: meaning.keep_graph)
         for name in ("__enter__", "__exit__"):
             patches.wrap(torch.inference_mode, name, no_grad_instead, lambda: True)
         for name in ("setup_input_hook", "setup_output_hook"):
@@ -163,14 +172,30 @@ def as_written(meaning: Meaning, situation: str) -> Iterator[None]:
                 return _own_memory(apply.__get__(None, kind), *args, **kwargs)
 
             patches.set(torch.autograd.Function, "apply", classmethod(own))
-        patches.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy, _copy))
+        patches.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, _unpack))
+        patches.wrap(*internals.PUSH_SAVED_HOOKS, _pushing_copies, lambda: True)
         mode = _AsWritten(meaning, situation)
         internals.push_mode(mode)
         patches.callback(internals.remove_mode, mode)
         yield
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """On the way out too: a custom backward may write to what it is given."""
+def _unpack(packed: tuple[torch.Tensor, int | None]) -> torch.Tensor:
+    """A copy is copied again, because a custom backward may write to what it is given."""
+    tensor, version = packed
     with internals.unobserved():
-        return tensor.detach().clone()
+        if version is not None and internals.version(tensor) != version:
+            raise ValueError("a weight that was not copied has changed")
+        return tensor.clone() if version is None else tensor
+
+
+def _pushing_copies(push: Function, pack: Function, unpack: Function) -> None:
+    """Checkpointing puts its own hooks in place of ours, so those must be handed copies too."""
+
+    @functools.wraps(pack)
+    def pack_a_copy(tensor: torch.Tensor) -> object:
+        with internals.unobserved():
+            copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return pack(copy)
+
+    push(pack_a_copy, unpack)

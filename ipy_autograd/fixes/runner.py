@@ -4,37 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-
-import torch
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from ..code import syntax
-from ..code.source import Unit
 from ..record.context import RunContext
+from ..record.observer import Observer
 from ..replay.planning import RUNS_PER_TRIAL, Planner
-from ..replay.progress import MOST_PASSES, FailurePoint
+from ..replay.progress import MOST_PASSES
 from ..replay.running import Plan
 from ..replay.transaction import Ending, Replayer, Setup
-from ..replay.workspace import CellRun
 from ..report import Finding, Frame
 from .live import Live
 from .lookahead import without_reporting
 from .outcome import Outcome
+from .session_changes import SessionChanges
 
 Cells = tuple[int, ...]
-Diagnose = Callable[[RunContext], tuple[Finding, ...]]
+Diagnose = Callable[[RunContext], Sequence[Finding]]
+"""Gives the findings of a run, followed by its hints."""
 _MAX_LEFT_OUT = 5
-
-
-@dataclass(frozen=True)
-class Script:
-    """What one trial runs."""
-
-    cells: Sequence[CellRun]
-    files: Mapping[str, Unit] = field(default_factory=dict)
-    point: FailurePoint | None = None
-    size: Mapping[torch.device, int] = field(default_factory=dict)
+NO_TIME = "There was no time left for its trial."
 
 
 @dataclass
@@ -49,6 +40,10 @@ class Run:
     """The user's lines that ran, stripped. Empty if a debugger has the trace function."""
     in_loop: bool = False
     """It ended inside a loop, or inside a library that may have one."""
+    hints: tuple[Finding, ...] = ()
+    error: str = ""
+    """The type of the error that it failed with, if that was not one of autograd's."""
+    seconds: float = 0.0
     further: int = 0
     """How many more backward passes it made when its reporting was left out."""
 
@@ -56,8 +51,15 @@ class Run:
 class Runner:
     """Knows the time that is left, and why the latest run gave no result."""
 
-    def __init__(self, planner: Planner, replayer: Replayer | None, diagnose: Diagnose) -> None:
-        """Without a `replayer`, nothing is run."""
+    def __init__(
+        self,
+        planner: Planner,
+        replayer: Replayer | None,
+        diagnose: Diagnose,
+        steps: Iterable[Plan] = (),
+    ) -> None:
+        """Without a `replayer`, nothing is run. `steps` are the training steps that may meet the fault."""
+        self.steps = list(steps) if replayer else []
         self.planner, self.replayer, self.diagnose = planner, replayer, diagnose
         self.live = Live(planner.namespace)
         self.stopped = ""
@@ -77,38 +79,56 @@ class Runner:
         return plan.numbers if runnable and self.has_time(plan.seconds * RUNS_PER_TRIAL) else None
 
     def run(
-        self, script: Script, setup: Setup = contextlib.nullcontext, diagnose: bool = True
+        self,
+        plan: Plan,
+        setup: Setup = contextlib.nullcontext,
+        diagnose: bool = True,
+        observers: Sequence[Observer] = (),
     ) -> Run | None:
         """None if it was stopped, or there is no time or memory for it."""
-        outcome = Outcome()
+        outcomes: list[Outcome] = []
 
-        @contextlib.contextmanager
-        def collecting() -> Iterator[None]:
-            with setup(), outcome.collecting():
-                yield
+        def start() -> list[Observer]:
+            outcomes.append(Outcome())
+            return [outcomes[-1], *observers]
 
         def observe(context: RunContext) -> Run:
             if context.error is None:
-                outcome.note_variables(context)
-            findings = self.diagnose(context) if diagnose else ()
-            return Run(context.error is not None, findings, outcome)
+                outcomes[-1].note_variables(context, plan.step is not None)
+            for observer in observers:
+                if isinstance(observer, SessionChanges):
+                    observer.compare(context)
+            found = self.diagnose(context) if diagnose else ()
+            run = Run(
+                context.error is not None, tuple(f for f in found if not f.is_hint), outcomes[-1]
+            )
+            run.hints = tuple(finding for finding in found if finding.is_hint)
+            run.error = (
+                "" if context.error is None or context.message else type(context.error).__name__
+            )
+            return run
 
-        plan = Plan(list(script.cells), size=script.size, point=script.point)
-        plan.files, self.stopped = dict(script.files), ""
-        if self.replayer is None or not self.has_time(plan.seconds):
+        self.stopped = ""
+        if self.replayer is None:
             return None
-        is_trial = script.point is not None and script.point.passes is not None
-        attempt = self.replayer.attempt(plan, "Trying fixes", observe, collecting)
-        if (stop := attempt.stop) and (stop.action or stop.cause == "memory"):
+        if not self.has_time(0 if plan.horizon else plan.seconds):
+            self.stopped = NO_TIME
+            return None
+        is_trial, started = (
+            plan.point is not None and plan.point.passes is not None,
+            time.monotonic(),
+        )
+        attempt = self.replayer.attempt(plan, "Trying fixes", observe, setup, observers=start)
+        if (stop := attempt.stop) and attempt.seen is None:
             self.stopped = f"Its trial stopped: {stop.reason}."
-        if stop and stop.action and attempt.cell and attempt.cell is not script.cells[-1]:
+        if stop and stop.action and attempt.cell and attempt.cell is not plan.cells[-1]:
             for cell in self.planner.cells:
                 cell.unsafe |= cell.number == attempt.cell.number and bool(attempt.cell.random)
         if (run := attempt.seen) is None:
             return None
-        if is_trial and script.point and script.point.horizon is None and not run.failed:
-            script.point.horizon = (script.point.passes or 0) + MOST_PASSES
-        run.ended = attempt.ended
+        if is_trial and plan.point and plan.point.horizon is None and not run.failed:
+            plan.point.horizon = (plan.point.passes or 0) + MOST_PASSES
+        run.ended, run.seconds = attempt.ended, time.monotonic() - started
         run.lines = frozenset(unit.line(line).strip() for unit, line in attempt.ran)
         run.in_loop = any(map(self._is_in_loop, attempt.ended.frames)) if attempt.ended else False
         return run
@@ -118,7 +138,7 @@ class Runner:
         path = syntax.path_in_scope(tree, frame.line)[1] if tree else []
         return any(isinstance(statement, syntax.Loop) for statement in path)
 
-    def look_ahead(self, script: Script, run: Run) -> Run:
+    def look_ahead(self, plan: Plan, run: Run) -> Run:
         """For a trial that ended in a loop: a run that finds a fault further on, or else `run`."""
         bars = {root for root in self.live.roots if _is_bar(self.live.namespace[root])}
         latest: Run | None = run
@@ -126,11 +146,11 @@ class Runner:
             if not (latest and latest.in_loop and latest.ended and not latest.ended.raised):
                 break
             frames = [frame for frame in latest.ended.frames if not frame.library]
-            quieter = next(filter(None, (_quieter(script, f, bars) for f in frames[::-1])), None)
+            quieter = next(filter(None, (_quieter(plan, f, bars) for f in frames[::-1])), None)
             if quieter is None:
                 break
-            script = quieter
-            if (latest := self.run(script)) is not None:
+            plan = quieter
+            if (latest := self.run(plan)) is not None:
                 if latest.failed and latest.findings:
                     return latest
                 run.further = max(latest.outcome.count - run.outcome.count, 0)
@@ -142,13 +162,13 @@ def _is_bar(value: object) -> bool:
     return type(value).__module__.startswith("tqdm")
 
 
-def _quieter(script: Script, frame: Frame, bars: set[str]) -> Script | None:
-    for index, cell in enumerate(script.cells):
+def _quieter(plan: Plan, frame: Frame, bars: set[str]) -> Plan | None:
+    for index, cell in enumerate(plan.cells):
         if cell.number == frame.cell and (unit := without_reporting(cell.unit, frame, bars)):
-            cells = list(script.cells)
+            cells = list(plan.cells)
             cells[index] = dataclasses.replace(cell, unit=unit)
-            return dataclasses.replace(script, cells=cells)
-    file = script.files.get(frame.file or "")
+            return dataclasses.replace(plan, cells=cells)
+    file = plan.files.get(frame.file or "")
     if file and (unit := without_reporting(file, frame, bars)):
-        return dataclasses.replace(script, files={**script.files, frame.file or "": unit})
+        return dataclasses.replace(plan, files={**plan.files, frame.file or "": unit})
     return None

@@ -9,12 +9,15 @@ import re
 import textwrap
 import types
 from dataclasses import dataclass
+from typing import cast
 
 from torch import nn
 
 from ..code import syntax
+from ..code.index import effects_of
 from ..code.source import Sources, Unit, is_users
 from ..code.syntax import DEFINITIONS
+from ..objects import look_up
 from ..replay.snapshot.python_objects import names_used
 from ..replay.usage import Usage, usage_of
 from ..replay.workspace import CellRun
@@ -24,6 +27,7 @@ _SETS_UP = re.compile(
     r"apply|load_state_dict|reset_parameters|register_\w+|add_(module|adapter|param_group)"
 )
 _TRAINS = {"step", "fit"}
+_DRAWS = re.compile(r"rand|shuffle|split|choice|sample|permutation|normal|uniform|bernoulli")
 _BACKWARD = {"backward", "manual_backward"}
 
 
@@ -55,6 +59,41 @@ class Statement:
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of(Unit(None, None, ast.unparse(self.tree)), dict(self.live.namespace))
+
+    @functools.cached_property
+    def writes(self) -> set[str]:
+        """The variables through which it writes in place."""
+        return {name for node in self.nodes for name in effects_of(node).writes}
+
+    @property
+    def code(self) -> str:
+        """Its text, without the comments and blank lines above it."""
+        count = (self.nodes[-1].end_lineno or 0) - syntax.first_line(self.nodes[0]) + 1
+        return "\n".join(self.text.split("\n")[-count:])
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether it is a loop, or calls a function of the user's that may hold one."""
+        return any(isinstance(node, syntax.Loop) for node in ast.walk(self.tree)) or any(
+            type(self.live.namespace.get(name)) is types.FunctionType for name in self._callees
+        )
+
+    @property
+    def draws(self) -> bool:
+        """Whether it seems to use random numbers. The trial of the steps finds any that this misses."""
+        return any(map(_DRAWS.search, self._callees))
+
+    def resumed(self, count: int) -> str:
+        """The text of a loop over a `range`, made to start at a later count."""
+        loop = cast(ast.For, self.nodes[-1])
+        lines = self.text.split("\n")
+        at = len(lines) - 1 - ((loop.end_lineno or 0) - loop.iter.lineno)
+        end = ast.unparse(cast(ast.Call, loop.iter).args[-1])
+        line = lines[at].encode()
+        if loop.iter.end_lineno == loop.iter.lineno:
+            start, stop = line[: loop.iter.col_offset], line[loop.iter.end_col_offset :]
+            lines[at] = f"{start.decode()}range({count}, {end}){stop.decode()}"
+        return "\n".join(lines)
 
     @property
     def is_definition(self) -> bool:
@@ -118,10 +157,11 @@ class Statement:
     @property
     def trains(self) -> bool:
         loops = any(isinstance(node, syntax.Loop) for node in syntax.walk_scope(self.tree))
-        is_trainer = any(
-            syntax.callee(call) == "train" and "trainer" in ast.unparse(call.func).lower()
-            for call in _calls(self.tree)
+        methods = (call.func for call in _calls(self.tree) if syntax.callee(call) == "train")
+        owners = (
+            look_up(m.value, self.live.namespace) for m in methods if isinstance(m, ast.Attribute)
         )
+        is_trainer = any(o is not None and not issubclass(type(o), nn.Module) for o in owners)
         return bool(self._callees & _TRAINS) or is_trainer or (loops and self.differentiates)
 
 
@@ -170,7 +210,12 @@ def _split(cell: CellRun, unit: Unit, live: Live) -> list[Statement]:
         end = nodes[-1].end_lineno or start
         while start < nodes[0].lineno - 1 and not found and _is_head(lines[start]):
             start += 1
-        found.append(Statement(cell, nodes, "\n".join(lines[start:end]), live))
+        if len(nodes) == 1 or "%" in lines[end - 1] or nodes[0].lineno != end:
+            found.append(Statement(cell, nodes, "\n".join(lines[start:end]), live))
+        else:  # `model = build(); history = []` are two statements, of which one may have to run
+            line = lines[end - 1].encode()
+            texts = [line[node.col_offset : node.end_col_offset].decode() for node in nodes]
+            found += [Statement(cell, [n], t, live) for n, t in zip(nodes, texts, strict=True)]
         start = end
     return found
 

@@ -1,6 +1,6 @@
 """The steps of a fix: the least code that makes its edits take effect in the session that failed.
 
-Edited definitions run again, and existing objects are handed them. Of the other statements, only
+The functions that exist get the edited code swapped in. Of the other statements, only
 those run that were edited, or that make what the failed run has used up. Models and optimizers
 stay as they are, unless nothing else works.
 """
@@ -13,6 +13,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -22,8 +23,7 @@ from ..objects import Name
 from ..replay.planning import Planner
 from ..replay.workspace import CellRun
 from ..report import Step
-from . import renewal
-from .diffs import first_line
+from . import reloading
 from .editing import Candidate
 from .live import Live
 from .statements import Statement, statements_of
@@ -55,7 +55,12 @@ class Route:
     loses: str = ""
     work: tuple[tuple[int, int], ...] = ()
     """By cell and count, the statements that it runs besides definitions."""
-    zeroes: bool = False
+    recomputes: frozenset[str] = frozenset()
+    """The variables that it is meant to change: the loop's own, and those that the edit affects."""
+    is_plain: bool = False
+    """It only swaps code and runs the failed statements again, as the user would anyway."""
+    unreached: int = 0
+    """How many lines at its end the failed run never came to."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -63,7 +68,10 @@ class Route:
 
     def zeroing(self, lines: Sequence[str]) -> Route:
         piece = Piece("\n".join(lines), "Zero the gradients that the failed run left.")
-        return dataclasses.replace(self, pieces=(piece, *self.pieces), zeroes=True)
+        return dataclasses.replace(self, pieces=(piece, *self.pieces))
+
+    def losing(self, sentence: str) -> Route:
+        return dataclasses.replace(self, loses=f"{self.loses} {sentence}".strip())
 
 
 @dataclass
@@ -75,6 +83,8 @@ class _Choice:
     rebuilt: set[str] = field(default_factory=set)
     statements: list[Statement] = field(default_factory=list)
     restarted: set[str] = field(default_factory=set)
+    resumes_at: int | None = None
+    """The count at which the failed training loop goes on, if it can."""
 
 
 class Router:
@@ -84,6 +94,7 @@ class Router:
         self, candidate: Candidate, planner: Planner, versions: Versions, live: Live
     ) -> None:
         self.candidate, self.planner, self.live = candidate, planner, live
+        self.has_trained = planner.hints.had_progress
         self.units = {cell: cell.unit for cell in versions.current}
         self.statements: list[Statement] = []
         self.removed: list[Statement] = []
@@ -96,35 +107,49 @@ class Router:
             self.removed += removed
         self.earlier = [s for s in self.statements if s.cell is not self.failing]
         self.last = [s for s in self.statements if s.cell is self.failing]
+        self.failed = (
+            next((s for s in self.last if not s.ran), None) if self.failing.failed else None
+        )
+        self.definitions = [s for s in self.statements if s.is_definition and s.ran and s.edited]
+        self.redefined = {name for statement in self.definitions for name in statement.binds}
         self._load_files()
-        self._redefine()
 
     def _load_files(self) -> None:
-        self.files = {old.file: new for old, new in self.candidate.units if old.file}
-        self.redefined: set[str] = set()
+        edits = [(old, new) for old, new in self.candidate.units if old.file]
+        self.files = {str(old.file): new for old, new in edits}
         self.reload: list[Piece] = []
-        self.factories: set[str] = set()
-        if modules := renewal.modules_to_reload([*self.files, *self.candidate.reloads]):
-            lines, renewed, self.redefined = renewal.reloading(self.live, modules)
-            self.factories = renewed.factories
+        self.swaps_only = all(reloading.changes_only_bodies(old, new) for old, new in edits)
+        """Whether every edit of a file takes effect without importing it again."""
+        if modules := reloading.imported_modules([*self.files, *self.candidate.reloads]):
             names = " and ".join(f"`{module.__name__}`" for module in modules)
-            note = f"Load {names} again" + _and_hand_over(renewed, "its new code")
-            self.reload = [Piece("\n".join([*lines, *renewed.lines]), note)]
-            self.redefined |= set(filter(None, map(self.live.name_for, modules)))
+            lines, rebound = reloading.reloading_lines(self.live, modules)
+            note = f"Import {names} again."
+            if self.swaps_only:
+                lines = reloading.swapping_lines(self.live, modules)
+                note = (
+                    f"Give the objects that exist the new code of {names}. Nothing is built again."
+                )
+            self.redefined |= rebound
+            self.reload = [Piece("\n".join(lines), note)]
 
-    def _redefine(self) -> None:
-        """The edited definitions, and those that are built on them, such as subclasses."""
-        self.definitions: list[Statement] = []
-        for statement in self.statements:
-            if statement.is_definition and statement.ran:
-                uses = syntax.reads_before_binding(statement.nodes)
-                if statement.edited or uses & self.redefined:
-                    self.definitions.append(statement)
-                    self.redefined |= statement.binds
-        module = str(self.live.namespace.get("__name__", "__main__"))
-        names = [name for statement in self.definitions for name in statement.binds]
-        self.renewed = renewal.renewal(self.live, {(module, name): name for name in names})
-        self.factories |= self.renewed.factories
+    def preparation(self) -> list[Piece]:
+        """The steps that apply the edit to existing objects, without running any of the training."""
+        return [*self.reload, *self._swaps(self.definitions), *self._live_piece(None)]
+
+    def _swaps(self, definitions: list[Statement]) -> Iterator[Piece]:
+        for cell, group in itertools.groupby(definitions, lambda statement: statement.cell):
+            some = list(group)
+            decorated = (f"@ipy_autograd.update_code\n{statement.code}" for statement in some)
+            names = _listed([name for statement in some for name in statement.binds])
+            note = f"Give the objects that exist the new code of {names}. Nothing is built again."
+            yield Piece("\n\n".join(["import ipy_autograd", *decorated]), note, cell)
+
+    def _live_piece(self, chosen: list[Statement] | None) -> list[Piece]:
+        lines = self._live_lines(chosen)
+        shown = lines[0].partition("\n")[0] if lines else ""
+        more = " and the lines after it" if lines[1:] or "\n" in "".join(lines) else ""
+        note = f"Run `{shown}`{more}, so that the objects in memory match the edit."
+        return [Piece("\n".join(lines), note)] if lines else []
 
     def routes(self, replayed: Sequence[int]) -> Iterator[Route]:
         edited = [s for s in (*self.statements, *self.removed) if not s.is_definition]
@@ -136,8 +161,7 @@ class Router:
             for name in statement.usage.affects
         }
         users = [s for s in self.earlier if not s.is_definition and s.names & self.redefined]
-        aliases = {n for s in users for n in s.binds if callable(self.live.namespace.get(n))}
-        narrow = self._downstream(changed) | aliases
+        narrow = self._affected = self._downstream(changed)
         story = (s for s in self.earlier if s.cell.number in replayed or s in users)
         wide = self._downstream(narrow | {name for s in story for name in s.binds})
         wide |= self.planner.hints.variables
@@ -148,6 +172,9 @@ class Router:
         reads = {name for statement in self.last for name in statement.usage.reads}
         rebuilt = rebuilt or {name for name in reads if self.live.is_trained(name)}
         options += [(wide, self._with_dependents(rebuilt), keep) for keep in (True, False)]
+        if any(map(self.live.is_spoilt, reads)):  # weights that are NaN cannot be carried over
+            spoilt = set(filter(self.live.is_spoilt, self.live.roots))
+            options = [(narrow, self._with_dependents(spoilt), False), options[-1]]
         seen = []
         for stale, anew, carry in options:
             route = self._route(self._choose(stale, anew), carry)
@@ -194,7 +221,11 @@ class Router:
             for line in range(function.lineno, (function.end_lineno or 0) + 1)
             if new.line(line).strip() in self.candidate.new_lines
         ]
-        return bool(makers) or any(self._must_run(s) and not s.trains for s in builders)
+        return (
+            bool(makers)
+            or not self.swaps_only
+            or any(self._must_run(s) and not s.trains for s in builders)
+        )
 
     def _with_dependents(self, rebuilt: set[str]) -> set[str]:
         """An optimizer is of no use to a new model."""
@@ -211,14 +242,49 @@ class Router:
         same_cell = (s for s in self.statements if s.cell is statement.cell and s.ran)
         handed = {name for s in same_cell for name in statement.handed & s.binds & s.builds}
         prepares = set() if statement.differentiates else statement.sets_up | handed
-        is_hooking = statement.names & self.factories
-        return bool((statement.builds | prepares) - rebuilt) and not is_hooking
+        return bool((statement.builds | prepares) - rebuilt)
+
+    def _is_kept(self, statement: Statement, choice: _Choice) -> bool:
+        """Whether a finished statement of the failing cell made data or a history that must stay.
+
+        Drawing the data again would mix the rows that a model has trained on into its test set.
+        """
+        if not (statement.ran and statement.binds) or statement.edited or statement.trains:
+            return False
+        if statement.is_definition or statement.names & self._affected:
+            return False
+        if not any(map(self.live.is_trained, self._reads - choice.rebuilt)):
+            return False
+        later = self.last[self.last.index(statement) + 1 :]
+        changed = {name for other in later for name in other.binds | other.writes}
+        kinds = set()
+        for name in statement.binds:
+            kinds.add(kind := self.live.kind_of(name))
+            moves_on = name in changed and kind != "history"
+            if kind == "other" or (moves_on and choice.resumes_at is None):
+                return False
+        return choice.resumes_at is not None or kinds != {"setting"}
+
+    def _resume_point(self, rebuilt: set[str]) -> int | None:
+        """The iteration in which a training loop over a `range` failed, if that was not its first."""
+        loop = self.failed.nodes[-1] if self.failed and self.failed.trains and not rebuilt else None
+        counter = syntax.loop_counter(loop) if loop else None
+        if not (counter and isinstance(loop, ast.For) and syntax.callee(loop.iter) == "range"):
+            return None
+        count, bounds = self.live.namespace.get(counter), cast(ast.Call, loop.iter).args
+        first = 0 if len(bounds) == 1 else getattr(bounds[0], "value", None)
+        carries_graph = any(map(self.live.holds_graph, syntax.reads_before_binding(loop.body)))
+        return count if type(count) is int and count != first and not carries_graph else None
 
     def _choose(self, stale: set[str], rebuilt: set[str]) -> _Choice:
         """A backward slice from the failing cell."""
         live = {name for line in self.candidate.live for name in _bound_by(line)}
         choice = _Choice(stale | rebuilt, rebuilt)
-        last = [s for s in self.last if not self._is_setup(s, rebuilt)]
+        choice.resumes_at = self._resume_point(rebuilt)
+        self._reads = {name for statement in self.last for name in statement.usage.reads}
+        last = [
+            s for s in self.last if not (self._is_setup(s, rebuilt) or self._is_kept(s, choice))
+        ]
         needed: set[str] = set()
         for statement in reversed(last):
             needed = (needed - _always_binds(statement)) | statement.usage.reads
@@ -245,16 +311,19 @@ class Router:
     def _is_needed(self, statement: Statement, wanted: set[str], choice: _Choice) -> bool:
         if self._must_run(statement):
             return True
-        if statement.names & self.factories:
-            return True
-        if not statement.names & wanted or self._is_setup(statement, choice.rebuilt):
+        through_views = self.live.sharing_memory(statement.writes)
+        if not (statement.names | through_views) & wanted or self._is_setup(
+            statement, choice.rebuilt
+        ):
             return False
         prepares = statement.builds | statement.sets_up | statement.handed
         if prepares & wanted & choice.rebuilt and not statement.trains:
             return True
         if statement.trains or (statement.differentiates and not statement.binds):
             return False
-        affected = (statement.usage.affects & wanted) - choice.rebuilt
+        affected = (wanted & (statement.usage.affects | through_views)) - choice.rebuilt
+        if statement.draws and not statement.names & (self._affected | self._carried):
+            affected = set(filter(self.live.holds_graph, affected))  # the data stays as it is
         if isinstance(statement.nodes[0], ast.Expr) and syntax.callee(statement.nodes[0].value) in (
             "print",
             "display",
@@ -267,49 +336,63 @@ class Router:
 
     def _route(self, choice: _Choice, carry: bool) -> Route:
         chosen = choice.statements
-        is_cut = any(s not in chosen for s in self.last) or bool(self.renewed.lines)
+        is_cut = any(s not in chosen for s in self.last)
         hoisted = [s for s in self.definitions if is_cut or s.cell is not self.failing]
-        if any(s not in chosen for s in self.last):  # its objects keep the classes that they have
+        if is_cut:  # its objects keep the classes that they have
             chosen = [s for s in chosen if not (s.is_definition and s.ran)]
         chosen = [s for s in chosen if s not in hoisted]
         builders = [s for s in chosen if s.ran and not s.is_definition and s.builds]
         anew = sorted({name for statement in builders for name in statement.builds})
         saves, loads = self._carrying(anew) if carry else ([], [])
         setup = [s for s in chosen if s in builders or (s.ran and (s.sets_up | s.handed) & {*anew})]
-        after = {setup[-1]: loads} if loads else {}
-
-        pieces = list(self.reload)
-        pieces += self._pieces(hoisted, {})
-        if self.renewed.lines:
-            note = f"Give {_listed(self.renewed.roots)} the new code. Nothing is built anew."
-            pieces.append(Piece("\n".join(self.renewed.lines), note))
-        if lines := self._live_lines(chosen):
-            pieces.append(Piece("\n".join(lines), "Make the change to what exists already."))
+        texts = {setup[-1]: "\n".join([setup[-1].text, *loads])} if loads else {}
+        if self.failed and choice.resumes_at is not None:
+            texts[self.failed] = self.failed.resumed(choice.resumes_at)
+        pieces = [*self.reload, *self._swaps(hoisted), *self._live_piece(chosen)]
         if saves:
-            note = f"Keep the state of {_listed(anew)}, to load it once built anew."
+            note = f"Keep the state of {_listed(anew)}, to load it into the new ones."
             pieces.append(Piece("\n".join(saves), note))
-        pieces += self._pieces(chosen, after)
-
-        unfinished = (s for s in chosen if not s.ran and not s.is_definition)
+        pieces += self._pieces(chosen, texts, choice.resumes_at)
+        unfinished = [s for s in chosen if not s.ran and not s.is_definition]
         lost = {name for s in unfinished for name in s.builds - s.usage.reads}
         lost |= set() if carry else set(anew)
         work = itertools.groupby((s for s in chosen if not s.is_definition), lambda s: s.cell)
+        looping = (s for s in chosen if s.cell is self.failing and (s.trains or not s.ran))
+        recomputed = {name for s in looping for name in s.usage.affects} | self._affected
+        unreached = chosen[chosen.index(self.failed) + 1 :] if self.failed in chosen else []
+        losses = _losses(sorted(lost), sorted(choice.restarted - set(anew)))
         return Route(
             tuple(pieces),
             tuple(sorted({*anew, *lost})),
-            _losses(sorted(lost), sorted(choice.restarted - set(anew))),
+            " ".join(filter(None, (losses, "" if lost else self._restart(chosen, choice)))),
             tuple((cell.number, len(list(group))) for cell, group in work),
+            frozenset(recomputed | choice.restarted),
+            not anew and all(s.cell is self.failing for s in chosen),
+            sum(statement.text.count("\n") + 1 for statement in unreached),
         )
 
-    def _live_lines(self, chosen: list[Statement]) -> list[str]:
-        """Without those for a function's own variables, or for one that the steps bind anyway."""
-        reads = syntax.reads_before_binding([node for s in chosen for node in s.nodes])
-        reads |= {name for s in chosen for name in s.usage.reads - s.binds} - {
-            name for s in chosen for name in s.binds
-        }
+    def _restart(self, chosen: list[Statement], choice: _Choice) -> str:
+        """What to say of a training loop that the steps run again from its first iteration."""
+        loops = [s for s in chosen if s.trains and s.cell is self.failing and s.has_loop]
+        if not loops or choice.resumes_at is not None or not self.has_trained:
+            return ""
+        grown = sorted(
+            n for s in loops for n in s.usage.affects if self.live.kind_of(n) == "history"
+        )
+        kept = [name for name in grown if not any(name in s.binds for s in chosen)]
+        more = f" New entries go after those already in {_listed(kept)}." if kept else ""
+        return f"The training loop starts again from its first iteration, on today's weights.{more}"
+
+    def _live_lines(self, chosen: list[Statement] | None) -> list[str]:
+        """Without those for a function's own variables, or for one that `chosen` binds anyway."""
+        reads = set(self.live.namespace)
+        if chosen is not None:
+            bound = {name for statement in chosen for name in statement.binds}
+            reads = syntax.reads_before_binding([node for s in chosen for node in s.nodes])
+            reads |= {name for s in chosen for name in s.usage.reads} - bound
         found, known = [], {*self.live.namespace, *dir(builtins)}
         for line in self.candidate.live:
-            tree = ast.parse(line)
+            tree = syntax.parse(line)
             is_known = syntax.reads_before_binding(tree.body) <= known
             is_moot = isinstance(tree.body[0], ast.Assign) and _bound_by(line) - reads
             if is_known and not is_moot:
@@ -337,24 +420,22 @@ class Router:
         return saves, loads
 
     def _pieces(
-        self, statements: list[Statement], after: dict[Statement, list[str]]
+        self, statements: list[Statement], texts: dict[Statement, str], resumes_at: int | None
     ) -> Iterator[Piece]:
+        """`texts` has the code to run in place of some of the statements."""
         for cell, group in itertools.groupby(statements, lambda statement: statement.cell):
             some, unit = list(group), self.units[cell]
             count = sum(len(statement.nodes) for statement in some)
-            is_whole = count == len(unit.tree.body if unit.tree else ()) and not after.keys() & some
-            lines = (line for s in some for line in (s.text, *after.get(s, ())))
-            source = (unit.text if is_whole else "\n".join(lines)).strip("\n")
-            name = f"cell {cell.number} (`{first_line(cell.unit)}`)"
-            repaired = ", repaired" if any(s.edited for s in some) else ""
+            is_whole = count == len(unit.tree.body if unit.tree else ()) and not texts.keys() & some
+            source = unit.text if is_whole else "\n".join(texts.get(s, s.text) for s in some)
+            name = f"{'the repaired ' if any(s.edited for s in some) else ''}cell {cell.number}"
             if is_whole:
-                note = f"Run {name}{repaired}."
-            elif all(statement.is_definition for statement in some):
-                defined = _listed([name for statement in some for name in statement.binds])
-                note = f"Define {defined} again{repaired}, from {name}."
+                note = f"Run {name}."
+            elif resumes_at is not None and self.failed in some:
+                note = f"Go on with the loop of {name} from the start of iteration {resumes_at}."
             else:
-                note = f"Run the part of {name} that is needed{repaired}."
-            yield Piece(source, note, cell, is_whole)
+                note = f"Run the part of {name} that is needed."
+            yield Piece(source.strip("\n"), note, cell, is_whole)
 
 
 def _bound_by(code: str) -> set[str]:
@@ -369,14 +450,15 @@ def _listed(names: Sequence[str] | dict[str, None]) -> str:
     return " and ".join(f"`{name}`" for name in names)
 
 
-def _and_hand_over(renewed: renewal.Renewal, what: str) -> str:
-    return f", and give {_listed(renewed.roots)} {what}." if renewed.roots else "."
-
-
 def _losses(rebuilt: list[str], restarted: list[str]) -> str:
     sentences = []
     if rebuilt:
-        sentences.append(f"The steps build {_listed(rebuilt)} anew: the training so far is lost.")
+        sentences.append(
+            f"The steps build {_listed(rebuilt)} again, so the training so far is lost."
+        )
     if restarted:
-        sentences.append(f"The steps start {_listed(restarted)} again from the first value.")
+        sentences.append(
+            f"The steps run the code that first set {_listed(restarted)} again, so later changes "
+            "to it are lost."
+        )
     return " ".join(sentences)

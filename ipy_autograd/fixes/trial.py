@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..code.source import Role, Unit, role_of, unit_name
 from ..patches import contained
 from ..render.words import counted
 from ..replay.progress import FailurePoint
+from ..replay.running import Plan
+from ..replay.step import EXTRA_TURNS
 from ..replay.transaction import Ending
 from ..report import Finding, Fix, Report
 from ..torchapi import internals
@@ -20,7 +23,7 @@ from .editing import Candidate, Documents
 from .following import Follower
 from .outdated import latest_code
 from .policy import FixPolicy
-from .runner import Cells, Run, Runner, Script
+from .runner import NO_TIME, Cells, Run, Runner
 from .steps import Route, Router
 from .versions import Versions, carried
 
@@ -28,33 +31,37 @@ _MAX_SHOWN = 3
 _MAX_TRIALS = 24
 _MAX_EDITS = 6
 _RUNS_IN_SESSION = 2.5
+_QUICK = 1.0
+"""Cells that ran for less than this many seconds are tried from scratch, as Run All would run them.
+If one trial on a step takes longer, the first fix that passes is the only one."""
 _ORDER = ("same-result", "runs", "untried")
 Identity = tuple[str | None, ...]
 
 
-def with_fixes(
-    report: Report, runner: Runner, policies: Mapping[str, FixPolicy]
-) -> tuple[Finding, ...]:
-    """The report's findings, each with its fixes. A bug costs only the fixes of one finding."""
-    findings = list(report.findings)
-    for index, finding in enumerate(findings):
-        if finding.culprit:
-            with contained():
-                versions = Versions(runner.planner.cells)
+def with_fixes(report: Report, runner: Runner, policies: Mapping[str, FixPolicy]) -> Report:
+    """The report, with fixes for its findings and hints. A bug costs only the fixes of one."""
+    versions = Versions(runner.planner.cells)
+
+    def fixed(finding: Finding) -> Finding:
+        with contained():
+            if finding.culprit:
                 fixes = Trials(finding, report, runner, versions, policies).fixes()
-                findings[index] = dataclasses.replace(finding, fixes=fixes)
-    return tuple(findings)
+                return dataclasses.replace(finding, fixes=fixes)
+        return finding
+
+    findings = tuple(map(fixed, report.findings))
+    return dataclasses.replace(report, findings=findings, hints=tuple(map(fixed, report.hints)))
 
 
 @dataclass
-class _Course:
-    """Unedited code that meets the fault. A trial proves nothing unless there is such a one."""
+class Baseline:
+    """A run of the original code that meets the fault. Without one, a trial proves nothing."""
 
-    script: Script
+    plan: Plan
     route: Route | None = None
     """Its steps, if it starts from the session's objects rather than from scratch."""
-    reference: Run | None = None
-    has_reference: bool = False
+    references: list[Run | None] = field(default_factory=list)
+    """Runs of the code as written, with torch's refusals lifted."""
 
 
 class Trials:
@@ -71,12 +78,13 @@ class Trials:
         self.finding, self.report, self.runner = finding, report, runner
         self.versions, self.policies = versions, policies
         self.planner, self.policy = runner.planner, policies[finding.kind]
-        others = (other for other in report.findings if other is not finding)
+        others = (other for other in (*report.findings, *report.hints) if other is not finding)
         self._independent = set(map(self._identity, others))
-        self._courses: dict[Cells | None, tuple[_Course | None, str]] = {}
+        self._baselines: dict[Cells | str, tuple[Baseline | None, str]] = {}
         self._follower = Follower(finding, self.policy, runner, report.replay.cells, self._left)
         self._found: list[Fix] = []
         self._count = 0
+        self._is_costly = False
 
     def fixes(self) -> tuple[Fix, ...]:
         with internals.unobserved():
@@ -88,16 +96,15 @@ class Trials:
             grades = [fix.grade for fix in found]
             if len(grades) - grades.count("untried") >= _MAX_SHOWN and "same-result" in grades:
                 break
-            if grades.count("same-result") >= 2:
+            if grades.count("same-result") >= 2 or (self._is_costly and set(grades) - {"untried"}):
                 break
             fix = self._judge(candidate)
             if fix is not None and not any(_adds_nothing(fix, other) for other in found):
                 found[:] = [other for other in found if other.edits != fix.edits] + [fix]
         found.sort(key=lambda fix: _ORDER.index(fix.grade))
         tried = [fix for fix in found if fix.grade != "untried"][:_MAX_SHOWN]
-        return tuple(
-            [*tried, *filter(self._is_in_library, found)][: len(tried) + 1] if tried else found[:2]
-        )
+        own = [fix for fix in found if not self._is_in_library(fix)]
+        return tuple(tried or own[:2] or found[:2])[: 1 if self.finding.is_hint else None]
 
     def _is_in_library(self, fix: Fix) -> bool:
         return any(edit.file and role_of(edit.file) is not Role.USER for edit in fix.edits)
@@ -134,33 +141,94 @@ class Trials:
             return self._untried(candidate, "", with_steps=False)
         with internals.unobserved():
             router = Router(candidate, self.planner, self.versions, self.runner.live)
-        course = self._course_for(candidate) if self._count < _MAX_TRIALS else None
         self._count += 1
-        route, run = None, None
-        if course is not None and course.route is None:
-            script = self._edited(course.script, candidate, router)
-            if (run := self.runner.run(script)) is not None and not self._left(run):
-                run = self.runner.look_ahead(script, run)
-        elif course is not None:
-            route, run = self._follower.follow(router, course.script.point, None)
-        if course is None or run is None:
-            return self._untried(candidate, self.runner.stopped) if depth == 1 else None
+        baseline, route, run = None, None, None
+        for baseline in (
+            self._baselines_for(candidate, router) if self._count <= _MAX_TRIALS else ()
+        ):
+            route, run = self._try(candidate, router, baseline)
+            is_unseen = run and candidate.new_lines and not candidate.new_lines & run.lines
+            if not (baseline.plan.step and (run is None or is_unseen)):
+                break
+            run = None
+        if baseline is None or run is None:
+            return self._untried(candidate, self._excuse()) if depth == 1 else None
         if left := self._left(run):
             return self._go_on(candidate, left[0], depth, faults or (self._identity(self.finding),))
-        if run.failed or (course.route and route is None):
+        if run.error and not candidate.new_lines & run.lines and candidate.new_lines:
+            excuse = f"Its trial raised {run.error} before it came to the edit."
+            return self._untried(candidate, excuse) if depth == 1 else None
+        if run.failed or (baseline.route and route is None):
             return None
-        fix = self._grade(candidate, course, run, route)
+        fix = self._grade(candidate, baseline, run, route)
         if fix is None or any(_adds_nothing(fix, other) for other in self._found):
             return fix
+        if not self.planner.has_session:
+            return fix
         if route is None:
-            route, followed = self._follower.follow(router, course.script.point, run)
-            if route is None:
-                return self._unfollowed(candidate, router, followed) if depth == 1 else None
+            return self._with_steps(fix, candidate, router, baseline, run, depth)
         return self._follower.with_steps(fix, route)
+
+    def _try(
+        self, candidate: Candidate, router: Router, baseline: Baseline
+    ) -> tuple[Route | None, Run | None]:
+        self._follower.is_brief = baseline.plan.step is not None
+        if baseline.route is not None:
+            return self._follower.follow(router, baseline.plan.point, None)
+        plan = self._edited(baseline.plan, candidate, router)
+        run = self.runner.run(plan)
+        if run is not None and plan.step is not None:
+            self._is_costly |= run.seconds > _QUICK or plan.step.unit.library or bool(router.files)
+        elif run is not None and not self._left(run):
+            run = self.runner.look_ahead(plan, run)
+        return None, run
+
+    def _with_steps(
+        self,
+        fix: Fix,
+        candidate: Candidate,
+        router: Router,
+        baseline: Baseline,
+        run: Run,
+        depth: int,
+    ) -> Fix | None:
+        """Find and measure the steps of an edit that has passed its trial."""
+        with internals.unobserved():
+            likeliest = self._follower.likeliest(router)
+        is_plain = baseline.plan.step is not None and likeliest.is_plain
+        followed = None
+        if not (is_plain and run.seconds > _QUICK and not any(s.ran for s in router.last)):
+            is_same = fix.grade == "same-result"
+            route, followed = self._follower.follow(router, baseline.plan.point, run, is_same)
+            if route is not None:
+                return self._follower.with_steps(fix, route)
+        if is_plain and followed is None:  # the trial has run all that the steps add to the cell
+            note = f"{fix.note} The rest of the cell was not run again."
+            return self._follower.with_steps(dataclasses.replace(fix, note=note), likeliest)
+        return self._unfollowed(candidate, followed) if depth == 1 else None
+
+    def _excuse(self) -> str:
+        """Why a candidate got no trial."""
+        if self.runner.stopped or self.runner.replayer is None:
+            return self.runner.stopped
+        if self._count > _MAX_TRIALS or not self.runner.has_time(
+            self.planner.cells[-1].seconds * _RUNS_IN_SESSION
+        ):
+            return NO_TIME
+        return "The original code did not meet the fault again, so a trial would prove nothing."
 
     def _left(self, run: Run) -> list[Finding]:
         """The faults of a run that are the candidate's to mend."""
-        return [f for f in run.findings if run.failed or self._identity(f) not in self._independent]
+        found = [
+            f for f in run.findings if run.failed or self._identity(f) not in self._independent
+        ]
+        for hint in run.hints:
+            is_own = (
+                hint.kind == self.finding.kind and self._identity(hint) not in self._independent
+            )
+            if is_own and (self.finding.is_hint or not self.report.error):
+                found.append(hint)
+        return found
 
     def _go_on(
         self, candidate: Candidate, fault: Finding, depth: int, faults: tuple[Identity, ...]
@@ -184,8 +252,23 @@ class Trials:
         sites = finding.culprit, origin
         return finding.kind, *(site.user_frame.source.strip() if site else None for site in sites)
 
-    def _course_for(self, candidate: Candidate) -> _Course | None:
-        """From scratch where that can be done, since only that runs an edit as Run All will."""
+    def _baselines_for(self, candidate: Candidate, router: Router) -> Iterator[Baseline]:
+        """Quick cells are tried from scratch. Anything else is tried on the training step first."""
+        sites = (label.site for label in self.finding.labels)
+        has_trainer = any(
+            f.library for site in sites for f in site.frames[: site.frames.index(site.user_frame)]
+        )
+        is_slow = self.planner.cells[-1].seconds > _QUICK
+        is_step_first = bool(router.files or has_trainer or is_slow)
+        if is_step_first and router.swaps_only and (baseline := self._baseline("step")):
+            yield baseline
+        baseline = self._from_scratch(candidate) or self._baseline("session")
+        if baseline is None and not is_step_first and router.swaps_only:
+            baseline = self._baseline("step")
+        if baseline is not None:
+            yield baseline
+
+    def _from_scratch(self, candidate: Candidate) -> Baseline | None:
         units = [old for old, _ in candidate.units]
         edited = {unit.cell for unit in units if unit.cell}
         replayed, tried = self.report.replay.cells, list[Cells]()
@@ -196,74 +279,112 @@ class Trials:
             tried.append(cells)
             if not self.planner.remakes_all(edited, cells, any(unit.file for unit in units)):
                 break
-            if course := self._course(cells):
-                return course
-        return self._course(None)
+            if baseline := self._baseline(cells):
+                return baseline
+        return None
 
-    def _course(self, numbers: Cells | None) -> _Course | None:
-        if numbers not in self._courses:
-            course = self._new_course(numbers)
-            self._courses[numbers] = course, self.runner.stopped
-        course, self.runner.stopped = self._courses[numbers]
-        return course
+    def _baseline(self, start: Cells | str) -> Baseline | None:
+        """`start` is "step", "session", or the cells to run from scratch."""
+        if start not in self._baselines:
+            baseline = self._on_a_step() if start == "step" else self._on_cells(start)
+            self._baselines[start] = baseline, self.runner.stopped
+        baseline, self.runner.stopped = self._baselines[start]
+        return baseline
 
-    def _new_course(self, numbers: Cells | None) -> _Course | None:
-        if numbers is not None:
-            cells = [cell for cell in self.planner.cells if cell.number in numbers]
-            options = [_Course(Script(cells, size=self.planner.size_of(numbers)))]
+    def _on_a_step(self) -> Baseline | None:
+        for plan in self.runner.steps:
+            assert plan.step is not None
+            if plan.is_confirmed and self.report.findings[:1] == (self.finding,):
+                return Baseline(plan)
+            longer = dataclasses.replace(plan.step, extra_turns=EXTRA_TURNS)
+            for step in (plan.step,) if self.report.error else (plan.step, longer):
+                if self._meets_fault(
+                    self.runner.run(found := dataclasses.replace(plan, step=step))
+                ):
+                    return Baseline(found)
+        return None
+
+    def _meets_fault(self, run: Run | None) -> bool:
+        found = (*run.findings, *run.hints) if run else ()
+        return self._identity(self.finding) in map(self._identity, found)
+
+    def _on_cells(self, start: Cells | str) -> Baseline | None:
+        if isinstance(start, tuple):
+            cells = [cell for cell in self.planner.cells if cell.number in start]
+            options = [Baseline(Plan(cells, size=self.planner.size_of(start)))]
         else:
             with internals.unobserved():
                 router = Router(Candidate("", ()), self.planner, self.versions, self.runner.live)
                 routes = list(router.routes(self.report.replay.cells))
-            options = [_Course(Script([p.as_cell() for p in r.pieces]), r) for r in routes]
-        for course in options:
-            seconds = sum(cell.seconds for cell in course.script.cells)
-            runnable = all(cell.unit.tree for cell in course.script.cells)
-            if not (
-                course.script.cells
-                and runnable
-                and self.runner.has_time(seconds * _RUNS_IN_SESSION)
-            ):
+            options = [Baseline(Plan([p.as_cell() for p in r.pieces]), r) for r in routes]
+        for baseline in options:
+            plan = baseline.plan
+            is_python = plan.cells and all(cell.unit.tree for cell in plan.cells)
+            if not (is_python and self.runner.has_time(plan.seconds * _RUNS_IN_SESSION)):
                 break
-            if self.report.error:
-                point = FailurePoint(self.planner.hints.in_backward)
-                course.script = dataclasses.replace(course.script, point=point)
-            if (run := self.runner.run(course.script)) is None:
+            plan.point = FailurePoint(self.planner.hints.in_backward) if self.report.error else None
+            if (run := self.runner.run(plan)) is None:
                 break
-            if self._identity(self.finding) in map(self._identity, run.findings):
-                return course
+            if self._meets_fault(run):
+                return baseline
         return None
 
-    def _edited(self, script: Script, candidate: Candidate, router: Router) -> Script:
-        """A repaired cell takes the place of its earlier versions too."""
+    def _edited(self, plan: Plan, candidate: Candidate, router: Router) -> Plan:
+        """The same run with the edits. A repaired cell takes the place of its earlier versions too."""
         edits: dict[int | None, Unit] = {}
         for old, new in candidate.units:
             edits[old.cell] = new
             for earlier in self.versions.earlier(old) if old.cell else ():
                 edits[earlier.number] = dataclasses.replace(new, cell=earlier.number)
-        cells = [dataclasses.replace(c, unit=edits.get(c.number, c.unit)) for c in script.cells]
-        cells = [piece.as_cell() for piece in router.reload] + cells
-        return dataclasses.replace(script, cells=cells, files=router.files)
-
-    def _reference(self, course: _Course) -> Run | None:
-        if (meaning := self.policy.meaning) and not course.has_reference:
-            course.has_reference = True
-            course.reference = self.runner.run(
-                course.script, lambda: reference.as_written(meaning, self.finding.situation), False
+        if (step := plan.step) is not None:
+            unit = router.files.get(step.unit.file or "") or (
+                edits.get(step.unit.cell) if step.unit.cell else None
             )
-        return course.reference
+            step = step.edited(unit, candidate.new_lines) if unit else step
+            cells = [piece.as_cell() for piece in router.preparation()]
+            return dataclasses.replace(plan, cells=cells, step=step, files=router.files)
+        cells = [dataclasses.replace(c, unit=edits.get(c.number, c.unit)) for c in plan.cells]
+        cells = [piece.as_cell() for piece in router.reload] + cells
+        return dataclasses.replace(plan, cells=cells, files=router.files)
+
+    def _reference(self, baseline: Baseline, index: int = 0) -> Run | None:
+        """A run of the code as written. A second one shows how much two runs differ by chance."""
+        if (meaning := self.policy.meaning) is None:
+            return None
+        if index >= len(baseline.references):
+            step = baseline.plan.step
+            weights = (
+                step is None
+                or step.turns > 1
+                or not self.report.error
+                or self.planner.hints.spans_steps
+            )
+            setup = functools.partial(
+                reference.as_written, meaning, self.finding.situation, weights
+            )
+            observers = [reference.KeepGraph()] if meaning.keep_graph else []
+            baseline.references.append(self.runner.run(baseline.plan, setup, False, observers))
+        return baseline.references[index]
 
     def _grade(
-        self, candidate: Candidate, course: _Course, run: Run, route: Route | None
+        self, candidate: Candidate, baseline: Baseline, run: Run, route: Route | None
     ) -> Fix | None:
-        is_alike = not (route and course.route) or route.work == course.route.work
-        wanted, differences, starves = self._reference(course) if is_alike else None, None, False
+        is_alike = not (route and baseline.route) or route.work == baseline.route.work
+        wanted, differences, starves = self._reference(baseline) if is_alike else None, None, False
         if wanted and not wanted.failed and _place(wanted.ended) == _place(run.ended):
             differences = run.outcome.differences(wanted.outcome)
+            if differences and (again := self._reference(baseline, 1)):
+                differences = run.outcome.differences(
+                    wanted.outcome, again.outcome.noise(wanted.outcome)
+                )
+            if wanted.outcome.learning - run.outcome.learning:
+                return None  # a weight that is meant to learn has lost its gradient
             starves = run.outcome.lacks_gradients_of(wanted.outcome)
         elif run.ended and run.ended.raised:
             return None  # the code as written does not, so the edit is to blame
         reach = _reach(run, candidate)
+        if baseline.plan.step is not None:
+            reach += f" It was tried on {baseline.plan.step.description}."
         if self.planner.hints.compiled:
             reach += " It was tried without compilation."
         if route and candidate.covered:
@@ -286,17 +407,19 @@ class Trials:
             note = "The code as written gives no result to compare it with."
         return Fix(candidate.title, "runs", candidate.edits(), " ".join(f"{note} {reach}".split()))
 
-    def _unfollowed(self, candidate: Candidate, router: Router, run: Run | None) -> Fix | None:
-        """The edit has passed from a fresh start, but its steps have not."""
+    def _unfollowed(self, candidate: Candidate, run: Run | None) -> Fix | None:
+        """The edit has passed its own trial, but its steps have not."""
         if run is None:
-            note = f"It ran from a fresh start, but its steps were not tried. {self.runner.stopped}"
+            note = f"The edit works, but its steps for this session were not tried. {self.runner.stopped}"
         else:
-            note = "It ran from a fresh start, but no steps were found that work in this session."
-        known = dataclasses.replace(candidate, guess=False, redirects=False)
+            note = (
+                "The edit passed its trial, but no steps were found that apply it to this session."
+            )
+        known = dataclasses.replace(candidate, needs_trial=False, redirects=False)
         return self._untried(known, note.strip(), with_steps=run is None)
 
     def _untried(self, candidate: Candidate, note: str, with_steps: bool = True) -> Fix | None:
-        if candidate.guess or (candidate.redirects and not candidate.open_intent):
+        if candidate.needs_trial or (candidate.redirects and not candidate.open_intent):
             return None  # only a trial could tell whether it helps, or loses a write
         maths = f"It may change the maths: {candidate.maths}." if candidate.maths else ""
         fix = Fix(candidate.title, "untried", candidate.edits(), f"{note} {maths}".strip())
@@ -322,7 +445,7 @@ def _reach(run: Run, candidate: Candidate) -> str:
         )
         if run.further:
             passes = counted(run.further, "more backward pass", "es")
-            lacks = f"With such calls left out, it made {passes} without an error."
+            lacks = f"With logging and progress bars skipped, {passes} ran without an error."
         elif run.in_loop:
             lacks = "Later iterations were not tried."
     if run.lines and candidate.new_lines and not candidate.new_lines & run.lines:

@@ -8,6 +8,7 @@ import logging
 
 from ..checking import CheckedRun
 from ..latest import untold
+from ..report import Report
 
 _STEPS_BETWEEN_LOOKS = 200
 
@@ -20,14 +21,14 @@ class TrainingCheck:
         self._prefix = "" if rank is None else f"[rank {rank}] "
         self._done = 0
         self._told: set[object] = set()
-        self._run: CheckedRun | None = CheckedRun()
+        self._run: CheckedRun | None = CheckedRun(tell=self._log)
 
     def suspend(self) -> None:
         if self._run is not None:
-            self._run.session.suspend()
+            self._run.session.monitor.suspend()
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.session.recording() if self._run else contextlib.nullcontext()
+        return self._run.session.monitor.active() if self._run else contextlib.nullcontext()
 
     def end_step(self) -> None:
         self._done += 1
@@ -37,7 +38,7 @@ class TrainingCheck:
             self.end(None)
         elif self._done == self._steps:
             self._tell(None)
-            self._run.session.lighten()
+            self._run.session.monitor.lighten()
         elif not self._done % _STEPS_BETWEEN_LOOKS:
             self._tell(None)
 
@@ -53,9 +54,11 @@ class TrainingCheck:
         assert self._run is not None
         if error is None and not self._run.session.has_incidents:
             return
-        if (report := self._run.report(error)) is None:
-            return
-        findings, hints = (untold(found, self._told) for found in (report.findings, report.hints))
+        if (report := self._run.report(error)) is not None:
+            self._log(report)
+
+    def _log(self, report: Report) -> None:
+        findings, hints = (untold(f, self._told, None) for f in (report.findings, report.hints))
         if findings or hints:
             text = str(dataclasses.replace(report, findings=findings, hints=hints))
             self._logger.log(

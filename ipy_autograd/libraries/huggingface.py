@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
+
+CHECKPOINTING = "gradient_checkpointing_enable"
+WITHOUT_REENTRY = "gradient_checkpointing_kwargs", '{"use_reentrant": False}'
+"""The keyword that this method and `TrainingArguments` take, with its value."""
 
 
 def saved_tokenizer_settings(tokenizer: Any) -> Callable[[], None] | None:
@@ -25,3 +29,16 @@ def saved_tokenizer_settings(tokenizer: Any) -> Callable[[], None] | None:
 def only_changes_tokenizer(owner: object, method: str) -> bool:
     """Whether a native method changes nothing but its tokenizer, so that a new one may call it."""
     return type(owner).__module__ == "tokenizers" and method.startswith("add_")
+
+
+TRAINER_RESTARTS = (
+    "The Trainer starts the run and its schedule again, unless you give `train` a checkpoint to "
+    "resume from."
+)
+
+
+def peft_situation(functions: Collection[str]) -> str:
+    """Why peft has frozen a weight, from the names of its functions that were running."""
+    if {"from_pretrained", "load_adapter"} & set(functions):
+        return "adapter"
+    return "inactive-adapter" if "add_adapter" in functions else "frozen"

@@ -53,6 +53,8 @@ class _Cell(threading.local):
     """If it is being recorded."""
     is_checked = False
     id: str | None = None
+    early_panel: Panel | None = None
+    """The panel that has shown a fault while the cell was running."""
 
 
 class Hook:
@@ -95,7 +97,7 @@ class Hook:
                 cell.is_checked, cell.id = checked, getattr(info, "cell_id", None)
                 self.history.begin(info.raw_cell, cell.id)
                 self._recording.watching = self.settings.watch
-                cell.session = self._recording.begin_cell(info.raw_cell, cell.id, checked)
+                self._begin_recording(info.raw_cell, checked)
                 if checked and cell.session is None:
                     print(_NOT_RECORDED, file=sys.stderr)
 
@@ -103,7 +105,24 @@ class Hook:
         """The rest of the running cell is recorded too."""
         self.settings.watch = self._recording.watching = True
         if self._cell.session is None and self._requests.in_cell():
-            self._cell.session = self._recording.begin_cell("", self._cell.id, False)
+            self._begin_recording("", False)
+
+    def _begin_recording(self, text: str, is_checked: bool) -> None:
+        cell, settings = self._cell, self.settings
+        cell.session, cell.early_panel = self._recording.begin_cell(text, cell.id, is_checked), None
+        if (session := cell.session) is not None:
+            session.workspace.cells = list(self.history.cells)
+            session.monitor.keeps_steps = settings.auto_replay
+            session.tell_at_once(self._show_early, self._budget_in_cell)
+
+    def _budget_in_cell(self) -> Budget | None:
+        memory = int(self.settings.memory_budget * 2**20)
+        return Budget(self.settings.time_budget, memory) if self.settings.auto_replay else None
+
+    def _show_early(self, report: Report) -> None:
+        """Show a fault while its cell still runs. A notebook updates that output when the cell ends."""
+        self._cell.early_panel = self._new_panel()
+        self._cell.early_panel.diagnosis(report)
 
     def post_run_cell(self, result: ExecutionResult | None) -> None:
         with _contained():
@@ -130,7 +149,7 @@ class Hook:
                 self._tell_once(self._conclude(error, self.history.cells), error)
 
     def _tell_once(self, session: Session, error: BaseException | None) -> None:
-        if findings := self._recording.untold(session.report.findings):
+        if findings := self._recording.untold(session):
             session.update(findings=findings)
             self._investigate(session, error, "")
         elif session.has_failed:
@@ -148,13 +167,14 @@ class Hook:
         session, self._cell.session = self._cell.session, None
         try:
             if session is not None:
-                session.stop()
+                session.monitor.stop()
         finally:
             self._recording.pause()
 
     def _end_cell(self) -> None:
         self._stop_recording()
         self._cell.is_checked, self._recording.watching = False, self.settings.watch
+        self._cell.early_panel = None
         self._recording.release()
 
     def _forget(self, is_stale: bool = False) -> None:
@@ -185,10 +205,13 @@ class Hook:
         return self._panel
 
     def _investigate(self, session: Session, error: BaseException | None, warning: str) -> None:
+        early = None if classify(error) else self._cell.early_panel
+        self._panel = None if early else self._panel
         self._remember(session, error)
         publish(session.update(anomaly_warning=warning))
         if session.report.findings or error is None:
-            panel, settings = self._new_panel(), self.settings
+            self._panel = panel = early or self._new_panel()
+            settings = self.settings
             budget = self._budget(settings.time_budget, panel) if settings.auto_replay else None
             session.investigate(error, budget, settings.try_fixes, panel.steps)
             busy = self._requests.any_cell

@@ -25,6 +25,8 @@ class Panel:
     def __init__(self) -> None:
         self._stream = sys.stdout
         self._early: Report | None = None
+        self._printed: set[str] = set()
+        """The headlines that were printed while the cell was running."""
 
     @property
     def steps(self) -> tuple[Callable[[Report], None], ...]:
@@ -45,7 +47,11 @@ class Panel:
 
     def diagnosis(self, report: Report) -> None:
         self._early = None
-        print(text.for_stream(report, self._stream, fixes=False), file=self._stream, flush=True)
+        fresh = tuple(f for f in report.findings if f.headline not in self._printed)
+        self._printed.update(finding.headline for finding in fresh)
+        if fresh or not report.findings:
+            shown = text.for_stream(replace(report, findings=fresh), self._stream, fixes=False)
+            print(shown, file=self._stream, flush=True)
 
     def fixes(self, report: Report) -> None:
         if shown := text.for_stream(report, self._stream, diagnosis=False):

@@ -11,6 +11,7 @@ from ..latest import untold
 from ..report import Finding, Report
 
 if TYPE_CHECKING:
+    from ..monitor import Monitor
     from ..session import Session
 
 
@@ -25,12 +26,12 @@ class _Retry:
 
 
 class Recording:
-    """One session that spans cells. It is paused between them, and exists only while it is needed."""
+    """One recording that spans cells. It is paused between them, and exists only while it is needed."""
 
     def __init__(self, new_session: Callable[[], Session]) -> None:
         self.watching = False
         self._new_session = new_session
-        self._span: Session | None = None
+        self._span: Monitor | None = None
         self._retry: _Retry | None = None
         self._is_retry = False
         self._told: set[object] = set()
@@ -52,15 +53,15 @@ class Recording:
         )
         if self.watching or retry:
             if self._span is None:
-                self._span = self._new_session()
+                self._span = self._new_session().monitor
                 self._span.start(light=True)
             else:
-                self._span.resume()
+                self._span.begin_cell()
         elif not is_checked:
             return None
         self._thread = threading.get_ident()
         session = self._new_session()
-        session.start(light=not (is_checked or self._is_retry))
+        session.monitor.start(light=not (is_checked or self._is_retry))
         return session
 
     def pause(self) -> None:
@@ -68,7 +69,7 @@ class Recording:
             return
         self._thread = None
         if self._span is not None:
-            self._span.pause()
+            self._span.end_cell()
 
     def end_cell(self, succeeded: bool) -> None:
         if self._is_taken:
@@ -86,9 +87,9 @@ class Recording:
         elif self._retry is not None and self._retry.line == line and report.findings[0].culprit:
             self._retry = None
 
-    def untold(self, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    def untold(self, session: Session) -> tuple[Finding, ...]:
         """The silent faults that the watch has not told of yet."""
-        return untold(findings, self._told)
+        return untold(session.report.findings, self._told, session.model)
 
     def release(self) -> None:
         """Drop the evidence, unless it is still wanted."""

@@ -7,15 +7,21 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from typing import Any, cast
 
+import torch
+
+from ..code.source import Role, role_of
 from ..patches import Function
 from ..torchapi import graphs, internals
 from ..torchapi.calls import Args, Kwargs
 from ..torchapi.internals import Node
 from ..torchapi.layout import Layout
-from .ledger import Ledger
+from .health import Growth, Reading
+from .ledger import Ledger, Mode
 from .observer import BackwardPass, Observer, Observers
+from .observers.nonfinite import BadGradient, NonFiniteObserver
+from .probes import can_be_nan
 from .records import Event, QuickEvent, TensorRecord, Write
 
 __tracebackhide__ = True  # for pytest
@@ -42,23 +48,25 @@ class BackwardRecorder:
     def __init__(self, ledger: Ledger, observers: Observers, mode: object) -> None:
         self.ledger = ledger
         self._mode = mode
-        self._has_made_graphs = False
+        self._has_made_graphs = self._has_grown = False
+        self._places: dict[object, object] = {}
+        self._nonfinite = observers.get(NonFiniteObserver)
         self._before = observers.calling(Observer.before_backward)
         self._after = observers.calling(Observer.after_backward)
 
     def run(
         self, engine: Function, roots: Sequence[object], *args: object, **kwargs: object
     ) -> object:
-        timeline, containment = self.ledger.timeline, self.ledger.containment
-        is_compiling = internals.fx_is_tracing_stacks() and not self.ledger.thorough
-        traced = is_compiling or internals.is_tracing_symbols()  # a replay guards every real pass
+        ledger, containment = self.ledger, self.ledger.containment
+        is_compiling = internals.fx_is_tracing_stacks() and not ledger.is_replay
+        traced = is_compiling or (internals.dispatch_modes() and internals.is_tracing_symbols())
         if len(args) < 4 or internals.in_transform() or traced:
             return engine(roots, *args, **kwargs)
-        outer = timeline.backward if internals.in_backward() else None
-        self._has_made_graphs |= bool(args[2])
-        if not self.ledger.full:
-            return self._run_lightly(engine, roots, args, kwargs)
         accumulates = bool(kwargs.get("accumulate_grad"))
+        if ledger.mode is Mode.LIGHT:
+            return self._run_lightly(engine, roots, args, kwargs)
+        outer = ledger.timeline.backward if internals.in_backward() else None
+        self._has_made_graphs |= bool(args[2])
         backward = containment.run(self._prepare, roots, args[1], args[3], accumulates)
         if backward is None:
             return engine(roots, *args, **kwargs)
@@ -87,19 +95,67 @@ class BackwardRecorder:
             if failed is None or internals.anomaly_trace(node) is failed:
                 internals.break_anomaly_cycles(node)
 
-    def _run_lightly(self, engine: Function, roots: object, args: Args, kwargs: Kwargs) -> object:
-        """Note only where the pass was started."""
-        timeline, is_nested = self.ledger.timeline, internals.in_backward()
-        event = self.ledger.containment.run(self._start, timeline.quick)
+    def _run_lightly(self, engine: Function, roots: Any, args: Args, kwargs: Kwargs) -> object:
+        """Note where the pass was started, and test what it gives."""
+        timeline, contained = self.ledger.timeline, self.ledger.containment.run
+        if internals.in_backward():
+            return engine(roots, *args, **kwargs)
+        event = contained(self._start, timeline.quick)
         try:
-            result = self._run_in_mode(engine, roots, args, kwargs)
+            result = engine(roots, *args, **kwargs)
         finally:
-            timeline.outermost = timeline.outermost if is_nested else None
-        if isinstance(event, QuickEvent) and not args[1]:
-            if len(timeline.light_passes) > _MAX_PLACES:
-                del timeline.light_passes[next(iter(timeline.light_passes))]
-            timeline.light_passes[(*map(id, event.raw[::2]), *event.raw[1::2])] = event
+            timeline.outermost = None
+        if isinstance(event, QuickEvent):
+            returned = None if kwargs.get("accumulate_grad") else result
+            contained(self._finish_lightly, event, roots, bool(args[1]), returned)
         return result
+
+    def _finish_lightly(
+        self, event: QuickEvent, roots: Sequence[object], retains: bool, returned: Args | None
+    ) -> None:
+        ledger, place = self.ledger, (*map(id, event.raw[::2]), *event.raw[1::2])
+        if not retains:
+            if len(ledger.timeline.light_passes) > _MAX_PLACES:
+                del ledger.timeline.light_passes[next(iter(ledger.timeline.light_passes))]
+            event.sequence_nr = internals.next_sequence_nr()
+            ledger.timeline.light_passes[place] = event
+        if returned is not None:
+            return  # a gradient that `autograd.grad` returns is tested when it reaches a loss
+        found = [(leaf, leaf.grad) for leaf in graphs.leaves_behind(roots)]
+        found = [pair for pair in found if can_be_nan(pair[1])]
+        leaves, gradients = [pair[0] for pair in found], [pair[1] for pair in found]
+        key = self._place(event.raw[::2], event.raw[1::2], place)
+        reading = ledger.health.measure(key, _loss_of(roots), leaves, gradients, each=False)  # type: ignore[arg-type]
+        has_gone_wrong = self._note_growth(reading, leaves)
+        if not (reading.is_finite or has_gone_wrong):
+            has_gone_wrong = self._nonfinite.note_unobserved(reading, leaves)
+        elif reading.series:
+            reading.series.clean_since, reading.series.skipped = event.clock, 0
+        ledger.health.scale = None
+        ledger.on_training_pass(leaves, has_gone_wrong)
+
+    def _place(self, codes: Sequence[Any], offsets: Sequence[int], key: object) -> object:
+        """The innermost instruction outside torch, which is the same in light and full recording."""
+        if key not in self._places:
+            if len(self._places) > _MAX_PLACES:
+                self._places.clear()
+            shown = (
+                s
+                for s in zip(codes, offsets, strict=True)
+                if role_of(s[0].co_filename) is not Role.NOISE
+            )
+            self._places[key] = next(((id(code), offset) for code, offset in shown), ())
+        return self._places[key]
+
+    def _note_growth(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
+        series = reading.series
+        if series is None or series.count == series.calm_until or self.ledger.is_replay:
+            return False
+        event = self.ledger.timeline.now(sys._getframe(), "backward")
+        growth = self.ledger.health.growth(reading, leaves, self.ledger.memory, event)
+        if growth is not None:
+            self.ledger.add_incident((Growth, id(series)), growth)
+        return growth is not None
 
     def _start(self, capture: Callable[[types.FrameType, str], Event]) -> Event:
         timeline, is_nested = self.ledger.timeline, internals.in_backward()
@@ -157,12 +213,36 @@ class BackwardRecorder:
             if memory is not None and after != before:
                 target = TensorRecord(None, Layout.of(gradient))
                 self.ledger.add_write(memory, Write(backward.event, before, after, target))
+        self._measure(backward)
+
+    def _measure(self, backward: BackwardPass) -> None:
+        results = [(n, g) for n, g in backward.results or () if g is not None and can_be_nan(g)]
+        is_training = backward.accumulates and not internals.in_backward()
+        leaves = [
+            leaf for n, _ in results if is_training and (leaf := internals.leaf_of(n)) is not None
+        ]
+        place = next(iter(backward.event.key), ()) if is_training else None
+        loss = _loss_of(backward.roots) if backward.accumulates else None
+        gradients = [gradient for _, gradient in results]
+        backward.reading = self.ledger.health.measure(place, loss, leaves, gradients, each=True)
+        backward.norms = dict(zip((n for n, _ in results), backward.reading.norms, strict=True))
+        self._has_grown = self._note_growth(backward.reading, leaves)
 
     def _clean_up(self, backward: BackwardPass, outer: Event | None) -> None:
-        timeline = self.ledger.timeline
-        timeline.backward, timeline.outermost = (
-            outer or timeline.backward,
-            outer and timeline.outermost,
-        )
+        ledger, timeline = self.ledger, self.ledger.timeline
+        timeline.backward = outer or timeline.backward
+        timeline.outermost = outer and timeline.outermost
+        known = ledger.incidents.get(BadGradient)
         for notify in self._after:
             notify(backward)
+        if backward.accumulates and backward.reading and outer is None:
+            ledger.health.scale = None
+            has_gone_wrong = self._has_grown or ledger.incidents.get(BadGradient) is not known
+            leaves = (internals.leaf_of(node) for node in backward.receivers)
+            ledger.on_training_pass([leaf for leaf in leaves if leaf is not None], has_gone_wrong)
+
+
+def _loss_of(roots: Sequence[object]) -> torch.Tensor | None:
+    root = roots[0] if roots else None
+    is_loss = internals.is_tensor(root) and can_be_nan(root) and root.numel() == 1
+    return cast(torch.Tensor, root) if is_loss else None

@@ -47,6 +47,8 @@ class ReplayHints:
     """What the culprit may be a call of, as "backward" or "optimizer.step"."""
     spans_steps: bool = False
     """The fault may need two training steps to show, as when state is carried between them."""
+    had_progress: bool = False
+    """The run may have finished some training steps."""
     needs_same_values: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
     in_backward: bool = False
@@ -80,6 +82,8 @@ class RunContext:
         self.recorder = recorder
         self.outer_frames = outer_frames
         """For a replay that starts inside the program, the frames that led there."""
+        self.is_step = False
+        """It is the replay of a training step, which may end before the optimizer's step."""
         self.outer_variables: Mapping[str, object] = {}
         """For such a replay, the local variables that it started from."""
         self.roots_of_stacks: Collection[int] = ()
@@ -160,7 +164,7 @@ class RunContext:
             return event
         trace = None if node is None else internals.anomaly_trace(node)
         if not (trace and isinstance(trace, list)) or (
-            self.recorder and self.recorder.ledger.thorough
+            self.recorder and self.recorder.ledger.is_replay
         ):
             return None
         event = Event()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ..patches import nothing
 from ..torchapi import internals
 from ..torchapi.internals import is_dense
 from ..torchapi.layout import Layout, packed_parameter
 from .containment import Containment
+from .health import Health
 from .lines import LineTracer
 from .records import RECENT_WRITES, Event, QuickEvent, StorageRecord, TensorRecord, Write
 from .timeline import Timeline
@@ -22,21 +25,37 @@ _MAX_DEPTH = 32
 _MAX_INCIDENTS = 256
 
 
+class Mode(enum.Enum):
+    """How closely the recorder looks."""
+
+    LIGHT = "notes in-place methods and tests each backward pass; the observers are off"
+    FULL = "sees every torch call, and notes what a diagnosis could not find out later"
+    REPLAY = "sees every torch call, and notes everything"
+
+
 class Ledger:
     """The records of one recording, which the recorder and its observers share."""
 
-    def __init__(self, timeline: Timeline, containment: Containment) -> None:
+    def __init__(
+        self, timeline: Timeline, containment: Containment, mode: Mode = Mode.FULL
+    ) -> None:
         self.containment = containment
         self.timeline = timeline
-        self.thorough = containment.fatal
-        """A replay can afford to note everything. A first run notes what it cannot get later."""
-        self.full = True
-        """Observers are at work. In light recording they are on some steps only."""
+        self.mode = mode
+        self.health = Health()
         self.lines = LineTracer(containment)
         self.incidents: dict[object, Any] = {}
         """The faults that observers have noticed, each under a key of their choice."""
-        self.on_incident: Callable[[], None] = lambda: None
+        self.on_incident: Callable[[], None] = nothing
+        self.on_training_pass: Callable[[Sequence[torch.Tensor], bool], None] = nothing
+        """Hears of each outermost `backward()`, with its leaves and whether it has just gone wrong."""
+        self.flush: Callable[[], None] = nothing
+        """Enters the optimizer steps that light recording has put off."""
         self.storages: dict[int, StorageRecord] = {}
+
+    @property
+    def is_replay(self) -> bool:
+        return self.mode is Mode.REPLAY
 
     def add_incident(self, key: object, incident: object) -> None:
         if len(self.incidents) < _MAX_INCIDENTS:
@@ -116,7 +135,7 @@ class Ledger:
         return tuple((m, internals.version(t), Layout.of(t)) for m, t in found if m is not None)
 
     def add_write(self, memory: StorageRecord, write: Write) -> None:
-        if isinstance(write.event, QuickEvent):  # a light step is entered late
+        if write.event.op == "step" and isinstance(write.event, QuickEvent):  # it is entered late
             bisect.insort(memory.writes, write, key=lambda other: other.event.clock)
         else:
             memory.writes.append(write)

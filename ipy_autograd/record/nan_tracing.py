@@ -11,7 +11,7 @@ import torch
 from ..torchapi import graphs, internals
 from ..torchapi.internals import Node
 from .ledger import Ledger
-from .probes import Digest, Probe, first_bad_index, has_nan, is_finite, offenders
+from .probes import Digest, Probe, bad_rows, first_bad_index, has_nan, is_finite, offenders
 from .records import Event, StorageRecord
 
 _NEARBY = 16
@@ -38,6 +38,10 @@ class NanSource:
     shape: tuple[int, ...] = ()
     is_half: bool = False
     """They are infinities in float16, whose greatest number is 65504."""
+    rows: Sequence[int] = ()
+    """The positions along the first axis, which is usually the batch, that hold them."""
+    ignored_label: object = None
+    """For a loss over labels that were all ignored, that label."""
 
 
 class NodeProbe(NamedTuple):
@@ -90,7 +94,7 @@ class NanTracer:
     def _choose(self, numbers: list[int], leaves: list[torch.Tensor]) -> NanSource | None:
         for leaf in leaves:
             if has_nan(leaf):
-                return self._in_leaf(leaf)
+                return self.in_leaf(leaf)
         found: dict[int, Probe] = {}
         for number in numbers:  # it grows
             if number not in found and (probe := self.bad.get(number)):
@@ -112,7 +116,7 @@ class NanTracer:
         for probe in data:
             if probe.output.has_positive_infinity or not any(p.asked for p in probes):
                 return _brought_by(probe)
-        if leaf_source := next((self._in_leaf(t) for t in leaves if not is_finite(t)), None):
+        if leaf_source := next((self.in_leaf(t) for t in leaves if not is_finite(t)), None):
             return leaf_source
         return NanSource("unknown", ops[0].event, ops[0].op) if ops else None
 
@@ -132,12 +136,13 @@ class NanTracer:
         first = min(made, key=lambda one: one.event.clock, default=None)
         return None if first is None else _made_by(first)
 
-    def _in_leaf(self, leaf: torch.Tensor) -> NanSource:
+    def in_leaf(self, leaf: torch.Tensor) -> NanSource:
         memory, since = self.ledger.memory(leaf), self.clean_since
         writes = [w for w in memory.writes if w.event.clock > since] if memory and since else []
         where = f"at {first_bad_index(leaf)[0]}"
         if len(writes) == 1:
-            return NanSource("update", writes[0].event, writes[0].event.op, where, memory=memory)
+            event, is_half = writes[0].event, leaf.dtype == torch.float16
+            return NanSource("update", event, event.op, where, memory=memory, is_half=is_half)
         return NanSource("weights", None, values=where, memory=memory)
 
     def backward(
@@ -158,11 +163,15 @@ class NanTracer:
             was_finite = own is not None and all(d.is_finite for d in (own.output, *own.inputs))
             if not was_finite and (earlier := self.forward([node])):
                 return earlier
+            if internals.is_compiled(node):
+                return NanSource("unknown", None)
             op = (event and event.op) or graphs.op_name(node)
             values = offenders(bad[0], own.inputs[:2] if own else ())
             is_half = bad[0].values.dtype == torch.float16 and not bad[0].has_nan
             number = internals.sequence_nr(node)
-            return NanSource("backward", event, op, values, number, is_half=is_half)
+            return NanSource(
+                "backward", event, op, values, number, is_half=is_half, rows=bad_rows(bad[0])
+            )
         return None
 
     def anywhere(self, nodes: Mapping[Node, Event | None]) -> NanSource | None:
@@ -191,7 +200,11 @@ def _reaches(start: Node, probes: Mapping[Node, NodeProbe], goals: Collection[No
 def _made_by(probe: Probe) -> NanSource:
     is_half = probe.output.values.dtype == torch.float16 and not probe.output.has_nan
     values = offenders(probe.output, probe.inputs[:2])
-    return NanSource("forward", probe.event, probe.op, values, is_half=is_half)
+    source = NanSource("forward", probe.event, probe.op, values, is_half=is_half)
+    source.rows = bad_rows(probe.output)
+    if probe.ignored is not None and bool(probe.ignored[1]):
+        source.ignored_label = probe.ignored[0]
+    return source
 
 
 def _brought_by(probe: Probe) -> NanSource:

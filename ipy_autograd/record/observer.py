@@ -13,6 +13,7 @@ import torch
 from ..patches import Patches
 from ..torchapi.calls import Args, Call, Kwargs
 from ..torchapi.internals import Node
+from .health import Reading
 from .ledger import Ledger
 from .records import Event, StorageRecord, TensorRecord, Write
 
@@ -67,6 +68,9 @@ class BackwardPass:
     """An observer wants the graph to outlive the pass."""
     results: list[tuple[Node, torch.Tensor | None]] | None = None
     """Each receiver with its gradient, once the pass has succeeded."""
+    norms: dict[Node, float] = field(default_factory=dict)
+    """The norm of each of those gradients that holds floats."""
+    reading: Reading | None = None
     gradients: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)
     """Each `.grad` that the pass adds to, with its version."""
 
@@ -143,11 +147,15 @@ class Observer:
 class Observers:
     """The observers of one recording, one of each class."""
 
-    def __init__(self, ledger: Ledger, kinds: Iterable[type[Observer]]) -> None:
+    def __init__(self, ledger: Ledger, wanted: Iterable[type[Observer] | Observer]) -> None:
+        """A class is built here. An observer that belongs to no rule may come ready made."""
         self.ledger = ledger
         self.all: dict[type[Observer], Observer] = {}
-        for kind in kinds:
-            self.get(kind)
+        for one in wanted:
+            if isinstance(one, Observer):
+                self.all[type(one)] = one
+            else:
+                self.get(one)
 
     def get(self, kind: type[AnObserver]) -> AnObserver:
         if kind not in self.all:

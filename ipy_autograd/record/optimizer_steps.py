@@ -25,7 +25,8 @@ class _Group:
 
 
 class StepLog:
-    """Enters a step into the ledger only if a node that is still alive was made just before it."""
+    """Enters a step into the ledger only if it is among the latest, or if a recorded node that is
+    still alive was made just before it."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger

@@ -107,6 +107,14 @@ def offenders(output: Digest, operands: Iterable[Digest]) -> str:
     return "; ".join(parts) + (f"; {count - 3} more" if count > 3 else "")
 
 
+def bad_rows(output: Digest) -> list[int]:
+    """The positions along the first axis that hold a non-finite value, unless all or none do."""
+    if not output.is_exact or output.values.dim() < 1:
+        return []
+    is_bad = ~output.values.isfinite().reshape(len(output.values), -1).all(1)
+    return [] if is_bad.all() else is_bad.nonzero()[:, 0].tolist()
+
+
 def _operand_at(operand: Digest, output: Digest, index: tuple[int, ...]) -> str:
     values = operand.values
     if operand.is_exact and output.is_exact:
@@ -135,6 +143,8 @@ class Probe:
     """The user gave the op an infinity or a NaN, as for a mask."""
     look: DataLook | None = None
     """Where to note that it is finite."""
+    ignored: tuple[object, torch.Tensor] | None = None
+    """For a loss over labels: the label that it ignores, and whether every label was that one."""
 
 
 class Probes:
@@ -144,26 +154,28 @@ class Probes:
         self.count = 0
         self.pending: dict[int, Probe] = {}
         self.bad: dict[int, Probe] = {}
+        self.has_looks = False
+        """A pending probe is of a whole data set, and reading it saves probing each batch."""
 
     def add(self, probe: Probe) -> int:
         if len(self.pending) >= _MAX_PENDING:
             self.read()
         self.count += 1
         self.pending[self.count] = probe
+        self.has_looks |= probe.look is not None
         return self.count
 
-    def read(self, also: Sequence[torch.Tensor] = ()) -> list[bool]:
-        """Sort the pending probes. Returns whether each of `also` is finite."""
-        pending, self.pending = self.pending, {}
-        tensors = [*also, *(probe.output.values for probe in pending.values())]
-        sizes = [0.0] * len(tensors) if _are_small_and_finite(tensors) else norms(tensors)
-        for (number, probe), size in zip(pending.items(), sizes[len(also) :], strict=True):
+    def read(self) -> None:
+        """Keep those of the pending probes that may not be finite."""
+        pending, self.pending, self.has_looks = self.pending, {}, False
+        tensors = [probe.output.values for probe in pending.values()]
+        is_clean = not tensors or _are_small_and_finite(tensors)
+        sizes = [0.0] * len(tensors) if is_clean else norms(tensors)
+        for (number, probe), size in zip(pending.items(), sizes, strict=True):
             if probe.look is not None:
                 probe.look.is_finite = math.isfinite(size)
             elif not math.isfinite(size) and len(self.bad) < 2 * _MAX_PENDING:
                 self.bad[number] = probe
-        pairs = zip(also, sizes, strict=False)  # a norm may overflow, so it can only acquit
-        return [math.isfinite(size) or is_finite(tensor) for tensor, size in pairs]
 
     def forget_old(self) -> None:
         if len(self.bad) > _KEPT:

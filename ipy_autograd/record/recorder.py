@@ -1,5 +1,7 @@
 """The recorder: a torch function mode that notes views, writes and cuts as they happen.
 
+In light recording it leaves torch's stack of modes, and `light_writes.py` notes the writes.
+
 It compares version counters around each call. A dispatch mode or saved-tensor hooks would see
 more, but both switch off the very checks whose failures we explain.
 """
@@ -44,7 +46,8 @@ from ..torchapi.message import Message
 from . import torch_hooks
 from .backward import BackwardRecorder, NoAnomalyWarning
 from .containment import Containment
-from .ledger import Ledger
+from .ledger import Ledger, Mode
+from .light_writes import LightWrites
 from .observer import Observer, Observers, Op, PendingWrite
 from .optimizer_steps import StepLog
 from .records import Event, TensorRecord
@@ -60,13 +63,14 @@ _PARAMETER = Call("nn.Parameter", False, None, "", True, True)
 FULL_PASSES, FULL_CALLS, LIGHT_PASSES = 3, 5000, 200
 """Light recording observes this many backward passes or calls in full, then none of this many."""
 OTHER_THREADS = "Writes made by other threads were not seen."
+COMPILED_CODE = "Ops inside torch.compile were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
 class RuleSet(NamedTuple):
     """What recording needs from the rules."""
 
-    observers: Sequence[type[Observer]]
+    observers: Sequence[type[Observer] | Observer]
     classify: Callable[[BaseException | None], Message | None]
 
 
@@ -84,19 +88,17 @@ class FailedCall:
 class Recorder(TorchFunctionMode):
     """Records from `start` to `stop`. Its evidence stays readable until `close`."""
 
-    def __init__(
-        self, sources: Sources, rules: RuleSet, guard: type[Observer] | None = None
-    ) -> None:
-        """A replay gives a `guard`: an observer that comes first, and must see every write."""
+    def __init__(self, sources: Sources, rules: RuleSet, mode: Mode = Mode.FULL) -> None:
         super().__init__()
-        self.containment = Containment(fatal=guard is not None)
+        self.containment = Containment(fatal=mode is Mode.REPLAY)
         self.contained, self.unseen = self.containment.run, self.containment.unseen
         self.anomaly = torch_hooks.AnomalySwitch()
         self.timeline = Timeline(sources)
-        self.ledger = Ledger(self.timeline, self.containment)
-        self.observers = Observers(
-            self.ledger, [guard, *rules.observers] if guard else rules.observers
-        )
+        self.ledger = Ledger(self.timeline, self.containment, mode)
+        self.observers = Observers(self.ledger, rules.observers)
+        self.light_writes = LightWrites(self.ledger, self.is_mine)
+        self.after_pass: Callable[[], None] = nothing
+        """Is called after each outermost backward pass, where it may stop the recorder for a while."""
         self.writes = WriteLog(self.ledger, self.observers)
         self.failed_call: FailedCall | None = None
         self.calls = 0
@@ -108,11 +110,17 @@ class Recorder(TorchFunctionMode):
         self._stepping = False
         self._owes_interrupt = False
         """Python has dropped one in a finalizer of ours, so the next call raises it."""
-        self._is_brief = internals.SEES_SAVED and guard is None
+        self._is_brief = internals.SEES_SAVED and mode is not Mode.REPLAY
         """A routine op needs no record beyond its node's event."""
         self._classify = rules.classify
         self._backward = BackwardRecorder(self.ledger, self.observers, self)
         self._steps = StepLog(self.ledger)
+        self.ledger.flush = self._steps.flush
+        self._is_light = False
+        """The mode is `LIGHT`. The handler asks this at every call."""
+        self._is_lent = False
+        """Torch has taken us off its stack for the length of a handler, and will put us back."""
+        self._light_patches = Patches()
         self._before_call = self.observers.calling(Observer.before_call)
         self._before_change = self.observers.calling(Observer.before_change)
         self._after_op = self.observers.calling(Observer.after_op)
@@ -123,15 +131,18 @@ class Recorder(TorchFunctionMode):
         self._before_zero_grad = self.observers.calling(Observer.before_zero_grad)
         self._before_optimizer = self.observers.calling(Observer.before_step)
         self._after_optimizer = self.observers.calling(Observer.after_step)
-        self._quick: Event | None = None
-        """In light recording, the event that the nodes of the running op share."""
         self._known: dict[object, Call] = {}
         self._current: list[Any] | None = None  # op name, its event once asked for, thread
         self._patches = Patches()
+        self._is_installed = False
+        self._optimizers: WeakValues[int, torch.optim.Optimizer] = WeakValues()
 
     def start(self) -> None:
         """After `stop`, this goes on with the same recording, in a new cell."""
-        self.set_full(True)
+        if self._is_light:
+            self.set_mode(Mode.FULL)
+        self._window = self.timeline.passes, self.calls
+        self.ledger.health.restart()
         for notify in self.observers.calling(Observer.on_start):
             notify()
         self.install()
@@ -141,12 +152,27 @@ class Recorder(TorchFunctionMode):
         _running[id(self)] = self
         try:
             self._install(self._patches)
-            internals.push_mode(self)
+            self._is_installed = True
+            self._apply_mode()
         except BaseException as bug:
             self.containment.clean_up(self._patches.close)
             if not isinstance(bug, Exception):
                 raise
             self.containment.give_up(bug)
+
+    def _apply_mode(self) -> None:
+        self.anomaly.need(not self._is_light)
+        self._light_patches.close()
+        if self._is_light:
+            internals.remove_mode(self)
+            self.light_writes.install(self._light_patches)
+        elif not (self._is_lent or self._stepping or self in internals.modes()):
+            internals.push_mode(self)
+
+    def _return_mode(self, push: Function, mode: object) -> None:
+        """A handler has ended. If recording has become light meanwhile, we stay off the stack."""
+        if mode is not self or not self._is_light:
+            push(mode)
 
     def _install(self, patches: Patches) -> None:
         owner = internals.format_stack_owner()
@@ -154,6 +180,10 @@ class Recorder(TorchFunctionMode):
         patches.set(owner, "format_stack", self._stamp)
         internals.never_compile([Recorder._stamp, Recorder._observe])
         self.anomaly.install(patches)
+        patches.callback(self._light_patches.close)
+        patches.callback(setattr, self, "_is_installed", False)
+        patches.wrap(*internals.MODE_RETURNS, self._return_mode, lambda: self._is_light)
+        patches.wrap(torch.amp.GradScaler, "scale", self._scale, self.is_mine)
         torch_hooks.place_warnings(patches)
         torch_hooks.run_replicas_in_turn(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
@@ -164,31 +194,47 @@ class Recorder(TorchFunctionMode):
         patches.wrap(torch.inference_mode, "__exit__", self._exit_inference_mode, self.is_mine)
         for module, name in internals.optimizer_kernels():
             patches.wrap(module, name, self._optimizer_step, self.is_mine)
-        if not self.ledger.thorough:  # a replay must see every write, and need not match exactly
+        if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
             patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad, self.is_mine)
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
-            torch_hooks.spare_compiled_code(self, patches, self.containment, self.is_mine)
+            torch_hooks.spare_compiled_code(self, patches, self._switch_compiled, self.is_mine)
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(register_optimizer_step_post_hook(self._end_step).remove)
         for install in self.observers.calling(Observer.install):
             install(patches, self.is_mine)
 
-    def set_full(self, full: bool) -> None:
-        was_full, self.ledger.full = self.ledger.full, full
+    def set_mode(self, mode: Mode) -> None:
+        """Change between light and full recording."""
         self._window = self.timeline.passes, self.calls
-        if full:
-            self.containment.clean_up(self._steps.flush)
-        elif was_full:
+        if mode is self.ledger.mode or self.ledger.is_replay:
+            return
+        self.ledger.mode, self._is_light = mode, mode is Mode.LIGHT
+        if self._is_light:
             self.containment.clean_up(self.ledger.forget_views)
             for notify in self.observers.calling(Observer.on_light):
                 self.containment.clean_up(notify)
+        else:
+            self.containment.clean_up(self._steps.flush)
+        if self._is_installed:
+            self.containment.clean_up(self._apply_mode)
+
+    def _switch_compiled(self, is_entering: bool) -> None:
+        self.light_writes.is_paused = is_entering
+        self.unseen[COMPILED_CODE] = None
+
+    def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
+        scaled = original(scaler, *args, **kwargs)
+        self.ledger.health.scale = self.contained(internals.scale_of, scaler)
+        return scaled
 
     def _alternate(self, slack: int) -> None:
-        """Between two steps of light recording: is it time for the observers to come or go?"""
+        """Between two steps of the watch: is it time for the observers to come or go?"""
         passes = self.timeline.passes - self._window[0] - slack
-        if self.light and passes >= (FULL_PASSES if self.ledger.full else LIGHT_PASSES):
-            self.set_full(not self.ledger.full)
+        if self.light and not self._is_light and passes >= FULL_PASSES:
+            self.set_mode(Mode.LIGHT)
+        elif self._is_light and passes >= LIGHT_PASSES and not torch_hooks.is_inside_a_mode():
+            self.set_mode(Mode.FULL)
 
     def conclude(self) -> None:
         """Bring the ledger up to date."""
@@ -201,7 +247,8 @@ class Recorder(TorchFunctionMode):
 
     def resume(self) -> None:
         self.containment.active = True
-        internals.push_mode(self)
+        if not self._is_light:
+            internals.push_mode(self)
 
     def _pause_for_capture(self) -> Callable[[], None]:
         if not self.is_mine():
@@ -230,16 +277,8 @@ class Recorder(TorchFunctionMode):
     def _stamp(self) -> Event | list[str]:
         """Anomaly mode calls this for each new node, on any thread, and keeps the result on it."""
         try:
-            if internals.fx_is_tracing_stacks() and not self.ledger.thorough:
+            if internals.fx_is_tracing_stacks() and not self.ledger.is_replay:
                 return self._format_stack()
-            if not (self.ledger.full or self._current or self.anomaly.enabled):
-                caller = sys._getframe().f_back
-                is_op = caller is not None and caller.f_code is _HANDLER
-                if (event := self._quick if is_op else None) is None:
-                    event = self.timeline.quick(caller)
-                    self.timeline.adopt(event)
-                    self._quick = event if is_op else None
-                return event
             if self.containment.active:
                 return self._event_for_node(sys._getframe().f_back)
         except Exception as bug:
@@ -259,7 +298,7 @@ class Recorder(TorchFunctionMode):
             return event  # the nodes of one op share it
         for notify in self._on_node:
             notify(event)
-        if self.anomaly.enabled and not self.ledger.thorough:
+        if self.anomaly.enabled and not self.ledger.is_replay:
             event.text = _without_ours(self._format_stack())
         self.timeline.adopt(event)
         return event
@@ -273,14 +312,8 @@ class Recorder(TorchFunctionMode):
             call: Call | None = self._known[func]
         except (KeyError, TypeError):
             call = self.contained(self._describe, func)
-        if not self.ledger.full and call is not None and call.plain:
-            self._quick = None
-            if not kwargs:
-                return func(*args)
-            if not (kwargs.get("inplace") or "out" in kwargs):
-                return func(*args, **kwargs)
         kwargs = kwargs or {}
-        if call is None or call.passive or not self.containment.active:
+        if call is None or call.passive or self._is_light or not self.containment.active:
             return func(*args, **kwargs)
         if internals.dispatch_modes() and internals.is_tracing_symbols():
             return func(*args, **kwargs)
@@ -299,13 +332,18 @@ class Recorder(TorchFunctionMode):
         for notify in self._before_call:
             notify(func)
         if call.special and call.name in BACKWARDS:
-            result = func(*args, **kwargs)
-            if result is not None:
+            was_lent, self._is_lent = self._is_lent, True
+            try:
+                result = func(*args, **kwargs)
+            finally:
+                self._is_lent = was_lent
+            if result is not None and not self._is_light:
                 self.contained(self._after_grad, args, result)
             return result
         self.calls += 1
-        if self.light and self.ledger.full and self.calls - self._window[1] > FULL_CALLS:
-            self.set_full(False)
+        if self.light and self.calls - self._window[1] > FULL_CALLS:
+            self.set_mode(Mode.LIGHT)
+            return func(*args, **kwargs)
         if call.name == internals.SET_GRAD_MODE:
             return self._switch_grad_mode(func, args)
         pending = None
@@ -345,7 +383,7 @@ class Recorder(TorchFunctionMode):
         return None
 
     def _note_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
-        for notify in self._before_change if self.ledger.full and targets else ():
+        for notify in self._before_change if targets else ():
             notify(call, targets, args)
 
     def _note_grad_mode(
@@ -379,13 +417,13 @@ class Recorder(TorchFunctionMode):
     ) -> None:
         """`made` is the op's event if it made a node."""
         if made and call.routine and self._is_brief and not kwargs and stays_in_graph(args, result):
-            for notify in self._after_routine_op if self.ledger.full else ():
+            for notify in self._after_routine_op:
                 notify(call, args, result, made)
             return
         if call.special and call.name != "data=":
             if call.name in FLAG_SETTERS:
                 self._note_flag(args[0])
-            for notify in self._on_escape if call.name in ESCAPES and self.ledger.full else ():
+            for notify in self._on_escape if call.name in ESCAPES else ():
                 notify(call.name, args[0], result)
             return
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -399,12 +437,12 @@ class Recorder(TorchFunctionMode):
         if made is not None and (pending or not internals.SEES_SAVED):
             made.operands = self.ledger.describe([*inputs, *outputs])
         for output in outputs:
-            if made is None or self.ledger.thorough or internals.base_of(output) is not None:
+            if made is None or self.ledger.is_replay or internals.base_of(output) is not None:
                 self.ledger.add_output(output, inputs, event)
         self._tell(Op(call, args, kwargs, inputs, outputs, event, made is not None, bool(pending)))
 
     def _tell(self, op: Op) -> None:
-        for notify in self._after_op if self.ledger.full else ():
+        for notify in () if self._is_light else self._after_op:
             notify(op)
 
     def _note_flag(self, tensor: torch.Tensor) -> TensorRecord | None:
@@ -416,51 +454,60 @@ class Recorder(TorchFunctionMode):
         return record
 
     def _run_backward(self, engine: Function, *args: Any, **kwargs: Any) -> object:
-        with contextlib.nullcontext() if self.anomaly.enabled else NoAnomalyWarning():
+        is_quiet = self.anomaly.enabled or self._is_light
+        with contextlib.nullcontext() if is_quiet else NoAnomalyWarning():
             if not self.is_mine():
                 return engine(*args, **kwargs)
             if not internals.in_backward():
                 self._come_back()  # if a step has failed outside its kernel
-                self.light_steps += 0 if self.ledger.full else 1
+                self.light_steps += self._is_light
             try:
                 result = self._backward.run(engine, *args, **kwargs)
             except RuntimeError:
                 self.containment.clean_up(self._backward.after_failure, args[0])
                 raise
         if not internals.in_backward():
+            self.after_pass()
             self._alternate(slack=FULL_PASSES)  # it waits that long for an optimizer's step
         return result
 
     def _zero_grad(self, original: Function, *args: object, **kwargs: object) -> object:
         """Dropping gradients writes nothing, so the mode need not see it."""
-        if args[1:] or kwargs:
+        if args[1:] or kwargs or self._is_light:
             return original(*args, **kwargs)
-        if self.ledger.full:
-            for notify in self._before_zero_grad:
-                self.contained(notify, *args)
+        for notify in self._before_zero_grad:
+            self.contained(notify, *args)
         return torch_hooks.call_without(self, original, args, kwargs)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
         """A built-in optimizer looks at its tensors hundreds of times, and the mode need not see it."""
-        if not self.is_mine():
+        if self._is_light or not self.is_mine():
             return
         has_closure = _has_closure(args, kwargs)
-        for notify in self._before_optimizer if self.ledger.full else ():
+        for notify in self._before_optimizer:
             self.contained(notify, optimizer, has_closure)
-        if internals.writes_only_in_kernel(optimizer) and not (self.ledger.thorough or has_closure):
+        if internals.writes_only_in_kernel(optimizer) and not (
+            self.ledger.is_replay or has_closure
+        ):
             self._stepping |= internals.remove_mode(self)
 
     def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
-        if self.is_mine():
-            self._come_back()
-            for notify in self._after_optimizer if self.ledger.full else ():
-                self.contained(notify, optimizer, _has_closure(args, kwargs))
-            self._alternate(slack=0)
+        if not self.is_mine():
+            return
+        self._come_back()
+        for notify in () if self._is_light else self._after_optimizer:
+            self.contained(notify, optimizer, _has_closure(args, kwargs))
+        if self.light and self._optimizers.get(id(optimizer)) is None:
+            self._optimizers[id(optimizer)] = optimizer
+            if self._is_light:  # another model starts to train, so its first steps are observed
+                self._window = self._window[0] - LIGHT_PASSES, self._window[1]
+        self._alternate(slack=0)
 
     def _come_back(self) -> None:
         if self._stepping:
             self._stepping = False
-            internals.push_mode(self)
+            if not self._is_light:
+                internals.push_mode(self)
 
     def _enter_inference_mode(self, original: Function, block: torch.inference_mode) -> object:
         """Noted first: an interrupt between the switch and the block would leave the mode on."""
@@ -497,10 +544,10 @@ class Recorder(TorchFunctionMode):
         """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
         if torch.is_grad_enabled() or not args or internals.in_transform():  # it is in the graph
             return kernel(*args, **kwargs)
-        if not self.ledger.full:
+        if self._is_light:
             return self._light_step(kernel, args, kwargs)
         call = _FUSED_STEP if kwargs.get("fused") else _STEP
-        if self.ledger.thorough:
+        if self.ledger.is_replay:
             self.contained(self._note_change, call, tensors_in((*args, *kwargs.values())), ())
         self.calls += 1
         pending = self.contained(self.writes.begin, call, list(args[0]), (), {})
@@ -512,8 +559,10 @@ class Recorder(TorchFunctionMode):
     def _light_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
         before = self.contained(internals.versions, args[0])
         try:
-            return self._run_kernel(kernel, args, kwargs)
+            self.light_writes.is_paused = True
+            return kernel(*args, **kwargs)
         finally:
+            self.light_writes.is_paused = False
             if before:
                 self.contained(self._note_step, args[0], before)
 
@@ -529,9 +578,6 @@ class Recorder(TorchFunctionMode):
 
     def _after_step(self, pending: list[PendingWrite]) -> None:
         self.writes.finish(pending, self.timeline.now(sys._getframe(), "step"))
-
-
-_HANDLER = Recorder.__torch_function__.__code__
 
 
 def _has_closure(args: Args, kwargs: Kwargs) -> bool:

@@ -20,6 +20,11 @@ _Place = tuple[tuple[types.CodeType, int, tuple[()]], tuple[str, ...]]
 """An instruction as a step of a stack, which events share, and the variables of its loops."""
 
 
+def is_runner(code: types.CodeType) -> bool:
+    """Whether some code is what runs a cell, in IPython or in a replay."""
+    return code.co_name in _ROOTS and code.co_filename.endswith(_ROOTS[code.co_name])
+
+
 class Timeline:
     """Makes the events of one recording."""
 
@@ -106,7 +111,7 @@ class Timeline:
         role = {Role.NOISE: _NOISE, Role.LIBRARY: _LIBRARY}.get(role_of(code.co_filename), _USER)
         if code is internals.MODULE_CALL:
             role = _MODULE_CALL
-        elif code.co_name in _ROOTS and code.co_filename.endswith(_ROOTS[code.co_name]):
+        elif is_runner(code):
             role, self._cell_runner = _ROOT, code
         self._codes[id(code)] = role, {}, code
         return self._codes[id(code)]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 
 from ..code.source import is_ours
-from ..patches import Function, Patches
+from ..patches import Function, Patches, nothing
 from ..torchapi import internals
 from ..torchapi.calls import Args, Kwargs
 from .containment import Containment
@@ -41,14 +41,22 @@ class AnomalySwitch:
 
     def __init__(self) -> None:
         self.enabled = self.check_nan = False
+        self._is_needed = True
+        self._turn: Function = nothing
+
+    def need(self, is_needed: bool) -> None:
+        """Light recording does without anomaly mode, so there the user's own switch decides."""
+        self._is_needed = is_needed
+        self._turn(is_needed or self.enabled, self.enabled and self.check_nan)
 
     def install(self, patches: Patches) -> None:
-        turn = torch.set_anomaly_enabled
+        turn = self._turn = torch.set_anomaly_enabled
+        patches.callback(setattr, self, "_turn", nothing)
 
         def switch(enabled: bool, check_nan: bool = True) -> None:
             turn(enabled, check_nan)  # which checks the arguments
             self.enabled, self.check_nan = enabled, check_nan
-            turn(True, enabled and check_nan)
+            self.need(self._is_needed)
 
         switch(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         patches.callback(lambda: turn(self.enabled, self.check_nan))
@@ -116,7 +124,7 @@ def spare_fast_paths(
     def call(
         original: Function, module: torch.nn.Module, *args: object, **kwargs: object
     ) -> object:
-        if module.training or containment.run(_learns, module):
+        if module.training or mode not in internals.modes() or containment.run(_learns, module):
             return original(module, *args, **kwargs)
         containment.unseen["Ops inside Transformer layers in eval mode were not seen."] = None
         return call_without(mode, original, (module, *args), kwargs)
@@ -126,18 +134,23 @@ def spare_fast_paths(
 
 
 def spare_compiled_code(
-    mode: object, patches: Patches, containment: Containment, when: Callable[[], bool]
+    mode: object, patches: Patches, on_switch: Callable[[bool], None], when: Callable[[], bool]
 ) -> None:
-    """Dynamo would trace the mode into the graph and recompile, so it never meets it."""
+    """Dynamo would trace the mode into the graph and recompile, so it never meets it.
+
+    `on_switch` hears whether compiled code is being entered or left.
+    """
     inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
 
     def switch(original: Function, callback: object) -> object:
         caller = id(sys._getframe(2))
         if not inside and callback is not None:
             inside.append((caller, internals.remove_mode(mode)))
-            containment.unseen["Ops inside torch.compile were not seen."] = None
-        elif inside and inside[0][0] == caller and inside.pop()[1]:
-            internals.push_mode(mode)
+            on_switch(True)
+        elif inside and inside[0][0] == caller:
+            on_switch(False)
+            if inside.pop()[1]:
+                internals.push_mode(mode)
         return original(callback)
 
     def first_compile(original: Function, *args: object, **kwargs: object) -> object:
@@ -151,6 +164,12 @@ def spare_compiled_code(
         patches.wrap(*target, switch, when)
     else:
         patches.wrap(torch, "compile", first_compile, when)
+
+
+def is_inside_a_mode() -> bool:
+    """Whether a function mode's handler is running, so that torch has that mode off the stack."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code is torch.overrides.handle_torch_function.__code__ for frame in frames)
 
 
 class _InTurn:

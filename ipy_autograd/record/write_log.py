@@ -46,7 +46,7 @@ class WriteLog:
                 pending.append(
                     PendingWrite(tensor, memory, record, internals.version(tensor), part)
                 )
-                for notify in self._before if self.ledger.full else ():
+                for notify in self._before:
                     notify(call, pending[-1], args, kwargs)
         return pending
 
@@ -65,5 +65,5 @@ class WriteLog:
             entry = Write(event, write.before, after, write.target, write.cause, write.values, only)
             entry.index = None if write.part is None else Layout.of(write.part)
             self.ledger.add_write(write.memory, entry)
-            for notify in self._after if self.ledger.full else ():
+            for notify in self._after:
                 notify(write, entry)

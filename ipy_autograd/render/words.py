@@ -174,9 +174,13 @@ def replay_line(report: Report) -> str:
     replay = report.replay
     evidence = _EVIDENCE.get(report.findings[0].evidence, "") if report.findings else ""
     if replay.status == "reproduced":
-        what = (f"{replay.reason} in " if replay.reason else "") + cells_text(replay.cells)
+        cells = cells_text(replay.cells) if replay.cells else ""
+        what = " in ".join(filter(None, (replay.reason, cells)))
         line = f"Replayed {what} under anomaly mode in {max(replay.seconds, 0.1):.1f} s."
-        line += " Your variables are as the error left them." if replay.restored else ""
+        if replay.restored and report.error:
+            line += " Your variables are as the error left them."
+        elif replay.restored:
+            line += " Your variables are as your own run left them."
     elif replay.status == "not-needed":
         return evidence
     else:
@@ -249,8 +253,9 @@ def fix_note(fix: Fix) -> str:
 
 
 def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
-    """Fixes are numbered through the whole report, as `%autograd_fix` counts them."""
-    before = sum(len(other.fixes) for other in report.findings[: report.findings.index(finding)])
+    """Fixes are numbered through the findings and then the hints, as `%autograd_fix` counts them."""
+    every = (*report.findings, *report.hints)
+    before = sum(len(other.fixes) for other in every[: every.index(finding)])
     return list(enumerate(finding.fixes, before + 1))
 
 

@@ -30,6 +30,12 @@ class RunSummary:
             text = context.message.text if context.message else repr(context.error.args[:1])[1:-2]
             error = Error(type(context.error).__name__, text)
         gist = context.message.gist if context.message else ""
+        counts = [
+            value
+            for f in (context.failure.frames if context.failure else ())
+            for _, value in f.loop
+        ]
+        context.hints.had_progress = not counts or any(count != "0" for count in counts)
         if findings and not context.hints.layer_classes:
             layers = (type(name.value).__mro__ for name in context.names.modules.values())
             context.hints.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
@@ -46,6 +52,8 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
         )
         known = wanted.culprit is None and any(f.kind == wanted.kind for f in replay.findings[:1])
         return None if same or known else "it did not meet the same fault"
+    if replay.gist and not replay.findings:
+        return "its diagnosis failed"
     is_alike = [f.kind for f in replay.findings[:1]] == [f.kind for f in first.findings[:1]]
     if first.hints.while_compiling and is_alike:
         return None
@@ -58,6 +66,9 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
         first.failure, replay.failure
     ):
         return "it raised a different autograd error"
+    recorded = [f.culprit for f in first.findings[:1] if f.evidence == "recorded" and f.culprit]
+    if recorded and not is_reworded and not _same_line(recorded[0], replay.findings[0].culprit):
+        return "another line caused it this time"
     subjects = {first.hints.subject, replay.hints.subject}
     if is_reworded:  # the first of several overwritten tensors may be another
         subjects -= {facts.name for facts in replay.findings[0].tensors}

@@ -204,7 +204,7 @@ _OPERATORS = re.compile(
 
 def trust_in(callee: Callee) -> Trust:
     """By the lists alone: `UNKNOWN` for all that they do not cover."""
-    module = callee.module
+    module, entry = callee.module, None
     while module and not (entry := _BY_MODULE.get(module) or _BY_MODULE.get(module.lstrip("_"))):
         module = module.rpartition(".")[0]
     names = callee.name, callee.name.rpartition(".")[2]

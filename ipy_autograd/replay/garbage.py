@@ -24,13 +24,14 @@ class Heap:
     def __init__(self) -> None:
         everything = gc.get_objects()
         kinds = set(map(type, everything))
-        wanted = _WRITABLE_FILES | set(filter(_has_users_finalizer, kinds))
+        wanted = {*_WRITABLE_FILES, types.FunctionType, *filter(_has_users_finalizer, kinds)}
         found = list(
             itertools.compress(everything, map(wanted.__contains__, map(type, everything)))
         )
         self.open_files = [value for value in found if type(value) in _WRITABLE_FILES]
         """Every file object of the process. Writes to these raise no audit event."""
-        self._older = set(map(id, found))
+        self.functions = [value for value in found if type(value) is types.FunctionType]
+        self._older = {id(value) for value in found if type(value) is not types.FunctionType}
         # Unfreezing would undo a `gc.freeze()` of the user's.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
 

@@ -36,6 +36,7 @@ class Planner:
         self.sources = workspace.sources
         self.namespace = workspace.namespace
         self.hints = hints
+        self.has_session = workspace.is_interactive
         self.last = len(self.cells) - 1
         self._sizes: dict[int, Counter[torch.device]] = {}
         self._usages: dict[str, Usage] = {}

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import collections
-import difflib
-import functools
 import inspect
 import time
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..code.source import Sources
+from ..code.source import Sources, unedited_lines
 from ..patches import Patches
 from ..record.lines import LineTracer
+from ..record.observer import BackwardPass, Observer
 from ..torchapi import internals
 
 Line = tuple[int | None, str | None, int]
@@ -36,42 +35,43 @@ class FailurePoint:
     """The last backward pass of each trial. The first that meets a long loop settles it."""
 
 
-class Progress:
+class Progress(Observer):
     """Follows one run of the failing cell. An edit moves lines, but never a backward pass."""
 
-    def __init__(
-        self,
-        point: FailurePoint,
-        sources: Sources,
-        passed: Callable[[], None],
-        end: Callable[[str], object],
-    ) -> None:
-        self.point = point
-        self.sources = sources
+    def __init__(self, passed: Callable[[], None], end: Callable[[str], object]) -> None:
+        """`passed` is called when the run gets past the point of failure, and `end` when it has
+        gone far enough, with what it is about to do."""
         self._passed, self._end = passed, end
+        self._is_started = False
         self._beyond_since: float | None = None
-        self._measuring = point.passes is None
         self._passes = 0
-        self._lines = point.lines if self._measuring else collections.Counter[Line]()
 
-    def start(self, patches: Patches, lines: LineTracer) -> None:
+    def start(
+        self, point: FailurePoint, sources: Sources, patches: Patches, lines: LineTracer
+    ) -> None:
+        self.point, self.sources, self._is_started = point, sources, True
+        self._measuring = point.passes is None
+        self._lines = point.lines if self._measuring else collections.Counter[Line]()
         if self._measuring:
-            self.point.passes = 0
-        patches.wrap(*internals.ENGINE, self._backward, lambda: not internals.in_backward())
+            point.passes = 0
         patches.callback(lines.remove, self._on_line)
         lines.add(self._on_line)
 
-    def _backward(self, engine: Callable[..., object], *args: object, **kwargs: object) -> object:
+    def before_backward(self, backward: BackwardPass) -> None:
+        if not self._is_started or internals.in_backward():
+            return
         self._passes += 1
         if self._measuring:
             self.point.passes = self._passes
         elif self._passes > (self.point.passes or 0):
             self._passed()
             self._end_at_horizon()
-        result = engine(*args, **kwargs)
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if not self._is_started or internals.in_backward() or backward.results is None:
+            return
         if self.point.in_backward and not self._measuring and self._passes == self.point.passes:
             self._passed()
-        return result
 
     def _end_at_horizon(self) -> None:
         point, now = self.point, time.monotonic()
@@ -91,7 +91,7 @@ class Progress:
         number: int | None = frame.f_lineno + shift
         original = self.point.texts.setdefault((unit.cell, unit.file), unit.text)
         if original != unit.text:
-            number = _unedited_lines(original, unit.text).get(frame.f_lineno + shift)
+            number = unedited_lines(original, unit.text).get(frame.f_lineno + shift)
         if number is not None:
             line = unit.cell, unit.file, number
             self._lines[line] += 1
@@ -100,12 +100,3 @@ class Progress:
             is_further = not before if self.point.in_backward else self._lines[line] > before
             if is_further and not self._measuring:
                 self._passed()
-
-
-@functools.lru_cache(8)
-def _unedited_lines(old: str, new: str) -> dict[int, int]:
-    """For each line that an edit left alone, the number that it had."""
-    matcher = difflib.SequenceMatcher(None, old.split("\n"), new.split("\n"), autojunk=False)
-    return {
-        b + i + 1: a + i + 1 for a, b, size in matcher.get_matching_blocks() for i in range(size)
-    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import random
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,9 @@ from ..patches import loaded
 
 @dataclass(frozen=True)
 class RandomState:
-    """The state of every global generator."""
+    """The state of the global generators."""
 
-    python: tuple[Any, ...]
+    python: tuple[Any, ...] | None
     numpy: object
     cpu: bytes | None
     devices: tuple[tuple[str, int, bytes], ...]
@@ -23,24 +24,29 @@ class RandomState:
     @classmethod
     def capture(cls) -> RandomState:
         version, words, gauss = random.getstate()
-        numpy, torch = loaded("numpy.random"), loaded("torch")
-        cpu, devices = None, []
-        if torch is not None:
-            cpu = _to_bytes(torch.get_rng_state())
-            for kind in ("cuda", "xpu"):
-                backend = getattr(torch, kind, None)
-                if backend is not None and backend.is_initialized():
-                    with contextlib.suppress(RuntimeError):  # after a device-side assert
-                        states = enumerate(backend.get_rng_state_all())
-                        devices += [(kind, index, _to_bytes(state)) for index, state in states]
-            if torch.backends.mps.is_available():
-                devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
+        numpy = loaded("numpy.random")
         state = numpy.get_state(legacy=False) if numpy else None
-        return cls((version, array.array("I", words), gauss), state, cpu, tuple(devices))
+        of_torch = cls.of_torch() if loaded("torch") else cls(None, None, None, ())
+        return cls((version, array.array("I", words), gauss), state, of_torch.cpu, of_torch.devices)
+
+    @classmethod
+    def of_torch(cls) -> RandomState:
+        """Only torch's generators, which takes a few microseconds."""
+        torch, devices = sys.modules["torch"], []
+        for kind in ("cuda", "xpu"):
+            backend = getattr(torch, kind, None)
+            if backend is not None and backend.is_initialized():
+                with contextlib.suppress(RuntimeError):  # after a device-side assert
+                    states = enumerate(backend.get_rng_state_all())
+                    devices += [(kind, index, _to_bytes(state)) for index, state in states]
+        if torch.backends.mps.is_available():
+            devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
+        return cls(None, None, _to_bytes(torch.get_rng_state()), tuple(devices))
 
     def restore(self) -> None:
-        version, words, gauss = self.python
-        random.setstate((version, tuple(words), gauss))
+        if self.python is not None:
+            version, words, gauss = self.python
+            random.setstate((version, tuple(words), gauss))
         if self.numpy is not None:
             loaded("numpy.random").set_state(self.numpy)
         if self.cpu is not None:

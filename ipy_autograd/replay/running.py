@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import shlex
@@ -17,6 +18,7 @@ from importlib.machinery import SourceFileLoader
 
 import torch
 
+from .. import swapping
 from ..code import syntax
 from ..code.source import Sources, Unit
 from ..patches import Function, Patches, nothing
@@ -38,11 +40,15 @@ class Plan:
     """By device, the bytes of today's variables that the earlier cells would make a second time."""
     step: TrainingStep | None = None
     """If given, it runs after the cells, which then only prepare it."""
+    is_confirmed: bool = False
+    """A replay of the step has met the fault."""
     prepare: Callable[[], None] = nothing
     """It runs first, to put the session back into the state in which the step once started."""
     point: FailurePoint | None = None
     """For a trial, where the last cell fails unedited."""
-    files: dict[str, Unit] = field(default_factory=dict)
+    horizon: int | None = None
+    """For a trial with no such point, how many backward passes to make before it ends."""
+    files: Mapping[str, Unit] = field(default_factory=dict)
     """By path, the text to use in place of each of these files."""
 
     @property
@@ -59,6 +65,18 @@ def compile_unit(unit: Unit, sources: Sources, tree: ast.Module | None = None) -
     assert tree is not None
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return syntax.compiled(tree, sources.filename_for(unit), flags=flags)
+
+
+def _compile_file(unit: Unit, sources: Sources) -> types.CodeType:
+    """Under its real name, so that libraries which look a function's file up still find it."""
+    code = _code_of(unit)
+    sources.adopt(code, unit)
+    return code
+
+
+@functools.lru_cache(4)
+def _code_of(unit: Unit) -> types.CodeType:
+    return syntax.compiled(unit.text, unit.file or "")
 
 
 def run_from_here(work: Function, *args: object, **kwargs: object) -> object:
@@ -87,7 +105,7 @@ class Program:
         self.step = plan.step.compiled(sources) if plan.step else None
         self.inputs = plan.step.inputs if plan.step else {}
         """The step's variables. The snapshot may put stand-ins in here."""
-        self.files = {path: compile_unit(unit, sources) for path, unit in plan.files.items()}
+        self.files = {path: _compile_file(unit, sources) for path, unit in plan.files.items()}
         self.cell: CellRun | None = None
         """The one that is running."""
         self._loop = ReplayLoop()
@@ -99,11 +117,7 @@ class Program:
         tree = cell.unit.tree if is_whole else cell.tree_that_ran(self.sources)
         return compile_unit(cell.unit, self.sources, tree)
 
-    def run(
-        self, lines: LineTracer, passed: Callable[[], None], end: Callable[[str], object]
-    ) -> None:
-        """`passed` is called when a trial gets past the point of failure, and `end` when it has
-        gone far enough, with what it is about to do."""
+    def run(self, lines: LineTracer, progress: Progress) -> None:
         with Patches() as undo:
             if kernels := asyncio._get_running_loop():  # it is busy running us
                 undo.callback(asyncio._set_running_loop, kernels)
@@ -111,14 +125,15 @@ class Program:
             if lines.add(self._note_line):
                 undo.callback(lines.remove, self._note_line)
             if self.files:
-                undo.wrap(SourceFileLoader, "get_code", self._code_of, lambda: True)
+                undo.wrap(SourceFileLoader, "get_code", self._loaded_code, lambda: True)
+                undo.wrap(swapping, "code_of_file", self._swapped_code, lambda: True)
             self.namespace[syntax.MAGIC_CALL] = self._magic
             self.plan.prepare()
             for cell, code in zip(self.plan.cells, self.codes, strict=True):
                 self.cell, is_last = cell, cell is self.plan.cells[-1]
                 self._start(cell)
                 if is_last and self.plan.point is not None:
-                    Progress(self.plan.point, self.sources, passed, end).start(undo, lines)
+                    progress.start(self.plan.point, self.sources, undo, lines)
                 try:
                     self._run_cell(code)
                 except Exception:
@@ -127,8 +142,11 @@ class Program:
             if self.step is not None:
                 run_from_here(self.step, self.inputs)
 
-    def _code_of(self, original: Function, loader: SourceFileLoader, name: str) -> object:
+    def _loaded_code(self, original: Function, loader: SourceFileLoader, name: str) -> object:
         return self.files.get(loader.path) or original(loader, name)
+
+    def _swapped_code(self, original: Function, path: str) -> object:
+        return self.files.get(path) or original(path)
 
     def _note_line(self, frame: types.FrameType, lasti: int, is_new_line: bool) -> None:
         if is_new_line:

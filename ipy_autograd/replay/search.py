@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from ..patches import nothing
 from ..record.context import RunContext
 from ..render.words import cells_text
 from ..report import Finding, Replay
 from .agreement import RunSummary, disagreement, doubts, same_values
-from .frames import FrameState
 from .guard import effects
 from .planning import RUNS_PER_TRIAL, Planner
 from .running import Plan
-from .step import TrainingStep, steps_in
 from .transaction import Attempt, Replayer
 
 _WORTH_AN_ORIGIN = 1.0
@@ -43,13 +42,13 @@ class ReplaySearch:
     ) -> None:
         self.first, self.findings, self.planner = first, findings, planner
         self.replayer, self.budget, self.summarise = replayer, replayer.budget, summarise
-        self.step: TrainingStep | None = None
+        self.step: Plan | None = None
         """The step that met the fault again, on which fixes can be tried."""
         self.iteration = ""
         """The loop counts at which the accepted replay failed."""
 
-    def run(self, frames: list[FrameState], recorded: bool) -> Replay:
-        """`frames` are those of the run that failed, if they are still about."""
+    def run(self, steps: Iterable[Plan], recorded: bool, only_steps: bool = False) -> Replay:
+        """`recorded` says that the failing cell was recorded in full, so that it alone adds nothing."""
         if (reason := effects.obstacle()) is not None:
             return Replay("skipped", f"{reason}. Use %%autograd_check instead")
         if thread := effects.busy_thread(self.planner.sources):
@@ -58,7 +57,7 @@ class ReplaySearch:
                 return Replay("skipped", risk, offer="run it all the same")
             self.budget.announce(risk)
         success, of_steps, of_cells = None, list[Replay](), list[Replay]()
-        for plan in self._plans(frames, recorded):
+        for plan in steps if only_steps else self._plans(steps, recorded):
             has_culprit = success is not None and self.findings[0].culprit is not None
             if has_culprit and self.budget.seconds is not None and plan.seconds > _WORTH_AN_ORIGIN:
                 break
@@ -75,17 +74,17 @@ class ReplaySearch:
         offer = next((setback.offer for setback in setbacks if setback.offer), "")
         if success:
             return dataclasses.replace(success, offer=offer if self.findings[0].incomplete else "")
+        if not setbacks and only_steps:
+            return Replay("skipped", "no training step was found that can run on its own")
         if not setbacks:
             is_python = self.planner.cells[-1].unit.tree is not None
             return Replay("skipped", "no earlier cell is known" if is_python else _NOT_PYTHON)
         interrupted = (s for s in setbacks if s.offer == _OFFERS["interrupt"])
         return dataclasses.replace(next(interrupted, setbacks[0]), offer=offer)
 
-    def _plans(self, frames: list[FrameState], recorded: bool) -> Iterator[Plan]:
+    def _plans(self, steps: Iterable[Plan], recorded: bool) -> Iterator[Plan]:
         """A graph that was built across cells needs those cells, so they come first."""
         planner = self.planner
-        found = () if recorded else steps_in(frames, planner.sources, self.first.hints.spans_steps)
-        steps = (Plan([], step=step) for step in found)
         plans = planner.plans() if planner.cells[-1].unit.tree else ()
         cells = (plan for plan in plans if len(plan.cells) > 1 or not recorded)
         return itertools.chain(*((cells, steps) if planner.is_built_earlier() else (steps, cells)))
@@ -110,7 +109,7 @@ class ReplaySearch:
 
     def _replay(self, plan: Plan) -> Replay:
         first, sources = self.first, self.planner.sources
-        cells = plan.numbers or (self.planner.cells[-1].number,)
+        cells = plan.numbers or tuple(cell.number for cell in self.planner.cells[-1:])
         if not self.budget.covers(plan.seconds):
             estimate = f"about {max(plan.seconds, 1):.0f} s"
             trials = self.planner.from_scratch(cells, None).seconds * RUNS_PER_TRIAL
@@ -127,7 +126,9 @@ class ReplaySearch:
             return Replay("not-reproduced", reason, cells, seconds)
         findings, same = list(seen.findings), same_values(first.hints, seen.hints)
         is_exact = plan.closed and not attempt.read_files and (same or first.hints.values is None)
-        if first.hints.needs_same_values and not (same or plan.closed):
+        if first.hints.needs_same_values and not (
+            same or plan.closed or plan.prepare is not nothing
+        ):
             return Replay(
                 "not-reproduced", "it met a NaN too, but on other numbers", cells, seconds
             )
@@ -135,7 +136,8 @@ class ReplaySearch:
             scopes = self.planner.scopes_of_step(plan.step, attempt.reachable)
         else:
             scopes = [] if is_exact else self.planner.scopes(cells, {u for u, _ in attempt.ran})
-        for role in () if is_exact else ("culprit", "origin"):
+        seen_already = first.findings[0].evidence == "recorded" and first.findings[0].culprit
+        for role in () if is_exact else ("origin",) if seen_already else ("culprit", "origin"):
             site = getattr(findings[0], role)
             if (others := doubts(site, first, seen, scopes, attempt.ran, sources)) is None:
                 continue
@@ -153,10 +155,11 @@ class ReplaySearch:
         # Take the replay's word on the fault that it was run for, and on nothing else.
         if _known_sites(findings[0]) >= _known_sites(self.findings[0]):
             kind = self.findings[0].kind
+            findings[0] = dataclasses.replace(findings[0], history=self.findings[0].history)
             rest = (finding for finding in self.findings if finding.kind != kind)
             self.findings = (*(finding for finding in findings if finding.kind == kind), *rest)
         if plan.step and seen.findings[0].culprit:
-            self.step = self.step or plan.step
+            self.step = self.step or dataclasses.replace(plan, is_confirmed=True)
         return Replay("reproduced", plan.step.description if plan.step else "", cells, seconds)
 
 

@@ -34,6 +34,8 @@ from .snapshot.python_objects import names_used
 
 _MAX_FRAMES = 3
 """Steps are taken from at most this many frames, innermost first."""
+EXTRA_TURNS = 5
+"""How many more turns a step gets where a silent fault needs several to show."""
 _MODES = re.compile(r"grad|inference|autocast|anomaly|hooks|kernel|flags|cached|dual_level|device")
 """A `with` block around the whole loop is entered again only if it may set one of torch's modes."""
 _DIFFERENTIATES = re.compile(r"backward|^grad$")

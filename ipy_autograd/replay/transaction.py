@@ -9,15 +9,18 @@ import gc
 import sys
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from .. import swapping
 from ..code.source import Role, Unit, modules_from, role_of
 from ..patches import Function, Patches
 from ..record.context import RunContext
+from ..record.ledger import Mode
+from ..record.observer import Observer
 from ..record.recorder import Recorder, RuleSet
 from ..render.words import counted
 from ..report import Frame, Site
@@ -26,8 +29,9 @@ from . import devices
 from .garbage import Heap
 from .guard import effects, muting, overlay
 from .guard.callguard import CallGuard
+from .progress import Progress
 from .running import Plan, Program
-from .snapshot import arrays, bulk, process
+from .snapshot import arrays, bulk, process, restoring
 from .snapshot.budget import MemoryBudget
 from .snapshot.library_state import LibraryState
 from .snapshot.python_objects import Snapshot
@@ -102,10 +106,15 @@ class Replayer:
         observe: Callable[[RunContext], T],
         setup: Setup = contextlib.nullcontext,
         allowed: Collection[object] = (),
+        observers: Callable[[], Sequence[Observer]] = tuple,
     ) -> Attempt[T]:
-        """`setup` is entered around the user's code. `observe` must return plain data."""
-        result = Transaction(self, plan, Watchdog(self.budget, doing, allowed)).run(setup, observe)
-        run = "replay" if setup is contextlib.nullcontext else "trial of a fix"
+        """`setup` is entered around the user's code. `observe` must return plain data.
+
+        `observers` gives those of a trial, anew for each time that the attempt starts.
+        """
+        watchdog = Watchdog(self.budget, doing, allowed)
+        result = Transaction(self, plan, watchdog, observers()).run(setup, observe)
+        run = "replay" if observers is tuple else "trial of a fix"
         damage = [f"After the {run}, {what}." for what in result.damage]
         if len(damage) > 3:
             damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
@@ -116,14 +125,16 @@ class Replayer:
         if result.stop and cause == "bulk" and self._needed is not None and not damage:
             key = result.stop.obstacle
             self._needed = None if key is None or key in self._needed else self._needed | {key}
-            return self.attempt(plan, doing, observe, setup, allowed)
+            return self.attempt(plan, doing, observe, setup, allowed, observers)
         return result
 
 
 class Transaction:
     """One run of a plan, from the snapshot to the rollback."""
 
-    def __init__(self, replayer: Replayer, plan: Plan, watchdog: Watchdog) -> None:
+    def __init__(
+        self, replayer: Replayer, plan: Plan, watchdog: Watchdog, observers: Sequence[Observer]
+    ) -> None:
         self.replayer = replayer
         self.workspace = workspace = replayer.workspace
         self.watchdog = watchdog
@@ -138,11 +149,19 @@ class Transaction:
         self.snapshot = Snapshot(watchdog, self.patches.replacements, self.objects, defers)
         self.arrays = self.state.branch()
         self.libraries = LibraryState(self.budget, self.snapshot, self.state.branch())
-        self.recorder = Recorder(workspace.sources, replayer.rules, TensorState)
+        self.progress = Progress(lambda: self.calls.pass_failure(), watchdog.refuse)
+        # `TensorState` comes first, because it must save a tensor before anything else writes to it.
+        every: list[type[Observer] | Observer] = [
+            TensorState,
+            self.progress,
+            *replayer.rules.observers,
+            *observers,
+        ]
+        rules = replayer.rules._replace(observers=every)
+        self.recorder = Recorder(workspace.sources, rules, Mode.REPLAY)
         self.tensors = self.recorder.observers.get(TensorState)
-        self.tensors.attach(
-            watchdog, self.budget, self.state.branch(), _MAX_PASSES if plan.step else None
-        )
+        max_passes = plan.horizon or (_MAX_PASSES if plan.step else None)
+        self.tensors.attach(watchdog, self.budget, self.state.branch(), max_passes)
         self.calls = CallGuard(watchdog, self.libraries, self.tensors)
 
     def run(self, setup: Setup, observe: Callable[[RunContext], T]) -> Attempt[T]:
@@ -204,7 +223,18 @@ class Transaction:
             patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
         for target in internals.STORAGE_WRITES:
             patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
+        older = self.replayer.heap.functions
+        patches.wrap(swapping, "live_functions", lambda find: [*older, *find()], watchdog.applies)
+        patches.wrap(swapping, "assign", self._assign, watchdog.applies)
         patches.wrap(torch.Tensor, "retain_grad", self.tensors.retain_grad, watchdog.applies)
+
+    def _assign(self, assign: Function, owner: object, name: str, value: object) -> None:
+        """Swapped code is put back even in functions that the snapshot did not reach."""
+        if isinstance(owner, type):
+            self.state.add("a class", restoring.put_class, owner, dict(vars(owner)))
+        else:
+            self.state.add("a function", setattr, owner, name, getattr(owner, name))
+        assign(owner, name, value)
 
     def _take(self) -> None:
         snapshot, plan = self.snapshot, self.program.plan
@@ -219,7 +249,7 @@ class Transaction:
                 if isinstance(module, types.ModuleType) and file and role_of(file) is Role.USER:
                     snapshot.add(vars(module), f"`{module.__name__}`")
         for path, code in self.program.files.items():
-            for module in modules_from(path):  # loading it again rebinds all of its names
+            for module in modules_from(path):  # the new code may name more than the old did
                 snapshot.add_code(code, vars(module))
         snapshot.take()
 
@@ -232,9 +262,7 @@ class Transaction:
         self.recorder.start()
         try:
             with setup(), calls.watching():
-                error = watchdog.run(
-                    lambda: self.program.run(lines, calls.pass_failure, watchdog.refuse)
-                )
+                error = watchdog.run(lambda: self.program.run(lines, self.progress))
         finally:
             self.recorder.pause()
         if devices.is_out_of_memory(error):
@@ -243,7 +271,10 @@ class Transaction:
         is_other_error = isinstance(error, Exception) and not self.replayer.rules.classify(error)
         action = stop.action if stop and isinstance(error, Stop) else ""
         action = f"raise {type(error).__name__}" if is_other_error and not stop else action
-        if error and action and calls.past_failure and not (stop and stop.cause == "bulk"):
+        if stop and stop.cause == "passes" and self.program.plan.horizon:
+            action = f"start backward pass {self.program.plan.horizon + 1}"
+            result.ended = Ending(action, (), False)
+        elif error and action and calls.past_failure and not (stop and stop.cause == "bulk"):
             frames = workspace.sources.frames(workspace.sources.stack_of(error.__traceback__))
             result.ended = Ending(action, frames, not stop)
         raised = None if result.ended else error
@@ -255,7 +286,9 @@ class Transaction:
             self.recorder,
             step.outer_frames if step else (),
         )
-        context.outer_variables = self.program.inputs if step and step.frame.is_function else {}
+        context.is_step = step is not None
+        if step is not None and step.frame.is_function:
+            context.outer_variables = self.program.inputs
         try:
             if isinstance(error, TypeError) and self.snapshot.deferred and not context.message:
                 watchdog.abort("native code may have refused a tripwire", "bulk")

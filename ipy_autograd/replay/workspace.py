@@ -59,6 +59,8 @@ class Workspace:
     """How many cells will be recorded after a failure that is not explained."""
     mute_front_end: Callable[[Patches, Callable[[], bool]], None] = lambda patches, when: None
     """Mutes the front end's own channels, such as displays and widgets."""
+    is_interactive: bool = True
+    """The user goes on working in it, so a fix needs steps. A script is simply run again."""
 
     def that_ran(self) -> Iterator[tuple[Unit, ast.Module]]:
         """Newest first."""
@@ -70,9 +72,9 @@ class Workspace:
 class Budget:
     """What one request may spend. Automatic work shares one; each manual request gets its own."""
 
-    seconds: float | None
+    seconds: float | None = 10.0
     """None for no limit."""
-    memory: int
+    memory: int = 4096 << 20
     """The most bytes to copy. The free memory of the host or device is a limit too."""
     progress: Callable[[str], None] = lambda text: None
     announce: Callable[[str], None] | None = None

@@ -75,14 +75,12 @@ def survey(context: RunContext) -> Survey:
             with contained():
                 new = _signed(rule, rule.detect(context), context)
                 found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
+    kinds = {finding.kind for finding in found if not finding.is_hint}
+    found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
     kept = [finding for finding in found if not _is_silenced(finding)]
     faults = sorted((f for f in kept if not f.is_hint), key=lambda f: not rules[f.kind].once)
     hints = tuple(finding for finding in kept if finding.is_hint)
     return Survey((*explained, *faults), hints, len(found) - len(kept))
-
-
-def diagnose(context: RunContext) -> tuple[Finding, ...]:
-    return survey(context).findings
 
 
 def _is_silenced(finding: Finding) -> bool:
@@ -94,9 +92,9 @@ def _is_silenced(finding: Finding) -> bool:
 
 def _signed(rule: Rule, findings: list[Finding], context: RunContext) -> list[Finding]:
     recorder = context.recorder
-    evidence = (
-        "inferred" if not recorder else "replayed" if recorder.ledger.thorough else "recorded"
-    )
+    evidence = "inferred"
+    if recorder is not None:
+        evidence = "replayed" if recorder.ledger.is_replay else "recorded"
     return [
         dataclasses.replace(f, kind=rule.kind, lesson=rule.lesson, evidence=evidence)
         for f in findings

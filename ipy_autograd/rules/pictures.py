@@ -7,8 +7,9 @@ import math
 import numpy
 
 from ..record.context import RunContext
+from ..record.health import Series
 from ..render.words import counted
-from ..report import Edge, Graph, MemoryMap, Node, Region
+from ..report import Edge, Graph, MemoryMap, Node, Region, Sample
 from ..torchapi import graphs, internals
 from ..torchapi.layout import Layout
 from .builder import code_at
@@ -17,6 +18,7 @@ _MAX_NODES = 10
 _MAX_UNFOLDED = 24
 _MAX_CELLS = 512
 _MAX_COLUMNS = 64
+_MAX_SAMPLES = 60
 
 
 def backward_graph(
@@ -64,6 +66,14 @@ def backward_graph(
         nodes.append(Node("rest", "folded", f"{counted(rest, 'op')} not drawn", fold="detail"))
         edges += [Edge(keys[unfolded[-1]], "rest"), Edge("rest", keys[path[-2]])]
     return Graph(tuple(nodes), tuple(edges))
+
+
+def history(series: Series | None) -> tuple[Sample, ...]:
+    """The latest passes of a training loop, if there was more than one."""
+    points = list(series.points)[-_MAX_SAMPLES:] if series and series.count > 1 else []
+    return tuple(
+        Sample(p.number, *(v if math.isfinite(v) else None for v in p[1:])) for p in points
+    )
 
 
 def memory_map(

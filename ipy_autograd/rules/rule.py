@@ -30,5 +30,9 @@ class Rule:
     fixing: FixPolicy = FixPolicy()
     confirm: Callable[[BaseException, str], bool] | None = None
     """Given an error and its situation, whether it is ours. For messages that others raise too."""
+    is_urgent: bool = False
+    """The watch reports it at once, while the cell still runs, because it ruins the weights."""
+    follows_from: Sequence[str] = ()
+    """The kinds that can cause it. Beside a finding of one of those, it is not reported."""
     once: bool = False
     """One finding says it all, wherever its culprit is, and it comes before other silent faults."""

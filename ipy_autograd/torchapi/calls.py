@@ -26,7 +26,7 @@ _QUERIES = internals.PRIVATE_QUERIES | name_set("""
     is_inference get_device is_conj is_neg has_names __dir__ device __index__ is_tensor equal allclose
     """)
 _VIEW_PROPERTIES = name_set("T mT H mH real imag data")
-_INPLACE_OPERATORS = name_set("""
+INPLACE_OPERATORS = name_set("""
     __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setstate__
     """)
@@ -36,7 +36,6 @@ _STATISTICS = {internals.PRIVATE_BATCH_NORM} | name_set("""
     """)
 _SETTERS = name_set("data= grad=")
 FLAG_SETTERS = name_set("requires_grad_ requires_grad=")
-_ALWAYS_SEEN = {internals.SET_GRAD_MODE, "data", "detach"}
 LOOKUPS = ("embedding", "embedding_bag")
 """They write to their table if they are given `max_norm`."""
 METADATA_WRITES = name_set("""
@@ -56,6 +55,7 @@ BACKWARDS = name_set("backward grad")
 FROM_PYTHON = name_set("tensor as_tensor asarray new_tensor full scalar_tensor")
 CUTTING_CALLS = name_set("detach data item numpy tolist no_grad inference_mode argmax argmin")
 """The calls with which people most often cut a path."""
+GRAD_MODE_SWITCHES = name_set("no_grad inference_mode set_grad_enabled")
 MIXES_INFINITIES = name_set("mul sub")  # 0 × inf, inf - inf
 # These pass non-finite values on, but short of an overflow they never make one.
 _TAME = name_set("""
@@ -81,8 +81,6 @@ class Call:
     tame: bool
     special: bool
     """It is not a plain computation: the recorder has a rule for its name."""
-    plain: bool = False
-    """Light recording lets it pass, unless a keyword makes it write."""
     routine: bool = False
     """It writes nothing, and makes no NaN even of infinities that the user has asked for."""
 
@@ -100,9 +98,8 @@ def describe(func: Function) -> Call:
     tame = (name[:-1] if is_inplace_name(name) else name) in _TAME
     special = name in FLAG_SETTERS | ESCAPES | BACKWARDS | {internals.SET_GRAD_MODE, *_SETTERS}
     targets = _targets(func, name)
-    is_needed = name in _ALWAYS_SEEN or (targets is not None and name != "grad=" and not cause)
     routine = tame and targets is None and name not in MIXES_INFINITIES
-    return Call(name, passive, targets, cause, tame, special, not is_needed, routine)
+    return Call(name, passive, targets, cause, tame, special, routine)
 
 
 def _targets(func: Function, name: str) -> Targets | None:
@@ -120,7 +117,7 @@ def _targets(func: Function, name: str) -> Targets | None:
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
     if name in LOOKUPS:
         return lambda args, kwargs: [args[1]] if kwargs.get("max_norm") is not None else []
-    if is_inplace_name(name) or name in _INPLACE_OPERATORS or name.endswith("="):
+    if is_inplace_name(name) or name in INPLACE_OPERATORS or name.endswith("="):
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
     return None
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import ClassVar
+from typing import Any, ClassVar, cast
+
+import torch
 
 from . import internals
 from .internals import Node
@@ -52,6 +54,12 @@ def walk(
     if len(reached) > _DEEP or enters:  # walks in parts come to see a deep graph too
         _free_iteratively(reached)
     return reached
+
+
+def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
+    """The leaves to which a backward pass from these tensors gives a gradient."""
+    accumulator = internals.ACCUMULATOR
+    return [cast(Any, n).variable for n in walk(map(node_of, roots)) if type(n) is accumulator]
 
 
 class _DeferredChildren:

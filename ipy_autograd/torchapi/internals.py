@@ -193,6 +193,15 @@ def joint_sum(tensors: Sequence[torch.Tensor]) -> complex:
     return _without_grad(_C._nn.flatten_dense_tensors, tensors).sum().item()
 
 
+def joint_norm(tensors: Sequence[torch.Tensor]) -> float:
+    return torch.linalg.vector_norm(_C._nn.flatten_dense_tensors(tensors)).item()
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    """The factor by which a `GradScaler` multiplies the loss, on the device."""
+    return scaler._scale if scaler.is_enabled() else None
+
+
 def _without_grad(function: Callable[..., T], tensors: Sequence[torch.Tensor]) -> T:
     was_enabled = torch.is_grad_enabled()
     try:
@@ -514,6 +523,8 @@ def saved_hooks_preserved() -> Iterator[None]:
 
 NATIVE: types.ModuleType = _C
 ENGINE = torch.autograd, "_engine_run_backward"
+MODE_RETURNS = torch.overrides, "_push_mode"
+"""With this, a function written in Python puts a mode back after the mode has handled it."""
 CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction, "apply"
 REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction
 RECOMPUTED = "outputs"
@@ -612,6 +623,15 @@ def writes_of_operator(func: Function) -> list[tuple[int, str]] | None:
         if argument.alias_info is not None and argument.alias_info.is_write
     }
     return sorted(found)
+
+
+def is_operator_type(kind: type) -> bool:
+    return issubclass(kind, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def calls_operator(code: types.CodeType) -> bool:
+    """Whether some code is what hands a `torch.ops` operator to C++."""
+    return code.co_filename == torch._ops.__file__
 
 
 def native_operator(func: object) -> str:

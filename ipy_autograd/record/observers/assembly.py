@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...patches import Function, Patches
 from ...torchapi import internals
 from ..ledger import Ledger
 from ..observer import Observer, Observers
 from ..records import Event
-from ..weak import expiring
+from ..weak import WeakValues, expiring
 
 
 class AssemblyObserver(Observer):
@@ -23,7 +24,8 @@ class AssemblyObserver(Observer):
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger = ledger
         self.built: dict[int, Event] = {}
-        """For each optimizer."""
+        """For each optimizer and each learning-rate schedule."""
+        self.schedules: WeakValues[int, LRScheduler] = WeakValues()
         self.replaced: dict[int, dict[str, Event]] = {}
         """For each module, its attributes that were given a new module or parameter."""
         self._expiries: dict[int, object] = {}
@@ -34,6 +36,7 @@ class AssemblyObserver(Observer):
                 self.ledger.containment.run(self._note_attribute, owner, name, new)
 
         patches.wrap(Optimizer, "__init__", self._build, when)
+        patches.wrap(LRScheduler, "__init__", self._build, when)
         hooks = torch.nn.modules.module
         patches.callback(hooks.register_module_module_registration_hook(register).remove)
         patches.callback(hooks.register_module_parameter_registration_hook(register).remove)
@@ -47,6 +50,8 @@ class AssemblyObserver(Observer):
     def _note_optimizer(self, optimizer: Optimizer) -> None:
         self.built[id(optimizer)] = self.ledger.timeline.now(sys._getframe())
         self._forget_at_death(optimizer, self.built)
+        if isinstance(optimizer, LRScheduler):
+            self.schedules[id(optimizer)] = optimizer
 
     def _note_attribute(self, owner: torch.nn.Module, name: str, new: object) -> None:
         tables = (vars(owner).get(table, {}) for table in internals.MODULE_TABLES)

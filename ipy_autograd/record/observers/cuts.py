@@ -49,7 +49,7 @@ class CutObserver(Observer):
         self._inferring_by: Event | None = None
         self._suspended: list[Event | None] = []
         self._cuts: dict[object, Cut] = {}
-        self._walks, self._reach = (200, 20_000) if ledger.thorough else (8, 500)
+        self._walks, self._reach = (200, 20_000) if ledger.is_replay else (8, 500)
 
     def on_start(self) -> None:
         self._cuts = {}  # a new cell may run the same lines on another model

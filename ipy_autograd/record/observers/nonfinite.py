@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -15,10 +17,11 @@ from ...torchapi import graphs, internals
 from ...torchapi.calls import METADATA_WRITES, MIXES_INFINITIES, Args, Call
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
+from ..health import Reading, Series
 from ..ledger import Ledger
 from ..nan_tracing import NanSource, NanTracer, NodeProbe
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..probes import Digest, Probe, Probes, can_be_nan, digest
+from ..probes import Digest, Probe, Probes, can_be_nan, digest, is_finite
 from ..records import DataLook, Event, StorageRecord
 
 _TAME_NODES = name_set("""
@@ -30,6 +33,7 @@ _CAN_OVERFLOW = name_set("""
     add sub mul mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot sum square mse_loss
     to half""")
 _MAX_SOURCES = 8
+_TAKES_LABELS = ("cross_entropy", "nll_loss")
 _MAX_WHOLE = 1 << 24
 """The most elements of a data set that are probed at once, in place of each batch."""
 _SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
@@ -47,6 +51,7 @@ class BadGradient:
     is_in_loss: bool = False
     skipped: int = 0
     """Under a `GradScaler`, how many passes in a row were like this."""
+    series: Series | None = None
 
 
 @dataclass
@@ -65,7 +70,7 @@ class NonFiniteObserver(Observer):
         self.latest: NanSource | None = None
         """What is behind the pass that anomaly mode has stopped."""
         self._probes = Probes()
-        self._limit = 4096 if ledger.thorough else 512
+        self._limit = 1 << 16 if ledger.is_replay else 512
         self._scaled = self._masks = False
         self._skipping: BadGradient | None = None
         self._clean_since: int | None = None
@@ -78,7 +83,7 @@ class NonFiniteObserver(Observer):
         self._clean_since = self._skipping = None
 
     def _is_probed(self, call: Call, result: torch.Tensor) -> bool:
-        if call.tame and not self.ledger.thorough:
+        if call.tame and not self.ledger.is_replay:
             if not self._masks and result.dtype is not torch.float16:
                 return False
             name = call.name.rstrip("_")
@@ -171,7 +176,15 @@ class NonFiniteObserver(Observer):
         asked = any(type(value) is float and not math.isfinite(value) for value in values)
         self._masks |= asked
         output = digest(op.outputs[0], self._limit)
-        return self._probes.add(Probe(op.event, op.call.name, output, inputs, sources, None, asked))
+        probe = Probe(op.event, op.call.name, output, inputs, sources, None, asked)
+        if (
+            op.call.name in _TAKES_LABELS
+            and len(op.inputs) > 1
+            and not op.inputs[1].is_floating_point()
+        ):
+            ignored = op.kwargs.get("ignore_index", -100)
+            probe.ignored = ignored, op.inputs[1].eq(cast(int, ignored)).all()
+        return self._probes.add(probe)
 
     def before_backward(self, backward: BackwardPass) -> None:
         """Hook the nodes that can make a NaN, unless the first bad gradient is known already."""
@@ -179,14 +192,11 @@ class NonFiniteObserver(Observer):
         if BadGradient in self.ledger.incidents and not checks:
             self._passes.append(None)
             return
-        for root in filter(None, map(graphs.node_of, backward.roots)):
-            if (event := backward.nodes.get(root)) and event.entry:
-                self._scaled |= "grad_scaler" in event.entry.co_filename
         hooks, tame = _Hooks(), self._tame
         self._passes.append(hooks)
         for kind, node in backward.kinds.items():
             if kind not in tame:
-                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.thorough
+                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.is_replay
         for node in () if all(map(tame.get, backward.kinds)) else backward.nodes:
             if not tame[type(node)] and internals.leaf_of(node) is None:
                 hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)
@@ -222,41 +232,70 @@ class NonFiniteObserver(Observer):
             hooks.probes.clear()
 
     def _judge(self, backward: BackwardPass, hooks: _Hooks) -> None:
-        if BadGradient in self.ledger.incidents:
+        reading = backward.reading
+        if reading is None or BadGradient in self.ledger.incidents:
             return
-        roots = [root for root in backward.roots if internals.is_tensor(root)]
-        losses = [t for t in roots if backward.accumulates and can_be_nan(t) and t.numel() == 1]
-        results = [(n, g) for n, g in backward.results or () if g is not None and can_be_nan(g)]
-        inputs = self._probes.pending
-        finite = self._probes.read([*losses, *(gradient for _, gradient in results)])
-        if all(finite):
+        if reading.is_finite:
             self._clean_since, self._skipping = backward.event.clock, None
+            if reading.series:
+                reading.series.clean_since, reading.series.skipped = backward.event.clock, 0
+            if self._probes.has_looks:
+                self._probes.read()
             self._probes.forget_old()
             return
-        bad = [n for (n, _), ok in zip(results, finite[len(losses) :], strict=True) if not ok]
+        if reading.series and reading.series.is_reported:
+            return
+        inputs, nodes = self._probes.pending, list(backward.norms)
+        self._probes.read()
+        bad = [nodes[index] for index in reading.bad]
         incident = self._skipping
         if incident is None or incident.nan_source is None or incident.nan_source.is_half:
             source = None
-            if not all(finite[: len(losses)]):
-                source = self._tracer().forward(map(internals.grad_fn, losses))
+            if not reading.is_loss_finite:
+                source = self._tracer().forward(map(graphs.node_of, backward.roots[:1]))
             source = source or self._in_gradients(backward, hooks, set(bad), inputs)
             leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
             memories = [self.ledger.memory(leaf) for leaf in leaves]
-            skipped, is_in_loss = (
-                incident.skipped if incident else 0,
-                not all(finite[: len(losses)]),
+            skipped, is_in_loss = incident.skipped if incident else 0, not reading.is_loss_finite
+            incident = BadGradient(
+                source, backward.event, memories, is_in_loss, skipped, reading.series
             )
-            incident = BadGradient(source, backward.event, memories, is_in_loss, skipped)
         self._clean_since = None
-        if self._scaled:
+        if self._scaled or self.ledger.health.scale is not None:
             self._skipping, source = incident, incident.nan_source
             incident.skipped += 1
             by_scale = source is None or source.phase == "unknown"
             by_scale |= source is not None and source.phase == "backward" and source.is_half
             self._probes.forget_old()
-            if incident.skipped < (_SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN):
+            is_patient = by_scale or not self.ledger.is_replay
+            if is_patient and incident.skipped < (
+                _SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN
+            ):
                 return
+        self._add(incident)
+
+    def _add(self, incident: BadGradient) -> None:
+        if incident.series is not None:
+            incident.series.is_reported = True
         self.ledger.add_incident(BadGradient, incident)
+
+    def note_unobserved(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
+        """Light recording has met a pass that is not finite. Returns whether that is an incident."""
+        series = reading.series
+        if (series and series.is_reported) or BadGradient in self.ledger.incidents:
+            return False
+        if series and self.ledger.health.scale is not None:
+            series.skipped += 1
+            if series.skipped < (_SKIPS_BY_OVERFLOW if reading.is_loss_finite else _SKIPS_BY_NAN):
+                return False
+        event = self.ledger.timeline.now(sys._getframe(), "backward")
+        memories = [self.ledger.memory(leaves[index]) for index in reading.bad]
+        self.ledger.flush()
+        tracer = NanTracer(self.ledger, {}, series.clean_since if series else None)
+        source = next((tracer.in_leaf(leaf) for leaf in leaves if not is_finite(leaf)), None)
+        skipped = series.skipped if series else 0
+        self._add(BadGradient(source, event, memories, not reading.is_loss_finite, skipped, series))
+        return True
 
     def _tracer(self) -> NanTracer:
         return NanTracer(self.ledger, self._probes.bad, self._clean_since)

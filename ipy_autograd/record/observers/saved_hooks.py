@@ -13,7 +13,7 @@ import torch
 from ...patches import Function, Patches
 from ...torchapi import internals
 from ...torchapi.calls import Args, Call, tensors_in
-from ..ledger import Ledger
+from ..ledger import Ledger, Mode
 from ..observer import BackwardPass, Observer, Observers, Op
 from ..records import Event, StorageRecord
 from .silent_writes import SilentWriteObserver
@@ -100,7 +100,11 @@ class SavedHooksObserver(Observer):
 
     def _run_reentrant(self, run: Function, ctx: internals.Node, *args: object) -> object:
         """The forward or the backward of a reentrant checkpoint, which uses no hooks."""
-        trace = self._contained(self._enter_reentrant, ctx) if self.ledger.full else None
+        trace = (
+            self._contained(self._enter_reentrant, ctx)
+            if self.ledger.mode is not Mode.LIGHT
+            else None
+        )
         outer, self.trace = self.trace, trace
         try:
             result = run(ctx, *args)
@@ -154,7 +158,7 @@ class SavedHooksObserver(Observer):
             trace = region.forward
         elif owner == internals.RECOMPUTATION_HOOK and self._unpacking is not None:
             trace = self._unpacking.recomputed = []
-        if self.ledger.full and isinstance(
+        if self.ledger.mode is not Mode.LIGHT and isinstance(
             pack, (types.FunctionType, types.BuiltinFunctionType, types.MethodType)
         ):
             wrappers = self._packer(pack), self._unpacker(unpack, region)

@@ -18,7 +18,7 @@ from ...patches import Patches
 from ...torchapi import internals
 from ...torchapi.calls import EXPORTS, Args, Call
 from ...torchapi.layout import Layout, differing, sample
-from ..ledger import Ledger
+from ..ledger import Ledger, Mode
 from ..observer import BackwardPass, Observer, Observers, Op
 from ..records import Event, StorageRecord, TensorRecord, Write
 from ..weak import WeakValues
@@ -159,5 +159,5 @@ class SharedMemoryObserver(Observer):
         for watch in watches:
             self._compare(watch, (frame, lasti))
         self._exports = [(a, w) for a, w in self._exports if a() is not None or not w.by_line]
-        if not (watches and self.ledger.full):
+        if not (watches and self.ledger.mode is not Mode.LIGHT):
             self.ledger.lines.remove(self._poll)

@@ -256,8 +256,8 @@ class TrainingObserver(Observer):
         if held := [p for p in parameters if id(p) in self.leaves and can_be_nan(p)]:
             steps.norms = dict(zip(map(id, held), internals.norms(held), strict=True))
 
-    def refused_step(self, optimizer: Optimizer, frame: types.FrameType) -> None:
-        """A `GradScaler` has raised in this frame instead of stepping."""
+    def count_step(self, optimizer: Optimizer, frame: types.FrameType | None) -> None:
+        """Count a step that did not run, as when a `GradScaler` raised in this frame instead."""
         self._begin()
         steps = OptimizerLog(weakref.ref(optimizer), self.ledger.timeline.now(frame, "step"))
         self.optimizers[id(optimizer)] = steps

@@ -170,8 +170,8 @@ class CallGuard:
                 self.watchdog.refuse(f"go on inside `{_callee_of(caller)}`")
 
     def _on_native(self, frame: types.FrameType, function: types.BuiltinFunctionType) -> None:
-        if not self.watchdog.engaged:
-            return
+        if not self.watchdog.engaged or internals.calls_operator(frame.f_code):
+            return  # an operator is judged by its name, when the recorder sees it
         owner = function.__self__
         kind = type(owner)
         is_method = owner is not None and function.__module__ is None and not issubclass(kind, type)

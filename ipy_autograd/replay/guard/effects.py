@@ -104,12 +104,6 @@ def install(patches: Patches, watchdog: Watchdog, libraries: LibraryState) -> Ov
     return overlay
 
 
-def _on_this_thread(engine: Function, *args: object, **kwargs: object) -> object:
-    """On a GPU, hooks would run on the engine's own thread, where no guard or interrupt reaches."""
-    with torch.autograd.set_multithreading_enabled(False):
-        return engine(*args, **kwargs)
-
-
 def _at_once(
     submit: Function, pool: object, work: Function, /, *args: object, **kwargs: object
 ) -> object:
@@ -156,7 +150,8 @@ class _Rules:
         self.refuse(
             torch.nn.parallel.DistributedDataParallel, "__init__", "hook a model up for DDP"
         )
-        self.route(*internals.ENGINE, _on_this_thread)
+        # On a GPU, hooks would run on the engine's own thread, where no guard or interrupt reaches.
+        self.patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         self.route(futures.ThreadPoolExecutor, "submit", _at_once)
         self.skip(futures.ThreadPoolExecutor, "shutdown")
         self.route(torch.utils.data.DataLoader, "__iter__", self._without_workers)

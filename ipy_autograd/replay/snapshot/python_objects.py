@@ -488,8 +488,8 @@ class Snapshot:
         stop = functools.partial(self.watchdog.refuse, action, why, key)
         routes, seen = [obstacle], {id(obstacle)}
         for value in routes:
-            if value is None:
-                stop()
+            if value is None and callee is None:
+                stop()  # no tripwire can cut this route. The call guard sees most calls anyway.
             if value is not obstacle or id(value) not in self._stand_ins:
                 self._stand_ins[id(value)] = tripwire(self.watchdog, value, stop)
             routes += [h for h in self._holders.get(id(value), ()) if id(h) not in seen]

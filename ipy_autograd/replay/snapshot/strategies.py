@@ -112,6 +112,8 @@ def strategy_for(kind: type) -> SnapshotStrategy:
         return SnapshotStrategy.SINK
     if kind.__name__ in ("FileWriter", "EventFileWriter") and "tensorboard" in kind.__module__:
         return SnapshotStrategy.INERT  # the guard has muted it, and its thread is still at work
+    if internals.is_operator_type(kind):
+        return SnapshotStrategy.INERT
     if pillow.is_pixel_store(kind):
         return SnapshotStrategy.STATEFUL
     if pillow.is_pixel_handle(kind):

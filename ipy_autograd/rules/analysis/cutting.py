@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from ...code import syntax
 from ...code.source import Role, role_of
+from ...libraries import huggingface, pytorch_lightning
 from ...record.context import RunContext
 from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Cut
 from ...report import Site
 from ...torchapi import internals
-from ...torchapi.calls import CUTTING_CALLS, FROM_PYTHON, GATHERS
+from ...torchapi.calls import CUTTING_CALLS, FROM_PYTHON, GATHERS, GRAD_MODE_SWITCHES
 from ..builder import filled, op_words, with_frame
 from . import flow
 
@@ -119,9 +120,7 @@ _FLAT = {
     "normal": "normal",
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "sign"), "rounded"),
 }
-_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 GRAD_MODE_OFF = ("mode", "library-mode", "called-back", "inference", "lightning")
-LIGHTNING = ("lightning", "pytorch_lightning")
 FROZEN = ("frozen", "adapter", "inactive-adapter")
 
 
@@ -195,16 +194,14 @@ def _situation(context: RunContext, cut: Cut, op: str, site: Site | None) -> str
     if cut.kind == "mode" and op == "checkpoint":
         return op
     if cut.kind == "mode" and op == "inference_mode":
-        return "lightning" if package in LIGHTNING else "inference"
+        return "lightning" if package in pytorch_lightning.PACKAGES else "inference"
     if cut.kind == "mode" and package:
         first = context.site(cut.first_op)
         is_deeper = site and first and _users_depth(first) > _users_depth(site)
         return "called-back" if is_deeper else "library-mode"
     if cut.kind == "frozen" and site and package == "peft":
         called = {f.function.rpartition(".")[2] for f in site.frames if f.package == "peft"}
-        if called & {"from_pretrained", "load_adapter"}:
-            return "adapter"
-        return "inactive-adapter" if "add_adapter" in called else "frozen"
+        return huggingface.peft_situation(called)
     return cut.kind
 
 
@@ -244,6 +241,6 @@ def _site(context: RunContext, cut: Cut) -> Site | None:
         if decorators and decorators[0].lineno == code.co_firstlineno + shift:
             for decorator in decorators:
                 name = syntax.callee(decorator) or getattr(decorator, "attr", "")
-                if name in _SWITCHES:
+                if name in GRAD_MODE_SWITCHES:
                     return with_frame(site, context.sources.frame_at(unit, decorator, code.co_name))
     return site

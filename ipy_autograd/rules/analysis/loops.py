@@ -80,7 +80,7 @@ def carriers(
     tracked = [name for name in context.names.tensors if internals.grad_fn(name.value) is not None]
     for name in tracked[:_MAX_CANDIDATES]:
         start = internals.grad_fn(name.value)
-        path = name.path.partition("[")[0] if "]." not in name.path else name.path
+        path = re.sub(r"(\[[^\]]*\])+$", "", name.path)
         if "." in path:
             plausible = path.rpartition(".")[2] in read or start in context.graph
         else:

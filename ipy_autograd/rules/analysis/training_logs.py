@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
+import torch
+
+from ...objects import parameters_of
 from ...record.context import RunContext
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
@@ -34,7 +38,26 @@ def cuts_of(context: RunContext, training: TrainingObserver) -> list[tuple[DeadE
     return [(end, cut) for end in ends for cut in cutting.resolved(context, [end.cut])]
 
 
-def unchecked(context: RunContext) -> str:
+def trained(context: RunContext) -> tuple[list[Any], object]:
+    """Weak references to the optimizers that stepped, and an object that stands for the model."""
+    training = context.observed(TrainingObserver)
+    if training is None or not training.is_current:
+        return [], None
+    first = next(iter(training.leaves.values()), None)
+    return [steps.optimizer for steps in training.optimizers.values()], first and first.memory
+
+
+def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """A replayed step may end with its backward pass. Count the optimizers' steps that would follow."""
+    training = context.observed(TrainingObserver)
+    for optimizer in optimizers if training and training.passes and not context.error else ():
+        assert training is not None
+        reached = any(id(parameter) in training.leaves for parameter in parameters_of(optimizer))
+        if reached and id(optimizer) not in training.optimizers:
+            training.count_step(optimizer, None)
+
+
+def summary(context: RunContext) -> str:
     """What a run without findings had no chance to show."""
     training = context.observed(TrainingObserver)
     if training is None or not training.is_current or not training.passes:

@@ -16,7 +16,7 @@ from ...code.source import is_users
 from ...objects import look_up, variables_of
 from ...patches import Function, Patches
 from ...record.context import RunContext
-from ...record.ledger import Ledger
+from ...record.ledger import Ledger, Mode
 from ...record.observer import BackwardPass, Observer, Observers
 from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Event
@@ -87,7 +87,7 @@ class ReductionObserver(Observer):
 
     def _forward(self, forward: Function, *args: object, **kwargs: object) -> object:
         output = forward(*args, **kwargs)
-        if self.ledger.full and torch.is_grad_enabled():
+        if self.ledger.mode is not Mode.LIGHT and torch.is_grad_enabled():
             self.ledger.containment.run(self._note, output)
         return output
 

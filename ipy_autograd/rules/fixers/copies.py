@@ -65,7 +65,7 @@ def clone_what_is_saved(finding: Finding, documents: Documents) -> Iterator[Cand
             title,
             _cloned(document, part),
             redirects=part is node and not is_result,
-            guess=not (is_result if part is node else named),
+            needs_trial=not (is_result if part is node else named),
         )
 
 
@@ -87,7 +87,7 @@ def clone_the_slices(finding: Finding, documents: Documents) -> Iterator[Candida
                 names.append(f"`{target.value}`")
     if changes:
         title = f"clone {' and '.join(dict.fromkeys(names))} where the slice is taken"
-        yield document.candidate(title, changes, redirects=True, guess=True)
+        yield document.candidate(title, changes, redirects=True, needs_trial=True)
 
 
 def copy_the_weights(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...fixes.editing import Candidate, Documents, cst, expression, method_name
 from ...report import Finding
+from . import paths
 
 
 def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -101,15 +102,8 @@ def convert(finding: Finding, documents: Documents) -> Iterator[Candidate]:
         title = f"convert {'it' if is_entry else f'`{document.code(part)}`'} to float32"
         changes = document.call_on(part, "float()")
         yield document.candidate(
-            title, changes, maths="it is rounded to float32", guess=not is_entry
+            title, changes, maths="it is rounded to float32", needs_trial=not is_entry
         )
-
-
-def checkpoint_without_reentry(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_site(finding.culprit)
-    if finding.situation == "reentrant" and method_name(node).startswith("checkpoint"):
-        changes = document.set_keyword(node, "use_reentrant", "False")
-        yield document.candidate("pass `use_reentrant=False`", changes)
 
 
 def freeze_the_statistics(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -130,6 +124,6 @@ FIXERS = (
     use_the_api,
     use_another_kernel,
     convert,
-    checkpoint_without_reentry,
+    paths.checkpoint_without_reentry,
     freeze_the_statistics,
 )

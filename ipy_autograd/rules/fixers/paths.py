@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
+from ...code import syntax
+from ...code.index import scope_at
+from ...code.slicing import forward_slice
 from ...fixes.editing import (
     Candidate,
     Document,
@@ -14,21 +18,30 @@ from ...fixes.editing import (
     cst,
     expression,
     keyword,
+    may_be_tensor,
     method_name,
     with_keyword,
     without_argument,
     wrapped,
 )
+from ...libraries import huggingface
 from ...report import Finding, Site
+from ...torchapi.calls import GRAD_MODE_SWITCHES
 
 _FLOWS = "gradients now flow through it"
+_UPDATING = {"backward", "step", "zero_grad", "update"}
+_CONVERSIONS = syntax.name_set("""
+    detach numpy cpu float double half to clone copy astype tolist from_numpy tensor as_tensor
+    """)
 
 
 def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_site(finding.culprit)
     name = method_name(node)
     if isinstance(node, cst.Attribute) and node.attr.value == "data":
-        yield document.candidate("drop `.data`", {node: node.value}, maths=_FLOWS)
+        yield document.candidate(
+            "drop `.data`", _replacing(document, node, node.value), maths=_FLOWS
+        )
     if not isinstance(node, cst.Call):
         return
     if finding.situation == "sample" and name == "sample":
@@ -40,7 +53,7 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
         for shaped in dict.fromkeys((mean, std)):
             draw = expression(f"({mean} + {std} * {like}({shaped}))")
             title = f"draw the noise apart, in the shape of `{shaped}`"
-            yield document.candidate(title, {node: draw}, maths=_FLOWS, guess=shaped != mean)
+            yield document.candidate(title, {node: draw}, maths=_FLOWS, needs_trial=shaped != mean)
     elif finding.situation == "rounded" and (subject := document.subject(node)):
         x = document.operand(subject)
         through = expression(f"({x} + ({document.code(node)} - {x}).detach())")
@@ -59,26 +72,24 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             maths="each rank's loss now sends gradients to that rank's own part",
         )
     elif name == "grad":
-        retain = keyword(node, "retain_graph")
-        call = with_keyword(
-            without_argument(node, retain) if retain else node, "create_graph", "True"
-        )
-        yield document.candidate("pass `create_graph=True`", {node: call}, maths=_FLOWS)
+        changes = {call: _with_graph(call) for call in _derivatives_from(document, node)}
+        yield document.candidate("pass `create_graph=True`", changes, maths=_FLOWS)
     elif name in ("tensor", "Tensor", "FloatTensor", "as_tensor") and node.args:
+        if may_be_tensor(source := node.args[0].value) and document.is_tensor(source):
+            yield document.candidate(
+                f"drop `{name}`", _replacing(document, node, source), maths=_FLOWS
+            )
         title = f"use `torch.stack` instead of `{document.code(node.func)}`"
         yield document.candidate(
             title, {node: expression(_stacked(document, node.args[0].value))}, maths=_FLOWS
         )
         copy = expression(f"{document.operand(node.args[0].value)}.clone()")
         yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
-    elif finding.situation == "checkpoint":
-        changes = document.set_keyword(node, "use_reentrant", "False")
-        yield document.candidate("pass `use_reentrant=False`", changes, maths=_FLOWS)
     elif document.code(node.func) == f"math.{name}" and hasattr(torch, name):
         twin = f"{document.torch}.{name}"
         yield document.candidate(f"use `{twin}`", document.replace(node.func, twin), maths=_FLOWS)
     elif finding.situation == "exported":
-        return
+        yield from _stay_in_torch(document, node)
     elif name in ("item", "detach", "float", "clone") or finding.situation == "copy":
         first = next((argument.value for argument in node.args), None)
         kept = node.func.value if isinstance(node.func, cst.Attribute) else first
@@ -86,6 +97,49 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             yield document.candidate(
                 f"drop `{name}`", _replacing(document, node, kept), maths=_FLOWS
             )
+
+
+def _derivatives_from(document: Document, first: cst.Call) -> list[cst.Call]:
+    """A call of `autograd.grad`, and the later ones on its result whose own result is differentiated.
+
+    If the last of these kept no graph, its term of the loss would train nothing.
+    """
+    statement = document.statement(first)
+    block = list(document.parent(statement).body)
+    later, found = block[block.index(statement) + 1 :], [first]
+    for other in forward_slice(later, document.effects(statement).binds, document.effects):
+        users = forward_slice(
+            later[later.index(other) + 1 :], document.effects(other).binds, document.effects
+        )
+        made = {name for user in (other, *users) for name in document.effects(user).binds}
+        effects = map(document.effects, later[later.index(other) + 1 :])
+        if any(e.calls & {"backward", "grad"} and e.reads & made for e in effects) or (
+            isinstance(later[-1], cst.SimpleStatementLine)
+            and isinstance(later[-1].body[0], cst.Return)
+        ):
+            found += [c for c in document.nodes(cst.Call, other) if method_name(c) == "grad"]
+    return found
+
+
+def _with_graph(call: cst.Call) -> cst.Call:
+    retain = keyword(call, "retain_graph")
+    return with_keyword(without_argument(call, retain) if retain else call, "create_graph", "True")
+
+
+def _stay_in_torch(document: Document, node: cst.Call) -> Iterator[Candidate]:
+    """For a trip to numpy and back that computes nothing on the way."""
+    outermost = node
+    source: cst.BaseExpression = node
+    for outer in document.ancestors(node):
+        if isinstance(outer, cst.Call) and method_name(outer) in _CONVERSIONS:
+            outermost = outer
+        elif not isinstance(outer, (cst.Attribute, cst.Arg)):
+            break
+    while method_name(source) in _CONVERSIONS and (inner := document.subject(source)):
+        source = inner
+    if re.search("from_numpy|tensor", document.code(outermost)):
+        changes = _replacing(document, outermost, source)
+        yield document.candidate("drop the trip through numpy", changes, maths=_FLOWS)
 
 
 def _stacked(document: Document, values: cst.BaseExpression) -> str:
@@ -106,9 +160,6 @@ def _replacing(
     return {node: kept}
 
 
-_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
-
-
 def switches(site: Site | None, documents: Documents) -> Iterator[tuple[Document, Any, Any]]:
     """The `with` statements and decorators that turn grad mode off around a site, and their calls."""
     for frame in reversed(site.frames if site else ()):
@@ -121,8 +172,40 @@ def switches(site: Site | None, documents: Documents) -> Iterator[tuple[Document
             else:
                 calls = [(d, d.decorator) for d in getattr(outer, "decorators", ())]
             for holder, call in calls:
-                if any(name in document.code(call) for name in _SWITCHES):
+                if any(name in document.code(call) for name in GRAD_MODE_SWITCHES):
                     yield document, holder, call
+
+
+def _updates_with_grad_mode_off(finding: Finding, documents: Documents) -> bool:
+    """Whether the block that has grad mode off also holds the backward pass and an optimizer's step.
+
+    Such a block is evaluation code. With gradients on, it would train on held-out data.
+    """
+    needed = finding.site("needed")
+    switch = [holder for _, holder, _ in switches(finding.culprit, documents)][:1]
+    if not needed or not any(holder in switch for _, holder, _ in switches(needed, documents)):
+        return False
+    frames = [frame for frame in needed.frames if not frame.library]
+    depth = sum(not frame.library for frame in cast(Site, finding.culprit).frames)
+    scopes = (scope_at(documents.sources.unit_of(f), f.line) for f in frames[depth - 1 :])
+    return any(syntax.callee(node) == "step" for scope in scopes for node in scope.nodes)
+
+
+def _update_only_when_training(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    document, node = documents.open_users(finding.site("needed"))
+    if document is None or document.enclosing(node, cst.FunctionDef) is None:
+        return
+    block = document.parent(document.statement(node)).body
+    updates = [s for s in block if document.effects(s).calls & _UPDATING]
+    updates = list(block[block.index(updates[0]) : block.index(updates[-1]) + 1])
+    if not any(document.effects(statement).binds for statement in updates):
+        guard = document.parse(f"if {document.torch}.is_grad_enabled():\n    pass\n")
+        guard = guard.with_changes(body=cst.IndentedBlock(updates))
+        changes = dict.fromkeys(updates, cst.RemovalSentinel.REMOVE) | {updates[0]: guard}
+        maths = "evaluation no longer tries to update the weights"
+        yield document.candidate(
+            "update the weights only while grad mode is on", changes, maths=maths
+        )
 
 
 def grad_mode_on(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -132,6 +215,9 @@ def grad_mode_on(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     if document is None:
         return
     maths = "a graph is now built"
+    if _updates_with_grad_mode_off(finding, documents):
+        yield from _update_only_when_training(finding, documents)
+        return
     for _, holder, _ in list(switches(finding.culprit, documents))[:1]:
         if isinstance(holder, cst.Decorator):
             yield document.candidate("remove the decorator", document.remove(holder), maths=maths)
@@ -154,6 +240,48 @@ def grad_mode_on(finding: Finding, documents: Documents) -> Iterator[Candidate]:
             )
 
 
+def checkpoint_without_reentry(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """In the user's own call of `checkpoint`, or where they turn on a library's checkpointing."""
+    if finding.situation not in ("checkpoint", "reentrant") or finding.culprit is None:
+        return
+    title = "pass `use_reentrant=False`"
+    maths = _FLOWS if finding.situation == "checkpoint" else ""
+    name, value = huggingface.WITHOUT_REENTRY
+    for document in documents.mentioning("gradient_checkpointing", finding.culprit.frames):
+        for call in filter(_enables_checkpointing, document.nodes(cst.Call)):
+            model = (
+                document.subject(call) if method_name(call) == huggingface.CHECKPOINTING else None
+            )
+            live = (
+                (f"{document.code(model)}.{huggingface.CHECKPOINTING}({name}={value})",)
+                if model
+                else ()
+            )
+            changes = {
+                call: with_keyword(call.with_changes(args=()) if model else call, name, value)
+            }
+            yield document.candidate(title, changes, maths=maths, live=live)
+    document, node = documents.open_site(finding.culprit)
+    if method_name(node).startswith("checkpoint"):
+        yield document.candidate(
+            title, document.set_keyword(node, "use_reentrant", "False"), maths=maths
+        )
+
+
+def _enables_checkpointing(call: cst.Call) -> bool:
+    return method_name(call) == huggingface.CHECKPOINTING or bool(
+        keyword(call, "gradient_checkpointing")
+    )
+
+
+def without_inference_mode(site: Site, documents: Documents, **more: Any) -> Iterator[Candidate]:
+    """For each Lightning `Trainer` that the user builds."""
+    for document in documents.mentioning("Trainer(", site.frames):
+        for call in (c for c in document.nodes(cst.Call) if method_name(c) == "Trainer"):
+            changes = document.set_keyword(call, "inference_mode", "False")
+            yield document.candidate("give the Trainer `inference_mode=False`", changes, **more)
+
+
 def ask_the_library(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     """The keyword with which a library leaves the graph alone."""
     if finding.situation == "adapter" and finding.culprit:
@@ -164,12 +292,7 @@ def ask_the_library(finding: Finding, documents: Documents) -> Iterator[Candidat
                 "load the adapter trainable", changes, maths="the adapter learns"
             )
     elif finding.situation == "lightning" and finding.culprit:
-        for document in documents.mentioning("Trainer(", finding.culprit.frames):
-            for call in (c for c in document.nodes(cst.Call) if method_name(c) == "Trainer"):
-                changes = document.set_keyword(call, "inference_mode", "False")
-                yield document.candidate(
-                    "turn inference mode off", changes, maths="a graph is now built"
-                )
+        yield from without_inference_mode(finding.culprit, documents, maths="a graph is now built")
 
 
 def require_grad_first(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -198,7 +321,16 @@ def zero_from_an_output(finding: Finding, documents: Documents) -> Iterator[Cand
         for name in [p.name.value for p in function.params.params if p.name.value != "self"][:3]:
             changes = document.replace(node, f"({document.code(node)} + {name}.sum() * 0)")
             maths = "such a batch gives gradients of zero, and the optimizer still steps"
-            yield document.candidate(f"derive it from `{name}`", changes, maths=maths, guess=True)
+            yield document.candidate(
+                f"derive it from `{name}`", changes, maths=maths, needs_trial=True
+            )
 
 
-FIXERS = (keep_the_path, grad_mode_on, ask_the_library, require_grad_first, zero_from_an_output)
+FIXERS = (
+    keep_the_path,
+    grad_mode_on,
+    checkpoint_without_reentry,
+    ask_the_library,
+    require_grad_first,
+    zero_from_an_output,
+)

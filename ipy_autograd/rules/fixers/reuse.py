@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from ...fixes.editing import Candidate, Document, Documents, Fixer, cst, expression
+from ...objects import has_history, last_attribute
 from ...report import Finding, Frame
 from ..analysis import loops
 from .order import bare, binds, common_block, forward_into_loop, in_block, together, without_retain
@@ -44,7 +47,7 @@ def detach_carried_state(finding: Finding, documents: Documents) -> Iterator[Can
         if not any(_in_loop(outer, documents) for outer in needed.frames if not outer.library):
             changes = {backward: [backward, *lines]}
             yield document.candidate(
-                f"{action} after backward", changes, guess=True, maths=maths, live=codes
+                f"{action} after backward", changes, needs_trial=True, maths=maths, live=codes
             )
 
 
@@ -90,6 +93,29 @@ def _detaching(carrier: str) -> str:
     return f"{name} = type({name})(part.detach() for part in {name})"
 
 
+def store_it_detached(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """For a running value that a line computes from its own earlier value, as in a model's file."""
+    site = finding.site("carried") or finding.origin
+    document, node = documents.open_users(site)
+    if document is None or site is None or site.user_frame.function == "<module>":
+        return
+    line = document.statement(node)
+    assignment = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
+    if not isinstance(assignment, cst.Assign) or isinstance(assignment.targets[0].target, cst.Name):
+        return
+    target = document.code(assignment.targets[0].target)
+    if target.partition("[")[0] in document.code(assignment.value):
+        held = (n for n in documents.live.of_type(torch.Tensor) if has_history(n.value))
+        kept = (n.path for n in held if last_attribute(n.path) == last_attribute(target))
+        yield document.candidate(
+            f"store `{target}` detached",
+            document.call_on(assignment.value, "detach()"),
+            maths=f"no gradient flows through `{target}`",
+            live=tuple(map(_detaching, kept)),
+            covers=False,
+        )
+
+
 def detach_before_the_loop(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     needed = finding.site("needed")
     plain = tuple(map(_detaching, finding.carriers))
@@ -114,7 +140,9 @@ def detach_before_the_loop(finding: Finding, documents: Documents) -> Iterator[C
                     new,
                 ]
                 title = how.format(loops.listed(finding.carriers))
-                yield document.candidate(title, changes, maths=_CONSTANT, guess=lines is leaves)
+                yield document.candidate(
+                    title, changes, maths=_CONSTANT, needs_trial=lines is leaves
+                )
             if not any(
                 True
                 for outer in document.ancestors(loop)
@@ -211,14 +239,15 @@ def stop_caching(finding: Finding, documents: Documents) -> Iterator[Candidate]:
         )
         inlined[line] = cst.RemovalSentinel.REMOVE
         title = f"compute `{document.code(target)}` where it is used"
-        yield document.candidate(title, inlined, maths=maths, guess=True)
+        yield document.candidate(title, inlined, maths=maths, needs_trial=True)
 
 
 BY_SITUATION: dict[str, tuple[Fixer, ...]] = {
     "graph-outside-loop": (stop_caching, forward_into_loop),
     "old-constant": (detach_before_the_loop, forward_into_loop),
-    "computed-once": (stop_caching, forward_into_loop),
-    "carried-state": (detach_carried_state,),
+    "computed-once": (stop_caching, forward_into_loop, store_it_detached),
+    "carried-state": (detach_carried_state, store_it_detached),
+    "": (store_it_detached,),
     "shared-output": (detach_for_the_first_loss,),
     "reused-after-step": (compute_it_again,),
 }

@@ -9,7 +9,6 @@ from typing import TypeGuard
 import torch
 
 from ...code.syntax import is_inplace_name
-from ...fixes import renewal
 from ...fixes.editing import (
     Candidate,
     Document,
@@ -75,16 +74,42 @@ def out_of_place(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     statement = document.statement(node)
     if isinstance(node, cst.AugAssign) and isinstance(node.target, cst.Subscript):
         title, changes = _spelled_out(document, node)  # it helps if that is a dict or a list
-        yield document.candidate(title, changes, guess=True, **redirecting(_NEW_TENSOR))
+        yield document.candidate(title, changes, needs_trial=True, **redirecting(_NEW_TENSOR))
     if (found := _rewritten(document, node, statement)) is None:
         return
     title, target, changes = found
+    if target is not None and document.code(target).endswith(".data"):
+        return  # assigning `.data` hides the write just as well
     is_open = target is None or _intent_is_open(document, target, statement, finding)
     function = document.enclosing(statement, cst.FunctionDef)
     if function is not None and isinstance(target, cst.Name) and _is_output_hook(function, target):
         returned = document.parse(f"return {target.value}")
         changes[function.body] = lambda block: block.with_changes(body=[*block.body, returned])
     yield document.candidate(title, changes, **redirecting(_NEW_TENSOR, is_open))
+
+
+def drop_data(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """For `x.data.mul_(2)` on a computed tensor, compute a new `x`, so that autograd sees the op."""
+    document, node = documents.open_site(finding.culprit)
+    if finding.situation != "data" or document is None:
+        return
+    code = document.code(document.statement(node))
+    method = re.fullmatch(r"(\w+)\.data\.(\w+)_(\(.*\))", code, re.S)
+    operator = re.fullmatch(r"(\w+)\.data ([-+*/])= (.*)", code, re.S)
+    if method and hasattr(torch.Tensor, method[2]):
+        name, line = method[1], f"{method[1]} = {method[1]}.{method[2]}{method[3]}"
+    elif operator:
+        name, line = operator[1], f"{operator[1]} = {operator[1]} {operator[2]} ({operator[3]})"
+    else:
+        return
+    maths = "the gradient now includes this op, and other names for the old tensor no longer see it"
+    changes = document.replace(document.statement(node).body[0], line)
+    yield document.candidate(
+        f"compute a new `{name}` instead of writing through `.data`",
+        changes,
+        needs_trial=True,
+        **redirecting(maths),
+    )
 
 
 def _is_output_hook(function: cst.FunctionDef, target: cst.Name) -> bool:
@@ -197,7 +222,11 @@ def inplace_false(finding: Finding, documents: Documents) -> Iterator[Candidate]
     paths = [one.path for one in held if attributes(one.value).get("inplace") is True]
     live = tuple(f"{path}.inplace = False" for path in paths)
     if len(paths) > _MAX_LISTED and documents.live.under(model)[0].is_a(torch.nn.Module):
-        live = (renewal.for_each(documents.live, model, layer, "inplace = False"),)
+        part = documents.live.unused_name("_layer")
+        test = f"type({part}).__name__ == {layer!r}"
+        live = (
+            f"for {part} in {model}.modules():\n    if {test}:\n        {part}.inplace = False",
+        )
     has_constructor = False
     for document in documents.mentioning(layer, site.frames):
         for call in document.nodes(cst.Call):
@@ -235,4 +264,4 @@ def allow_the_write(finding: Finding, documents: Documents) -> Iterator[Candidat
     )
     lines = [*block.body[:first], scope.with_changes(body=body), *block.body[last + 1 :]]
     title = "let torch copy a saved tensor before the library writes to it"
-    yield document.candidate(title, {block: block.with_changes(body=lines)}, guess=True)
+    yield document.candidate(title, {block: block.with_changes(body=lines)}, needs_trial=True)

@@ -169,7 +169,7 @@ def pad_the_return(finding: Finding, documents: Documents) -> Iterator[Candidate
         for place, code in options.items():
             changes = {node: document.parse(f"return {code}").body[0]}
             title = f"return None for the {place.partition(' ')[0]} arguments"
-            yield document.candidate(title, changes, maths=maths, guess=place != "last")
+            yield document.candidate(title, changes, maths=maths, needs_trial=place != "last")
 
 
 RULE = Rule(

@@ -98,7 +98,7 @@ def _why_no_gradients(context: RunContext, optimizer: torch.optim.Optimizer) -> 
     """One of the faults that raise nothing without a scaler."""
     if (training := context.observed(TrainingObserver)) is None:
         return None
-    training.refused_step(optimizer, context.frames[-1])
+    training.count_step(optimizer, context.frames[-1])
     for rule in (step_order, missing_gradient, optimizer_mismatch):
         for finding in rule.findings(context, training):
             if finding.culprit and not finding.is_hint:

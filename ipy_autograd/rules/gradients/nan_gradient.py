@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from ...code.source import entries, failing_node, is_ours, is_torch
 from ...fixes.editing import Candidate, Documents
 from ...fixes.policy import FixPolicy
-from ...objects import look_up, variables_of
+from ...objects import attributes, look_up, variables_of
 from ...record.context import RunContext
 from ...record.nan_tracing import NanSource
 from ...record.observers.nonfinite import BadGradient, NonFiniteObserver
@@ -146,7 +147,8 @@ def detect(context: RunContext) -> list[Finding]:
     text = "it reaches the gradients here"
     if bad.is_in_loss and not bad.leaves:
         text = "the loss is not finite here, though the gradients are"
-    return [_finding(context, bad.nan_source, context.site(bad.needed), text, notes, None)]
+    finding = _finding(context, bad.nan_source, context.site(bad.needed), text, notes, None)
+    return [dataclasses.replace(finding, history=pictures.history(bad.series))]
 
 
 def _finding(
@@ -161,7 +163,7 @@ def _finding(
     op = op_words(source.op).rstrip("_") if source else ""
     builder = FindingBuilder(context)
     if source is None or source.phase not in _PHASES:
-        headline = "a NaN or an infinity has spread through the model"
+        headline = "a loss or a gradient is NaN or infinite"
         why = "One such number spoils all that is computed from it."
         cause = builder.event("made", "first seen", "non-finite numbers reach this op", site)
         unknown, advice, op, site = "The op that made the first one is not known.", "", "", None
@@ -178,8 +180,19 @@ def _finding(
         builder.link(start, cause)
         unknown = f"The line of that `{op}` ran before the recording."
         advice = next((text for ops, text in _ADVICE.items() if op in ops and is_made), "")
+        if len(source.rows) > 0:
+            rows = ", ".join(map(str, source.rows[:8])) + (", …" if source.rows[8:] else "")
+            notes = [f"Along the first axis, only these rows are affected: {rows}.", *notes]
         if source.phase == "data":
             advice = "Drop or fill in the non-finite values when the data is loaded."
+        elif source.ignored_label is not None:
+            why = (
+                f"Every label in this batch is {source.ignored_label}, which the loss ignores. "
+                "The mean over no labels is NaN."
+            )
+            advice = "Skip such a batch, or check the truncation and masking that made its labels."
+        elif source.phase == "update":
+            why, advice = _lost_epsilon(context, source) or (why, advice)
         elif source.is_half:
             why, advice = f"{why} The greatest number in float16 is 65504.", _HALF
         op = op if is_made and not source.is_half else ""
@@ -187,7 +200,7 @@ def _finding(
     blamed = next(
         (n for n in context.graph if source and context.event_of(n) is source.event), None
     )
-    blamed = blamed if site else None
+    blamed = blamed if site and source and source.phase != "data" else None
     if blamed and node is not None and context.event_of(node) is not context.event_of(blamed):
         name = graphs.op_name(node)
         notes = [*notes, f"Anomaly mode names `{name}`, which is only where it turned into NaN."]
@@ -199,6 +212,25 @@ def _finding(
         notes=notes,
         backward=pictures.backward_graph(context, blamed, "nan", 0),
     )
+
+
+def _lost_epsilon(context: RunContext, source: NanSource) -> tuple[str, str] | None:
+    """Adam and its relatives divide by a root plus `eps`, which float16 may round to zero."""
+    for name in context.names.optimizers.values() if source.is_half else ():
+        for group in attributes(name.value).get("param_groups", ()):
+            eps = group.get("eps")
+            holds = any(context.memory(p) is source.memory for p in group["params"])
+            if (
+                holds
+                and type(eps) is float
+                and not torch.tensor(eps, dtype=torch.half, device="cpu")
+            ):
+                return (
+                    f"{type(name.value).__name__}'s eps of {eps:g} is zero in float16, so the "
+                    "step divides by zero.",
+                    "Keep the weights in float32 and use `autocast`, or use bfloat16.",
+                )
+    return None
 
 
 def _subject(context: RunContext, source: NanSource) -> tuple[str | None, str]:
@@ -255,6 +287,8 @@ RULE = Rule(
     detect,
     observers=(NonFiniteObserver,),
     confirm=confirm,
+    is_urgent=True,
+    follows_from=("diverging",),
     once=True,
     fixing=FixPolicy((clamp_the_input,), leaves_gradients=True),
 )

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 
+from ...code import syntax
 from ...fixes.editing import Candidate, Documents, method_name
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...record.context import RunContext
 from ...record.observer import BackwardPass, Observer
 from ...record.records import Event
-from ...report import Finding
+from ...report import Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from .. import pictures
-from ..analysis import crossings, loops
+from ..analysis import assignments, crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words
 from ..fixers import reuse
 from ..rule import Rule
@@ -94,7 +97,7 @@ def explain(context: RunContext) -> list[Finding]:
         if repeated and not carriers and (outside or not renewed):
             # Rows of a Jacobian share one forward pass on purpose. Training steps do not.
             situation = "graph-outside-loop" if _updated_since(context, freed) else "two-backwards"
-        if _updated_since(context, freed):
+        if _updated_since(context, freed) and not _is_running_value(context, freed):
             situation, carriers = _by_what_learns(context, freed, repeated) or (situation, carriers)
     _leave_hints(context, node if context.recorder else None)
     context.hints.spans_steps = True
@@ -104,6 +107,11 @@ def explain(context: RunContext) -> list[Finding]:
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
     built = builder.event("saved", f"saved by {op}", f"`{op}` saves its values here", origin)
     first = builder.event("freed", "freed", "this backward frees them", culprit, primary=True)
+    bridge = _bridge(context, freed) if freed and situation in ("", "carried-state") else None
+    if bridge and bridge.user_frame.place not in [
+        s.user_frame.place for s in (origin, needed) if s
+    ]:
+        builder.label("carried", "the next pass builds on the old graph here", bridge)
     second = builder.event(
         "needed", "backward", "needed again here" + loops.later(context, culprit, needed), needed
     )
@@ -134,6 +142,37 @@ def explain(context: RunContext) -> list[Finding]:
     ]
 
 
+def _bridge(context: RunContext, freed: Event) -> Site | None:
+    """The one line at which an op after the earlier backward takes a result from before it."""
+
+    def clock(node: Node | None) -> int | None:
+        event = context.event_of(node)
+        return event.clock if event else None
+
+    sites = [
+        context.site(context.event_of(node))
+        for node in context.graph
+        if (clock(node) or -1) > freed.clock
+        and any((clock(child) or freed.clock) < freed.clock for child, _ in node.next_functions)
+    ]
+    places = {site.user_frame.place: site for site in sites if site}
+    return next(iter(places.values())) if len(places) == 1 else None
+
+
+def _is_running_value(context: RunContext, freed: Event) -> bool:
+    """Whether a function stores a value that it computes from the one that it stored before."""
+    site = _bridge(context, freed)
+    tree = site and context.sources.unit_of(site.user_frame).tree
+    if not (site and tree) or site.user_frame.function == "<module>":
+        return False
+    return any(
+        syntax.container_of(target) in ast.unparse(cast(ast.Assign, statement).value)
+        for statement in syntax.statements_at(tree, site.user_frame.line)
+        for target in assignments.targets(statement)
+        if not isinstance(target, ast.Name)
+    )
+
+
 def _by_what_learns(
     context: RunContext, freed: Event, repeated: bool
 ) -> tuple[str, tuple[str, ...]] | None:
@@ -160,17 +199,14 @@ def _freed_node(context: RunContext) -> tuple[Node | None, Event | None]:
         return first if context.event_of(first) else None, None
     current = context.recorder.timeline.backward
     for node in context.failed_nodes or [n for n in context.running_order if _is_freed(context, n)]:
-        freed = node.metadata.get(_FREED_BY)
-        if (
-            freed is not None
-            and freed is not current
-            and freed.owner is context.recorder.timeline.token
-        ):
-            return node, freed
-    hit = next(iter(context.failed_nodes), None)
-    made = context.event_of(hit)
+        event = node.metadata.get(_FREED_BY)
+        if event not in (None, current) and event.owner is context.recorder.timeline.token:
+            return node, event
+    freed = (node for node in context.running_order if _is_freed(context, node))
+    hit = next(iter(context.failed_nodes or freed), None)
+    made = None if hit is None else internals.sequence_nr(hit)
     passes = context.recorder.timeline.light_passes.values()
-    later = [event for event in passes if made and event.clock > made.clock]
+    later = [event for event in passes if made is not None and event.sequence_nr > made]
     return hit, later[0] if len(later) == 1 else None
 
 

@@ -20,7 +20,10 @@ from ..rule import Rule
 _DRAW = re.compile(r"(?<!torch)(?:\brandom|\brng|\.rand\w*)\b[\w.]*\(")
 _UNIFORM = re.compile(r"(?:\w+\.)?random\.(?:random|rand)\(\)")
 _HEADLINE = "a checkpointed function behaved differently when backward ran it again"
-_WHY = "Checkpointing restores torch's random state for the second run, and nothing else."
+_WHY = (
+    "Checkpointing runs the function a second time during backward. It does not restore Python's "
+    "or numpy's random state, your variables or caches for that run."
+)
 _ADVICE = {
     "draw": "Draw with torch, or draw outside and pass the result in.",
     "late-binding": "Bind the variable when the function is made, with a default argument: `{name}={name}`.",
@@ -33,13 +36,17 @@ def explain(context: RunContext) -> list[Finding]:
     region = hooks.failed if hooks else None
     origin = context.site(region.event if region else None)
     culprit, text = _divergence(context, region) if region else (None, "")
+    if context.message and context.message.situation == "selective":
+        culprit, text = context.failure, "this runs an op that the first run did not"
     for node in (
         *context.failed_nodes[:1],
         *context.running_order[:1],
         *context.running_order[-1:],
     ):
         context.follow_node(node)
-    return [_finding(context, origin, context.failure, culprit, text, "")]
+    backward = context.recorder and context.site(context.recorder.timeline.backward)
+    needed = backward if culprit is context.failure else context.failure
+    return [_finding(context, origin, needed or None, culprit, text, "")]
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -80,7 +87,7 @@ def _finding(
     return builder.finish(
         Explanation(_HEADLINE, why, _ADVICE[situation].format(name=late and late[0])),
         situation,
-        Missing("The line that differs is not known."),
+        Missing("The line that differs is not known.", "The checkpoint call is not known."),
         culprit=culprit,
         origin=origin,
         notes=[note],
@@ -207,7 +214,9 @@ def draw_with_torch(finding: Finding, documents: Documents) -> Iterator[Candidat
     calls = document.nodes(cst.Call, node) if finding.situation == "draw" and document else []
     if draws := [call for call in calls if _UNIFORM.fullmatch(document.code(call))]:
         changes = {call: expression(f"{document.torch}.rand(()).item()") for call in draws}
-        yield document.candidate("draw with torch", changes, maths="the draws are other ones")
+        yield document.candidate(
+            "draw with torch", changes, maths="the random numbers will be different"
+        )
 
 
 RULE = Rule(
@@ -217,7 +226,7 @@ RULE = Rule(
     (
         ("", r"torch\.utils\.checkpoint: (?:Recomputed|A different|trying to)"),
         ("", r"An error happened while unpacking tensors; dumping logs"),
-        ("", r"encountered during backward,? but not found in storage"),
+        ("selective", r"encountered during backward,? but not found in storage"),
     ),
     explain,
     detect,

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import types
 
 import torch
 
 from ...code.index import scope_at, scopes_in
+from ...code.source import is_users
 from ...fixes.policy import FixPolicy
+from ...objects import is_training_state, look_up
 from ...record.context import RunContext
 from ...record.observers.cuts import CutObserver
 from ...record.records import Cut
@@ -55,7 +58,9 @@ def explain(context: RunContext) -> list[Finding]:
     name = None if tensor is None else context.own_name(tensor)
     context.suspect_tensor(tensor)
     if is_input and not is_hooked and tensor is not None and context.recorder and not cuts:
-        return [_never_required(context, tensor, name)]
+        if site := _binding(context, tensor, name):
+            return [_never_required(context, tensor, name, site)]
+        context.hints.earlier = True
     if is_nested:
         context.follow_node(None)
     if verdict.site is None:
@@ -91,10 +96,10 @@ def explain(context: RunContext) -> list[Finding]:
     ]
 
 
-def _never_required(context: RunContext, tensor: torch.Tensor, name: str | None) -> Finding:
+def _never_required(
+    context: RunContext, tensor: torch.Tensor, name: str | None, site: Site
+) -> Finding:
     """No path was cut: the tensor was plain data from the start."""
-    site = _binding(context, tensor, name)
-    context.hints.earlier |= site is None
     builder, subject = FindingBuilder(context), quoted(name, "an input")
     text = "it is made here, and does not require grad"
     made = builder.event("made", name or "input", text, site, True, details=details_of(tensor))
@@ -114,8 +119,12 @@ def _never_required(context: RunContext, tensor: torch.Tensor, name: str | None)
     )
 
 
+def _is_users_function(value: object) -> bool:
+    return type(value) is types.FunctionType and is_users(value.__code__)
+
+
 def _binding(context: RunContext, tensor: torch.Tensor, name: str | None) -> Site | None:
-    """The recorded line that made a tensor, or else the only line that binds its variable."""
+    """The recorded line that made a tensor, or else the only line that binds it to plain data."""
     record = context.record(tensor)
     if site := context.site(record.event if record else None):
         return site
@@ -127,6 +136,9 @@ def _binding(context: RunContext, tensor: torch.Tensor, name: str | None) -> Sit
     if len(found) != 1:
         return None
     scope, assignment = found[0]
+    used = (look_up(node, context.namespace) for node in ast.walk(assignment.value))
+    if any(is_training_state(value) or _is_users_function(value) for value in used):
+        return None  # it may have been cut there
     return scope.site(assignment.value, context.sources)
 
 

@@ -288,7 +288,7 @@ def single_views(finding: Finding, documents: Documents) -> Iterator[Candidate]:
             rows = expression(f"[{name}[i] for i in range(len({name}))]")
             title = f"index the rows of `{name}` instead of iterating"
             known = any(facts.name.partition("[")[0] == name for facts in finding.tensors)
-            yield document.candidate(title, {part: rows}, guess=wrapper and not known)
+            yield document.candidate(title, {part: rows}, needs_trial=wrapper and not known)
 
 
 def slice_at_the_write(finding: Finding, documents: Documents) -> Iterator[Candidate]:

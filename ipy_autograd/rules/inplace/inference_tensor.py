@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, method_name
+from ...fixes.editing import Candidate, Documents
 from ...fixes.live import as_code
 from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
+from ...libraries import pytorch_lightning
 from ...record.context import RunContext
 from ...report import Finding, Site
-from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule
@@ -76,7 +76,9 @@ def explain(context: RunContext) -> list[Finding]:
 
 
 def _is_under_lightning(site: Site | None) -> bool:
-    return any(frame.package in cutting.LIGHTNING for frame in (site.frames if site else ()))
+    return any(
+        frame.package in pytorch_lightning.PACKAGES for frame in (site.frames if site else ())
+    )
 
 
 def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -94,13 +96,7 @@ def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterat
                 covers=False,
             )
     if site and _is_under_lightning(site):
-        for document in documents.mentioning("Trainer(", site.frames):
-            for call in document.nodes(cst.Call):
-                if method_name(call) == "Trainer":
-                    changes = document.set_keyword(call, "inference_mode", "False")
-                    yield document.candidate(
-                        "give the Trainer `inference_mode=False`", changes, live=live, covers=False
-                    )
+        yield from paths.without_inference_mode(site, documents, live=live, covers=False)
 
 
 RULE = Rule(

@@ -89,8 +89,10 @@ def under_no_grad(finding: Finding, documents: Documents) -> Iterator[Candidate]
         if document is not None:
             statement = document.statement(node)
             changes = document.wrap_with(statement, f"{document.torch}.no_grad()")
-            guess = finding.situation == "constant"
-            yield document.candidate("update it under `torch.no_grad()`", changes, guess=guess)
+            is_unsure = finding.situation == "constant"
+            yield document.candidate(
+                "update it under `torch.no_grad()`", changes, needs_trial=is_unsure
+            )
 
 
 def drop_the_flag(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -216,6 +216,7 @@ def fixers(*first: Fixer) -> tuple[Fixer, ...]:
         writes.inplace_false,
         *first,
         copies.clone_what_is_saved,
+        writes.drop_data,
         copies.clone_the_slices,
         copies.clone_the_argument,
         order.forward_after_write,

@@ -12,7 +12,7 @@ from torch import nn
 
 from ...fixes.editing import Candidate, Documents, cst
 from ...fixes.policy import FixPolicy
-from ...objects import Name, look_up, parameters_of
+from ...objects import Name, attributes, look_up, parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.cuts import mark_of
@@ -20,7 +20,7 @@ from ...record.observers.training import OptimizerLog, TrainingObserver
 from ...render.words import listed
 from ...report import MAX_SUSPECTS, Facts, Finding, Site
 from ...torchapi import internals
-from ..analysis import assignments, model_changes, training_logs
+from ..analysis import assignments, learning_rates, model_changes, training_logs
 from ..analysis.assignments import Line
 from ..analysis.model_changes import Change, under
 from ..builder import Explanation, FindingBuilder, Missing, filled, quoted
@@ -97,7 +97,7 @@ def findings(context: RunContext, training: TrainingObserver | None) -> list[Fin
     idle = [log for log in logs[0].leaves if not (log.was_reached or log.mark in cut)]
     is_unfed = len(idle) == len(logs[0].leaves)
     for steps in logs:
-        built = _built(context, steps)
+        built = learning_rates.builder_of(context, steps.optimizer())
         cause = (
             _unregistered(context, orphans)
             or _recorded(context, steps, orphans)
@@ -107,7 +107,8 @@ def findings(context: RunContext, training: TrainingObserver | None) -> list[Fin
             return [_finding(context, steps, built, cause)]
     parameters = [name for name in orphans if isinstance(name.value, nn.Parameter)]
     cause = _Cause("other-model" if is_unfed else "left-out", parameters)
-    return [_finding(context, logs[0], _built(context, logs[0]), cause)] if parameters else []
+    built = learning_rates.builder_of(context, logs[0].optimizer())
+    return [_finding(context, logs[0], built, cause)] if parameters else []
 
 
 def _orphans(context: RunContext, training: TrainingObserver) -> list[Name]:
@@ -121,23 +122,6 @@ def _orphans(context: RunContext, training: TrainingObserver) -> list[Name]:
             found += [Name("", "", False, log.memory, 0)]
     order = {id(name): index for index, name in enumerate(context.names.tensors)}
     return sorted(found, key=lambda name: order.get(id(name), len(order)))
-
-
-def _built(context: RunContext, steps: OptimizerLog) -> Line | Site | None:
-    """The assignment to the optimizer's variable that made it, or else its recorded building."""
-    optimizer, assembly = steps.optimizer(), context.observed(AssemblyObserver)
-    site = context.site(assembly.built.get(id(optimizer))) if assembly else None
-
-    def fits(line: Line) -> bool:
-        value = getattr(line.node, "value", None)
-        maker = look_up(value.func, context.namespace) if isinstance(value, ast.Call) else None
-        is_other = isinstance(maker, type) and maker is not type(optimizer)
-        targets = (look_up(t, context.namespace) for t in assignments.targets(line.node))
-        return not is_other and any(target is optimizer for target in targets)
-
-    lines = list(filter(fits, assignments.top_level(context))) if optimizer else []
-    lines = [line for line in lines if line.is_on(context, site)] or lines
-    return lines[0] if lines and (not lines[1:] or assignments.has_run(lines[0])) else site
 
 
 def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
@@ -295,34 +279,77 @@ def _finding(
 
 
 def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    if finding.situation not in ("replaced", "swapped", "unfrozen") or not (
-        finding.culprit and finding.origin
-    ):
+    if finding.situation not in ("replaced", "swapped", "unfrozen"):
         return
     optimizer, holder = finding.facts.names
-    document, node = documents.open(finding.culprit.user_frame)
-    source, built = documents.open(finding.origin.user_frame)
-    if document is None or source is None:
+    document, node = documents.open_users(finding.culprit)
+    source, built = documents.open_users(finding.origin)
+    if document is None or source is None or not (finding.culprit and finding.origin):
         return
     statement = order.in_block(document, document.statement(node), document.module)
-    is_tensor = internals.is_tensor(documents.live.look_up(holder))
+    has_schedule = _has_schedule(documents, optimizer)
     if optimizer and holder:
-        line = f'{optimizer}.add_param_group({{"params": {holder}{"" if is_tensor else ".parameters()"}}})'
+        line = _adding(documents, optimizer, holder, has_schedule)
         yield document.candidate(
             f"add `{holder}` to `{optimizer}`",
             document.insert_after(statement, line),
             maths=f"`{holder}` now learns",
-            live=(line,),
+            live=(line, _dropping_gradients(documents, holder)),
         )
-    if finding.culprit.user_frame.function == finding.origin.user_frame.function == "<module>":
+    is_top_level = (
+        finding.culprit.user_frame.function == finding.origin.user_frame.function == "<module>"
+    )
+    models = [
+        name for name in source.effects(source.statement(built)).reads if _is_model(documents, name)
+    ]
+    stale = tuple(f"{model}.zero_grad()" for model in sorted(models))
+    groups = attributes(documents.live.look_up(optimizer)).get("param_groups", ())
+    if is_top_level and not has_schedule:
         again = source.code(order.bare([source.statement(built)])[0])
-        changes = document.insert_after(statement, again)
         yield document.candidate(
             "build the optimizer again after it",
-            changes,
-            maths="those parameters now learn",
-            live=(again,),
+            document.insert_after(statement, again),
+            maths="those parameters now learn, and the optimizer's state starts afresh",
+            live=(again, *stale),
         )
+    elif is_top_level and not holder and len(models) == len(groups) == 1:
+        # A new optimizer would leave the schedule on the old one.
+        lines = (
+            f'{optimizer}.param_groups[0]["params"] = list({models[0]}.parameters())',
+            f"{optimizer}.state.clear()",
+        )
+        yield document.candidate(
+            f"give `{optimizer}` the parameters that `{models[0]}` has now",
+            document.insert_after(statement, *lines),
+            maths="those parameters now learn, and the optimizer's state starts afresh",
+            live=(*lines, *stale),
+        )
+
+
+def _is_model(documents: Documents, name: str) -> bool:
+    return issubclass(type(documents.live.look_up(name)), nn.Module)
+
+
+def _has_schedule(documents: Documents, optimizer: str) -> bool:
+    schedules = documents.live.of_type(torch.optim.lr_scheduler.LRScheduler)
+    wanted = documents.live.look_up(optimizer)
+    return any(attributes(schedule.value).get("optimizer") is wanted for schedule in schedules)
+
+
+def _adding(documents: Documents, optimizer: str, holder: str, has_schedule: bool) -> str:
+    """A schedule has one entry for each group, so under a schedule the last group takes them."""
+    is_tensor = internals.is_tensor(documents.live.look_up(holder))
+    if has_schedule:
+        given = f"[{holder}]" if is_tensor else f"{holder}.parameters()"
+        return f'{optimizer}.param_groups[-1]["params"].extend({given})'
+    given = holder if is_tensor else f"{holder}.parameters()"
+    return f'{optimizer}.add_param_group({{"params": {given}}})'
+
+
+def _dropping_gradients(documents: Documents, holder: str) -> str:
+    """Nothing has zeroed them, so they hold the sum over every pass so far."""
+    is_tensor = internals.is_tensor(documents.live.look_up(holder))
+    return f"{holder}.grad = None" if is_tensor else f"{holder}.zero_grad()"
 
 
 def register_them(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -343,10 +370,10 @@ def register_them(finding: Finding, documents: Documents) -> Iterator[Candidate]
     kind = "Parameter" if not items or isinstance(items[0], torch.Tensor) else "Module"
     kind += ("Dict" if isinstance(value, dict) else "List") if items else ""
     wrapper = f"{document.name_of('torch.nn')}.{kind}"
-    given = f"{holder}.parameters()" if items else holder
     live = (
         f"{holder} = {wrapper}({holder})",
-        f'{optimizer}.add_param_group({{"params": {given}}})',
+        _adding(documents, optimizer, holder, _has_schedule(documents, optimizer)),
+        _dropping_gradients(documents, holder),
     )
     yield document.candidate(
         f"wrap it in `nn.{kind}`",

@@ -1,0 +1,202 @@
+"""The one owner of a recording, from its start to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .code.source import Role, is_users, role_of
+from .patches import Patches, contained
+from .record.ledger import Mode
+from .record.recorder import Recorder, RuleSet, current_recorder
+from .record.timeline import is_runner
+from .render.words import counted
+from .replay.frames import FrameState, frames_now
+from .replay.randomness import RandomState
+from .replay.workspace import Workspace
+
+_MAX_SAVED_WEIGHTS = 1 << 30
+"""The most bytes of weights that are copied to the host when a pass goes wrong."""
+
+
+@dataclass
+class CapturedStep:
+    """The frames of one training step, kept so that the step can run again after they have gone."""
+
+    frames: list[FrameState]
+    leaves: Sequence[torch.Tensor]
+    random: RandomState | None
+    """The random state after the pass before, which is the nearest known to that at its start."""
+    weights: Sequence[torch.Tensor] = ()
+    """Copies of the leaves, if the update that followed may have spoilt them."""
+
+    def prepare(self) -> None:
+        """Inside a transaction, go back to the state from which the step started."""
+        with torch.no_grad():
+            for leaf, values in zip(self.leaves, self.weights, strict=False):
+                leaf.copy_(values)
+        for leaf in self.leaves:
+            leaf.grad = None
+        if self.random is not None:
+            self.random.restore()
+
+
+class Monitor:
+    """Records one run. Inside another monitor, it shares that one's recorder and covers its own part."""
+
+    def __init__(self, workspace: Workspace, rules: RuleSet) -> None:
+        self._workspace, self._rules = workspace, rules
+        self.recorder: Recorder | None = None
+        self.roots: dict[int, types.CodeType] = {}
+        """By id, the code that was running at the start. Stacks end there."""
+        self.scope: types.FrameType | None = None
+        """The user's outermost frame at an incident. A test has returned when its tensors need names."""
+        self.step: CapturedStep | None = None
+        self.keeps_steps = False
+        """Whether to capture the first step, for the trial of a fix. One that goes wrong always is."""
+        self.on_wrong_pass: Callable[[], None] | None = None
+        """While the watch is on, it is called as soon as a pass has gone wrong, with the recorder off."""
+        self._is_own = self._is_due = False
+        self._random: RandomState | None = None
+        self._undo = Patches()
+
+    def start(self, light: bool = False) -> None:
+        """With `light`, only some steps are observed in full."""
+        if not (self._workspace.cells and self._workspace.is_interactive):
+            stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+            self.roots = {id(c): c for c in stack if role_of(c.co_filename) is not Role.NOISE}
+        outer = current_recorder()
+        recorder = self.recorder = outer or Recorder(self._workspace.sources, self._rules)
+        ledger, self._is_own = recorder.ledger, outer is None
+        recorder.conclude()
+        self._undo.callback(ledger.incidents.update, dict(ledger.incidents))
+        ledger.incidents.clear()
+        self._undo.set(ledger, "on_incident", self._keep_scope)
+        self._undo.set(ledger, "on_training_pass", self._note_pass)
+        self._undo.set(recorder, "after_pass", self._after_pass)
+        self._undo.set(recorder, "light", light and (outer is None or outer.light))
+        self._counts, self._light_steps = self._count(), recorder.light_steps
+        self._unseen = set(outer.unseen if outer else ())
+        if outer is None:
+            recorder.timeline.roots = self.roots
+            self._undo.callback(recorder.close)
+            recorder.start()
+        else:
+            recorder.set_mode(Mode.FULL)
+
+    def end_cell(self) -> None:
+        """Between two cells, nothing of ours is installed. The evidence stays."""
+        if (recorder := self.recorder) is not None:
+            recorder.stop()
+            recorder.failed_call = None
+            recorder.ledger.incidents.clear()
+            recorder.unseen.clear()
+
+    def begin_cell(self) -> None:
+        if self.recorder is not None:
+            self.recorder.timeline.restart(self._workspace.sources.afresh())
+            self.recorder.start()
+
+    def suspend(self) -> None:
+        """For a program that gives no notice of its end. An outer monitor's recorder stays on."""
+        if self.recorder is not None and self._is_own:
+            self.recorder.stop()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """After `suspend`, record one more stretch of the same run."""
+        try:
+            if self.recorder is not None and self._is_own:
+                self.recorder.install()
+            yield
+        finally:
+            self.suspend()
+
+    def lighten(self) -> None:
+        """Go on as if started with `light`."""
+        if self.recorder is not None and self._is_own:
+            self.recorder.light = True
+            self.recorder.set_mode(Mode.LIGHT)
+
+    def stop(self) -> None:
+        """End the recording, and drop its evidence."""
+        self._undo.close()
+        self.recorder = self.scope = None
+
+    @property
+    def has_incidents(self) -> bool:
+        """Whether concluding a run that raised nothing could find anything."""
+        if self.recorder is None:
+            return False
+        self.recorder.conclude()
+        return bool(self.recorder.ledger.incidents) or self.recorder.containment.failed
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all of the run was recorded in full."""
+        recorder = self.recorder
+        if recorder is None or recorder.ledger.mode is Mode.LIGHT:
+            return False
+        return recorder.light_steps == self._light_steps
+
+    @property
+    def unseen(self) -> list[str]:
+        """What the recording has missed, in sentences."""
+        notes = self.recorder.unseen if self.recorder else ()
+        return [note for note in notes if note not in self._unseen]
+
+    @property
+    def extent(self) -> str:
+        """How much was recorded, in words."""
+        if self.recorder is None:
+            return ""
+        calls, writes, passes = map(operator.sub, self._count(), self._counts)
+        parts = counted(calls, "torch call"), counted(writes, "in-place write")
+        return f"{parts[0]}, {parts[1]} and {counted(passes, 'backward pass', 'es')}"
+
+    def _count(self) -> tuple[int, int, int]:
+        assert self.recorder is not None
+        writes = self.recorder.writes.count + self.recorder.light_writes.count
+        return self.recorder.calls, writes, self.recorder.timeline.passes
+
+    def _keep_scope(self) -> None:
+        for frame, _ in traceback.walk_stack(sys._getframe()) if self.roots else ():
+            self.scope = frame if is_users(frame.f_code) else self.scope
+            if self.scope and id(frame.f_code) in self.roots:
+                break
+
+    def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool) -> None:
+        assert self.recorder is not None
+        tells = self.recorder.light and self.on_wrong_pass is not None
+        if has_gone_wrong and (tells or self.keeps_steps):
+            self.step, self._is_due = self._capture(leaves), tells
+            if self.keeps_steps and sum(leaf.nbytes for leaf in leaves) <= _MAX_SAVED_WEIGHTS:
+                self.step.weights = [leaf.detach().to("cpu", copy=True) for leaf in leaves]
+        elif self.keeps_steps and self.step is None and not self.recorder.light:
+            self.step = self._capture(leaves)
+        if tells or self.keeps_steps:
+            self._random = RandomState.of_torch()
+
+    def _capture(self, leaves: Sequence[torch.Tensor]) -> CapturedStep:
+        def is_root(code: types.CodeType) -> bool:
+            return is_runner(code) or (id(code) in self.roots and is_users(code))
+
+        return CapturedStep(frames_now(sys._getframe(), is_root), leaves, self._random)
+
+    def _after_pass(self) -> None:
+        if self._is_due and self.recorder is not None and self.on_wrong_pass is not None:
+            self._is_due, recorder = False, self.recorder
+            recorder.conclude()
+            recorder.stop()
+            try:
+                with contained():
+                    self.on_wrong_pass()
+            finally:
+                recorder.install()

@@ -1,0 +1,203 @@
+"""Tests every backward pass for a loss or a gradient that is not finite, or that has exploded.
+
+It runs in every mode of the recorder, and reads each device once for each pass.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from ..torchapi import internals
+from .probes import can_be_nan, is_finite, norms
+from .records import Event, StorageRecord
+
+_SMALL = 1 << 14
+"""Up to this many elements on the CPU, one norm of a joint copy is quicker than one for each."""
+_KEPT_POINTS = 256
+_MAX_SERIES = 32
+_EARLY_PASSES = 5
+_EXPLODED, _GROWN, _STILL_LOW = 1e5, 1e3, 10
+"""Multiples of the early loss: a run that diverges, one whose NaN came of growth, and a calm one."""
+_LASTING = 3
+"""How many passes in a row must have grown. One spike is no divergence."""
+_WEIGHTS_GROWN = 3
+"""If the weights have not grown this much, the data or the loss has changed, and not the model."""
+
+
+class Point(NamedTuple):
+    """The loss and the joint norm of the gradients after one backward pass."""
+
+    number: int
+    loss: float
+    gradient: float
+
+
+@dataclass(eq=False)
+class Series:
+    """The passes that one line of the user's has run through one model."""
+
+    early_weights: torch.Tensor | None
+    """The norm of each weight at the first pass. It stays on the device."""
+    version: int
+    early: list[Point] = field(default_factory=list)
+    points: collections.deque[Point] = field(
+        default_factory=lambda: collections.deque(maxlen=_KEPT_POINTS)
+    )
+    count: int = 0
+    calm_until: int = 0
+    """The last pass whose loss was still near the early ones."""
+    calm_loss: float = 0.0
+    """A loss up to this size counts as near them."""
+    clean_since: int | None = None
+    """The clock of the previous pass, if that was finite."""
+    skipped: int = 0
+    is_reported: bool = False
+
+    def has_grown(self, factor: float, passes: int) -> bool:
+        early = self.early[: max(1, self.calm_until)]
+        finite = [p for p in list(self.points)[-passes - 1 :] if math.isfinite(p.loss + p.gradient)]
+        loss, gradient = (statistics.median(abs(p[i]) for p in early) for i in (1, 2))
+        return (
+            bool(loss and gradient and finite)
+            and abs(finite[-1].loss) > factor * loss
+            and all(abs(p.loss) > _GROWN * loss for p in finite[-passes:])
+            and finite[-1].gradient > math.sqrt(factor) * gradient
+        )
+
+
+class Reading(NamedTuple):
+    """What one pass came to."""
+
+    is_loss_finite: bool
+    bad: list[int]
+    """The positions of the gradients that are not finite."""
+    norms: list[float]
+    """The norm of each gradient, if they were asked for."""
+    series: Series | None
+
+    @property
+    def is_finite(self) -> bool:
+        return self.is_loss_finite and not self.bad
+
+
+@dataclass
+class Growth:
+    """An incident: the loss and the gradients have grown by orders of magnitude."""
+
+    series: Series
+    needed: Event
+    weights: list[tuple[StorageRecord | None, float]]
+    """Each weight, with how many times larger it has become. The one that grew most comes first."""
+    leaves: set[int]
+    """The ids of those weights."""
+
+
+class Health:
+    """Keeps the recent losses and gradient norms of each training loop."""
+
+    def __init__(self) -> None:
+        self.scale: torch.Tensor | None = None
+        """The scale of the `GradScaler` that has scaled the coming loss, if one has."""
+        self._series: dict[object, Series] = {}
+
+    def restart(self) -> None:
+        self._series.clear()
+        self.scale = None
+
+    def measure(
+        self,
+        place: object,
+        loss: torch.Tensor | None,
+        leaves: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
+        each: bool,
+    ) -> Reading:
+        """`place` identifies the line of a pass that trains `leaves`, or is None for any other pass.
+
+        With `each`, the reading has the norm of each gradient.
+        """
+        scale, sizes = self.scale, list[float]()
+        if not each and scale is None and _is_small(gradients):
+            value = loss.item() if loss is not None else 0.0
+            total = internals.joint_norm(gradients)
+        else:
+            scalars = [tensor for tensor in (loss, scale) if tensor is not None]
+            sizes = norms([*gradients, *scalars]) if gradients or scalars else []
+            factor = sizes.pop() if scale is not None else 1.0
+            value = (sizes.pop() if loss is not None else 0.0) / (factor or 1.0)
+            total = math.hypot(*sizes) / (factor or 1.0)
+        series = None
+        if place is not None and loss is not None and leaves:
+            series = self._add(place, leaves, abs(value), total)
+        if math.isfinite(value + total):
+            return Reading(True, [], sizes, series)
+        # A norm can overflow where no element does, so only the elements can convict.
+        bad = [index for index, gradient in enumerate(gradients) if not is_finite(gradient)]
+        return Reading(loss is None or is_finite(loss), bad, sizes, series)
+
+    def _add(
+        self, place: object, leaves: Sequence[torch.Tensor], loss: float, gradient: float
+    ) -> Series:
+        key, version = (place, id(leaves[0])), internals.version(leaves[0]) or 0
+        series = self._series.get(key)
+        if series is None or version < series.version:  # a new model may have an old one's id
+            if len(self._series) >= _MAX_SERIES:
+                del self._series[next(iter(self._series))]
+            series = self._series[key] = Series(None, version)
+        series.count, series.version = series.count + 1, version
+        series.points.append(point := Point(series.count, loss, gradient))
+        if series.count == 2 and all(map(can_be_nan, leaves)):  # a line that runs once pays nothing
+            devices = {leaf.device for leaf in leaves}
+            series.early_weights = (
+                torch.stack(internals.norms(leaves)) if len(devices) == 1 else None
+            )
+        if series.count <= _EARLY_PASSES and (series.count == 1 or loss <= series.calm_loss):
+            series.early.append(point if math.isfinite(gradient) else point._replace(gradient=0.0))
+            series.calm_loss = _STILL_LOW * statistics.median(p.loss for p in series.early)
+        if loss <= series.calm_loss:
+            series.calm_until = series.count
+        return series
+
+    def growth(
+        self,
+        reading: Reading,
+        leaves: Sequence[torch.Tensor],
+        memory_of: Callable[[torch.Tensor], StorageRecord | None],
+        event: Event,
+    ) -> Growth | None:
+        """The incident of a run that has diverged, or whose first NaN is the end of such growth."""
+        series = reading.series
+        if series is None or series.is_reported or series.count - series.calm_until < 2:
+            return None
+        wanted = (_EXPLODED, _LASTING) if reading.is_finite else (_GROWN, 1)
+        before = series.early_weights
+        if before is None or len(before) != len(leaves) or not series.has_grown(*wanted):
+            return None
+        then, now = before.tolist(), norms(leaves)
+        if not math.hypot(*now) >= _WEIGHTS_GROWN * math.hypot(*then):
+            return None
+        factors = [
+            (memory_of(leaf), new / old)
+            for leaf, old, new in zip(leaves, then, now, strict=True)
+            if old
+        ]
+        series.is_reported = True
+        return Growth(
+            series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
+        )
+
+
+def _is_small(gradients: Sequence[torch.Tensor]) -> bool:
+    count = 0
+    for gradient in gradients:
+        count += gradient.numel()
+        if count > _SMALL or not gradient.is_cpu:
+            return False
+    return count > 0

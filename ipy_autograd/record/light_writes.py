@@ -1,0 +1,132 @@
+"""Light recording: notes the in-place methods of tensors, without a function mode.
+
+A function mode sees every torch call, which makes a small model's step half as long again. Here,
+only a write runs any of our code. A write that slips past, as one through `out=` or from native
+code does, shows as a gap in the tensor's versions, so it is never blamed on another line.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from ..code.syntax import is_inplace_name
+from ..patches import Patches
+from ..torchapi import internals
+from ..torchapi.calls import INPLACE_OPERATORS, Args
+from ..torchapi.layout import Layout, packed_parameter
+from .ledger import Ledger
+from .records import TensorRecord, Write
+from .write_log import indexed
+
+__tracebackhide__ = True  # for pytest
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MAX_RECORDS = 64
+
+
+class _Method:
+    """Takes the place of one in-place method on `torch.Tensor`.
+
+    Looked up on the class, it gives the original. So a tensor subclass, a function mode, `pickle`
+    and `torch.compile` meet the functions that they know.
+    """
+
+    __slots__ = ("_bind", "_log", "_name", "_original")
+
+    def __init__(self, name: str, log: LightWrites) -> None:
+        self._name, self._log = name, log
+        self._original = getattr(torch.Tensor, name)
+        self._bind = self._original.__get__
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> object:
+        if tensor is None:
+            return self._original
+        if self._log.is_paused or type(tensor) not in _PLAIN:
+            return self._bind(tensor, owner)
+        return types.MethodType(self.patched_call, tensor)
+
+    def patched_call(self, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
+        log = self._log
+        before = log.contained(internals.version, tensor) if log.is_mine() else None
+        result = self._original(tensor, *args, **kwargs)
+        if before is not None:
+            log.contained(log.note, self._name, tensor, before, args)
+        return result
+
+
+class _Data:
+    """Takes the place of `Tensor.data`, whose result counts its versions apart from the tensor's."""
+
+    def __init__(self, log: LightWrites) -> None:
+        self._log, self._original = log, cast(Any, torch.Tensor).data
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> object:
+        if tensor is None:
+            return self._original
+        data, log = self._original.__get__(tensor), self._log
+        if not log.is_paused and type(tensor) in _PLAIN and log.is_mine():
+            log.contained(log.note_data, data)
+        return data
+
+    def __set__(self, tensor: torch.Tensor, value: object) -> None:
+        self._original.__set__(tensor, value)
+
+    def __delete__(self, tensor: torch.Tensor) -> None:
+        self._original.__delete__(tensor)
+
+
+class LightWrites:
+    """Enters the writes of light recording into the ledger."""
+
+    def __init__(self, ledger: Ledger, is_mine: Callable[[], bool]) -> None:
+        self.ledger, self.is_mine = ledger, is_mine
+        self.contained = ledger.containment.run
+        self.is_paused = False
+        """An optimizer's kernel or compiled code is running, whose writes are not noted one by one."""
+        self.count = 0
+
+    def install(self, patches: Patches) -> None:
+        internals.never_compile(
+            [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
+        )
+        for name in _inplace_methods():
+            patches.set(torch.Tensor, name, _Method(name, self))
+        patches.set(torch.Tensor, "data", _Data(self))
+
+    def note_data(self, data: torch.Tensor) -> None:
+        if memory := self.ledger.memory(data):
+            if len(memory.records) > _MAX_RECORDS:
+                memory.records = dict(list(memory.records.items())[-_MAX_RECORDS // 2 :])
+            self.ledger.record(memory, data).own_counter = True
+
+    def note(self, name: str, tensor: torch.Tensor, before: int, args: Args) -> None:
+        after, memory = internals.version(tensor), self.ledger.memory(tensor)
+        if memory is None or after == before or internals.in_transform():
+            return
+        base = internals.base_of(tensor)
+        known = memory.records.get(internals.identity(tensor if base is None else base))
+        target = TensorRecord(
+            None, Layout.of(tensor), own_counter=bool(known and known.own_counter)
+        )
+        if packed := target.layout.offset and packed_parameter(tensor):
+            target.slot = packed.offset
+        event = self.ledger.timeline.quick(sys._getframe(), name)
+        event.in_backward = internals.in_backward()
+        write = Write(event, before, after, target)
+        if name == "__setitem__" and (part := indexed(tensor, args[0])) is not None:
+            write.index = Layout.of(part)
+        self.count += 1
+        self.ledger.add_write(memory, write)
+
+
+@functools.cache
+def _inplace_methods() -> list[str]:
+    names = (n for n in dir(torch.Tensor) if is_inplace_name(n) or n in INPLACE_OPERATORS)
+    skipped = {"requires_grad_", "share_memory_", "detach_", "__setstate__"}
+    return [name for name in names if name not in skipped and not re.match(r"_[a-z]", name)]

@@ -1,0 +1,81 @@
+"""The loss and the gradients grow by orders of magnitude."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ...objects import attributes
+from ...record.context import RunContext
+from ...record.health import Growth
+from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.training import TrainingObserver
+from ...report import Finding
+from .. import pictures
+from ..analysis import learning_rates
+from ..builder import Explanation, FindingBuilder, Missing
+from ..rule import Rule
+
+
+def detect(context: RunContext) -> list[Finding]:
+    return [_finding(context, growth) for growth in context.incidents(Growth)]
+
+
+def _finding(context: RunContext, growth: Growth) -> Finding:
+    series = growth.series
+    last = next(point for point in reversed(series.points) if math.isfinite(point.loss))
+    why = (
+        f"It starts to grow after backward pass {series.calm_until:,}, and reaches {last.loss:.2g} "
+        f"at pass {last.number:,}."
+    )
+    if growth.weights and (name := context.name(growth.weights[0][0])):
+        why += f" `{name}` has grown most, by a factor of {growth.weights[0][1]:.2g}."
+    culprit, advice, rate = None, "", None
+    if found := _optimizer(context, growth):
+        optimizer, rate = found
+        why += f" The learning rate is {rate:g}."
+        advice = "Lower the learning rate or warm it up, scale the inputs, or clip the gradients."
+        culprit = learning_rates.setter(context, optimizer)
+    builder = FindingBuilder(context)
+    start = builder.event("made", "learning rate", "the learning rate is set here", culprit, True)
+    weights = builder.node("tensor", "weights", "grow with each step")
+    text = f"the loss has reached {last.loss:.2g} here"
+    builder.link(start, weights)
+    builder.link(
+        weights, builder.event("needed", "backward", text, context.site(growth.needed)), broken=True
+    )
+    return builder.finish(
+        Explanation(
+            f"the loss is diverging: it has grown from {series.early[0].loss:.2g} to {last.loss:.2g}",
+            why,
+            advice,
+        ),
+        "",
+        Missing(None),
+        culprit=culprit,
+        history=pictures.history(series),
+    )
+
+
+def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:
+    """The optimizer that holds the weights, with its largest learning rate for them."""
+    training = context.observed(TrainingObserver)
+    stepped = (steps.optimizer() for steps in training.optimizers.values()) if training else ()
+    for optimizer in (*stepped, *(name.value for name in context.names.optimizers.values())):
+        groups = attributes(optimizer).get("param_groups", ())
+        own = [g for g in groups if "lr" in g and any(id(p) in growth.leaves for p in g["params"])]
+        if own and optimizer is not None:
+            return optimizer, max(float(group["lr"]) for group in own)
+    return None
+
+
+RULE = Rule(
+    "diverging",
+    "A step that is too long overshoots the minimum and lands where the slope is steeper. The next "
+    "step is then longer still, until the numbers overflow.",
+    detect=detect,
+    observers=(TrainingObserver, AssemblyObserver),
+    is_urgent=True,
+    follows_from=("step-order",),
+)
