@@ -124,6 +124,7 @@ class Session:
             self.parameters = why.remember(context) if self.workspace.cells else {}
             self._optimizers, self.model = training_logs.trained(context)
             environment = environment_of(context, __version__)
+        self._rules = self._rules._replace(probes_every_op=self._first.hints.needs_same_values)
         self._has_compiled_code = COMPILED_CODE in monitor.unseen
         is_hidden = self._first.hints.compiled or (self._has_compiled_code and error is None)
         self._is_complete = monitor.is_complete and not is_hidden

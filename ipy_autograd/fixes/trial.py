@@ -31,9 +31,10 @@ _MAX_SHOWN = 3
 _MAX_TRIALS = 24
 _MAX_EDITS = 6
 _RUNS_IN_SESSION = 2.5
+_FEW_ITERATIONS = 50
 _QUICK = 1.0
 """Cells that ran for less than this many seconds are tried from scratch, as Run All would run them.
-If one trial on a step takes longer, the first fix that passes is the only one."""
+If one trial takes longer, the first fix that passes is the only one."""
 _ORDER = ("same-result", "runs", "untried")
 Identity = tuple[str | None, ...]
 
@@ -180,6 +181,7 @@ class Trials:
         if run is not None and plan.step is not None:
             self._is_costly |= run.seconds > _QUICK or plan.step.unit.library or bool(router.files)
         elif run is not None and not self._left(run):
+            self._is_costly |= run.seconds > _QUICK
             run = self.runner.look_ahead(plan, run)
         return None, run
 
@@ -258,7 +260,8 @@ class Trials:
         has_trainer = any(
             f.library for site in sites for f in site.frames[: site.frames.index(site.user_frame)]
         )
-        is_slow = self.planner.cells[-1].seconds > _QUICK
+        is_long = self.planner.hints.iterations > _FEW_ITERATIONS
+        is_slow = is_long or self.planner.cells[-1].seconds > _QUICK
         is_step_first = bool(router.files or has_trainer or is_slow)
         if is_step_first and router.swaps_only and (baseline := self._baseline("step")):
             yield baseline

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ..patches import apology, strict
 from ..torchapi.internals import dispatch_modes, is_jit_tracing, unobserved, untraced
 
 T = TypeVar("T")
 _NO_CONTEXT = contextlib.nullcontext()
+if sys.version_info >= (3, 11):
+    _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+    _suspend_tracing, _resume_tracing = (
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
+        for verb in ("Enter", "Leave")
+    )
 
 
 class Containment:
     """Runs our steps where no mode or tracer sees them. A bug ends the recording, not the program."""
 
-    def __init__(self, fatal: bool) -> None:
-        """With `fatal`, a bug raises: a replay must not go on unguarded."""
-        self.fatal = fatal
+    fatal = False
+    """A bug raises."""
+
+    def __init__(self) -> None:
         self.active = self.failed = False
         self.unseen: dict[str, None] = {}
         """What the recording missed, in words."""
@@ -51,3 +61,33 @@ class Containment:
         if not self.failed:
             self.unseen[f"{apology(bug)} The rest ran unrecorded."] = None
         self.active, self.failed = False, True
+
+
+class ReplayContainment(Containment):
+    """In a replay a bug raises, because the run must not go on unguarded.
+
+    The guard's profile function would also be called for each call that our own steps make, which
+    costs ten times what the steps do, so Python's tracing is suspended while they run.
+    """
+
+    fatal = True
+
+    def run(self, step: Callable[..., T], *args: object) -> T | None:
+        return without_tracing(super().run, step, *args)
+
+
+def without_tracing(work: Callable[..., T], *args: object) -> T:
+    """Call something that Python's trace and profile functions need not see."""
+    if sys.version_info < (3, 11):
+        return work(*args)
+    thread = _thread_state()
+    try:
+        _suspend_tracing(thread)  # Python raises no interrupt between `try` and this call
+        return work(*args)
+    finally:
+        _resume_tracing(thread)
+
+
+def with_tracing(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+    """Inside `without_tracing`, call something that they must see."""
+    return cast(T, sys.call_tracing(functools.partial(function, **kwargs), args))

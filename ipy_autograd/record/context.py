@@ -49,6 +49,8 @@ class ReplayHints:
     """The fault may need two training steps to show, as when state is carried between them."""
     had_progress: bool = False
     """The run may have finished some training steps."""
+    iterations: int = 0
+    """About how many, as far as its loop counts and its recording show."""
     needs_same_values: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
     in_backward: bool = False

@@ -42,6 +42,7 @@ class Ledger:
         self.containment = containment
         self.timeline = timeline
         self.mode = mode
+        self.probes_every_op = False
         self.health = Health()
         self.lines = LineTracer(containment)
         self.incidents: dict[object, Any] = {}

@@ -99,7 +99,7 @@ class Observer:
         """The incidents are about to be read."""
 
     def before_call(self, func: object) -> None:
-        """Any torch function is about to run."""
+        """In a replay, any torch function is about to run."""
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         """The values or the attributes of tensors are about to change."""

@@ -22,7 +22,7 @@ _READABLE |= {torch.chalf, torch.cfloat, torch.cdouble}
 
 
 class Digest(NamedTuple):
-    """A small tensor's values, or a large one's least and greatest."""
+    """A small tensor's values, or else the least and the greatest, of each row if there is room."""
 
     values: torch.Tensor
     shape: torch.Size
@@ -54,6 +54,8 @@ def digest(tensor: torch.Tensor, limit: int) -> Digest:
     if tensor.numel() <= limit:
         return Digest(tensor.clone(), tensor.shape)
     real = tensor.abs() if tensor.is_complex() else tensor
+    if limit > _SMALL and real.dim() > 1 and real.is_contiguous() and 2 * len(real) < limit:
+        return Digest(torch.stack(torch.aminmax(real.flatten(1), dim=1), 1), tensor.shape)
     return Digest(torch.stack(torch.aminmax(real)), tensor.shape)
 
 
@@ -104,12 +106,12 @@ def offenders(output: Digest, operands: Iterable[Digest]) -> str:
         given = ", ".join(filter(None, (_operand_at(one, output, index) for one in operands)))
         where = f" at {list(index)}" if index and output.is_exact else ""
         parts.append(f"{values[index].item():g}{where}" + (f" ({given})" if given else ""))
-    return "; ".join(parts) + (f"; {count - 3} more" if count > 3 else "")
+    return "; ".join(parts) + (f"; {count - 3} more" if count > 3 and output.is_exact else "")
 
 
 def bad_rows(output: Digest) -> list[int]:
     """The positions along the first axis that hold a non-finite value, unless all or none do."""
-    if not output.is_exact or output.values.dim() < 1:
+    if output.values.dim() < (1 if output.is_exact else 2):
         return []
     is_bad = ~output.values.isfinite().reshape(len(output.values), -1).all(1)
     return [] if is_bad.all() else is_bad.nonzero()[:, 0].tolist()

@@ -9,6 +9,7 @@ more, but both switch off the very checks whose failures we explain.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -45,7 +46,7 @@ from ..torchapi.internals import is_compiling
 from ..torchapi.message import Message
 from . import torch_hooks
 from .backward import BackwardRecorder, NoAnomalyWarning
-from .containment import Containment
+from .containment import Containment, ReplayContainment, with_tracing, without_tracing
 from .ledger import Ledger, Mode
 from .light_writes import LightWrites
 from .observer import Observer, Observers, Op, PendingWrite
@@ -72,6 +73,8 @@ class RuleSet(NamedTuple):
 
     observers: Sequence[type[Observer] | Observer]
     classify: Callable[[BaseException | None], Message | None]
+    probes_every_op: bool = False
+    """A replay is looking for the source of a NaN."""
 
 
 @dataclass
@@ -90,11 +93,13 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self, sources: Sources, rules: RuleSet, mode: Mode = Mode.FULL) -> None:
         super().__init__()
-        self.containment = Containment(fatal=mode is Mode.REPLAY)
+        self.containment = ReplayContainment() if mode is Mode.REPLAY else Containment()
         self.contained, self.unseen = self.containment.run, self.containment.unseen
         self.anomaly = torch_hooks.AnomalySwitch()
         self.timeline = Timeline(sources)
         self.ledger = Ledger(self.timeline, self.containment, mode)
+        self.ledger.probes_every_op = rules.probes_every_op
+        self._is_replay = mode is Mode.REPLAY
         self.observers = Observers(self.ledger, rules.observers)
         self.light_writes = LightWrites(self.ledger, self.is_mine)
         self.after_pass: Callable[[], None] = nothing
@@ -279,6 +284,8 @@ class Recorder(TorchFunctionMode):
         try:
             if internals.fx_is_tracing_stacks() and not self.ledger.is_replay:
                 return self._format_stack()
+            if self.containment.active and self._is_replay:
+                return self.contained(self._event_for_node, sys._getframe().f_back) or []
             if self.containment.active:
                 return self._event_for_node(sys._getframe().f_back)
         except Exception as bug:
@@ -317,7 +324,16 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if internals.dispatch_modes() and internals.is_tracing_symbols():
             return func(*args, **kwargs)
+        if self._is_replay:
+            return without_tracing(self._observe_in_replay, call, func, args, kwargs)
         return self._observe(call, func, args, kwargs)
+
+    def _observe_in_replay(
+        self, call: Call, func: Function, args: Args, kwargs: dict[str, object]
+    ) -> object:
+        for notify in self._before_call:
+            notify(func)
+        return self._observe(call, functools.partial(with_tracing, func), args, kwargs)
 
     def _describe(self, func: Function) -> Call:
         call = describe(func)
@@ -329,8 +345,6 @@ class Recorder(TorchFunctionMode):
         if self._owes_interrupt:
             self._owes_interrupt = False
             raise KeyboardInterrupt
-        for notify in self._before_call:
-            notify(func)
         if call.special and call.name in BACKWARDS:
             was_lent, self._is_lent = self._is_lent, True
             try:

@@ -36,6 +36,8 @@ class RunSummary:
             for _, value in f.loop
         ]
         context.hints.had_progress = not counts or any(count != "0" for count in counts)
+        passes = context.recorder.timeline.passes if context.recorder else 0
+        context.hints.iterations = max(passes, math.prod(int(c) + 1 for c in counts if c.isdigit()))
         if findings and not context.hints.layer_classes:
             layers = (type(name.value).__mro__ for name in context.names.modules.values())
             context.hints.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)

@@ -132,7 +132,7 @@ def steps_in(
         unit, line = sources.locate(frame.code)[0], sources.line_of(frame.code, frame.lasti)
         if not frame.can_run_again or unit.tree is None or unit.is_outdated:
             continue
-        if frame.is_function != (scope_at(unit, line).name == frame.code.co_name):
+        if scope_at(unit, line).name != frame.code.co_name:
             continue
         step = TrainingStep(frame, unit, line, sources.frames(stack[:depth][::-1]))
         if not step.statements.path:

@@ -70,7 +70,7 @@ class NonFiniteObserver(Observer):
         self.latest: NanSource | None = None
         """What is behind the pass that anomaly mode has stopped."""
         self._probes = Probes()
-        self._limit = 1 << 16 if ledger.is_replay else 512
+        self._limit = 1 << 16 if ledger.probes_every_op else 512
         self._scaled = self._masks = False
         self._skipping: BadGradient | None = None
         self._clean_since: int | None = None
@@ -83,7 +83,7 @@ class NonFiniteObserver(Observer):
         self._clean_since = self._skipping = None
 
     def _is_probed(self, call: Call, result: torch.Tensor) -> bool:
-        if call.tame and not self.ledger.is_replay:
+        if call.tame and not self.ledger.probes_every_op:
             if not self._masks and result.dtype is not torch.float16:
                 return False
             name = call.name.rstrip("_")
@@ -196,7 +196,7 @@ class NonFiniteObserver(Observer):
         self._passes.append(hooks)
         for kind, node in backward.kinds.items():
             if kind not in tame:
-                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.is_replay
+                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.probes_every_op
         for node in () if all(map(tame.get, backward.kinds)) else backward.nodes:
             if not tame[type(node)] and internals.leaf_of(node) is None:
                 hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)

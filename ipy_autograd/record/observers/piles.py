@@ -183,9 +183,12 @@ class PileObserver(Observer):
         """How often one line has added to a tensor, and the latest terms."""
         event_of, node = self.ledger.timeline.event_of, internals.grad_fn(total)
         first, count, terms = event_of(node), 0, list[Node]()
-        while node is not None and first is not None and graphs.op_name(node) in ("add", "cat"):
+        if node is None or first is None or graphs.op_name(node) not in ("add", "cat"):
+            return count, terms
+        kind, place = type(node), first.key
+        while type(node) is kind and (terms or count < LEAST_GRAPHS):
             children = [child for child, _ in node.next_functions if child is not None]
-            same = [c for c in children if (e := event_of(c)) and e.key == first.key]
+            same = [c for c in children if (e := event_of(c)) and e.key == place]
             count += 1
             terms += [c for c in children if c not in same][: int(len(terms) < _SAMPLED)]
             node = same[0] if same else None

@@ -184,7 +184,7 @@ def _finding(
             rows = ", ".join(map(str, source.rows[:8])) + (", …" if source.rows[8:] else "")
             notes = [f"Along the first axis, only these rows are affected: {rows}.", *notes]
         if source.phase == "data":
-            advice = "Drop or fill in the non-finite values when the data is loaded."
+            advice = "Drop or fill in the non-finite values where the data is loaded or prepared."
         elif source.ignored_label is not None:
             why = (
                 f"Every label in this batch is {source.ignored_label}, which the loss ignores. "
@@ -204,7 +204,7 @@ def _finding(
     if blamed and node is not None and context.event_of(node) is not context.event_of(blamed):
         name = graphs.op_name(node)
         notes = [*notes, f"Anomaly mode names `{name}`, which is only where it turned into NaN."]
-    return builder.finish(
+    finding = builder.finish(
         Explanation(headline, why, advice),
         op,
         Missing(unknown),
@@ -212,6 +212,9 @@ def _finding(
         notes=notes,
         backward=pictures.backward_graph(context, blamed, "nan", 0),
     )
+    # A step starts from its batch, so a longer replay may find the op that spoilt the batch.
+    came_with_batch = context.is_step and source is not None and source.phase == "data"
+    return dataclasses.replace(finding, incomplete=finding.incomplete or came_with_batch)
 
 
 def _lost_epsilon(context: RunContext, source: NanSource) -> tuple[str, str] | None:
