@@ -265,6 +265,18 @@ class ModuleRow:
 
 
 @dataclass(frozen=True)
+class LayerSizes:
+    """The norm of one layer's gradient, and that of its latest update over that of its weights.
+
+    Each is None if it is not known or not finite.
+    """
+
+    name: str
+    gradient: float | None
+    update: float | None
+
+
+@dataclass(frozen=True)
 class Error:
     """The exception that the run raised."""
 
@@ -313,11 +325,13 @@ class Report:
     """What to do about a failure that is not explained yet."""
     modules: tuple[ModuleRow, ...] = ()
     """The table of `%autograd_why`."""
+    layers: tuple[LayerSizes, ...] = ()
+    """Its picture."""
     ended_by: str = ""
     """The type of the exception that cut a recorded run short, if it was not autograd's."""
     environment: Environment | None = None
     unchecked: str = ""
-    """For a recorded run: the faults that it gave no chance to show."""
+    """For a recorded run or a probe: what it showed, and what it had no chance to show."""
     silenced: int = 0
     """How many findings and hints an `# autograd: ignore[kind]` comment has left out."""
 

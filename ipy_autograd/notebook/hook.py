@@ -111,7 +111,6 @@ class Hook:
         cell, settings = self._cell, self.settings
         cell.session, cell.early_panel = self._recording.begin_cell(text, cell.id, is_checked), None
         if (session := cell.session) is not None:
-            session.workspace.cells = list(self.history.cells)
             session.monitor.keeps_steps = settings.auto_replay
             session.tell_at_once(self._show_early, self._budget_in_cell)
 
@@ -156,12 +155,16 @@ class Hook:
             self.settings.watch = False
             print(f"{' '.join(session.report.notes)} The watch is off.", file=sys.stderr)
 
+    def workspace(self) -> Workspace:
+        sources, cells = Sources(self.history.find_cell), list(self.history.cells)
+        return Workspace(
+            self.shell.user_ns, sources, cells, self.settings.record_cells, muter(self.shell)
+        )
+
     def _new_session(self) -> Session:
         from ..session import Session
 
-        sources, cells = Sources(self.history.find_cell), self.history.cells[-1:]
-        bound, mute = self.settings.record_cells, muter(self.shell)
-        return Session(Workspace(self.shell.user_ns, sources, cells, bound, mute))
+        return Session(self.workspace())
 
     def _stop_recording(self) -> None:
         session, self._cell.session = self._cell.session, None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -59,11 +60,12 @@ class AutogradMagics(Magics):
         """Say which parts of a model learn, and why not: %autograd_why [MODEL]."""
         from .why_magic import table_for
 
-        variables = self.hook.shell.user_ns
-        table = table_for(line.partition("#")[0].strip(), variables, self.hook.parameters())
+        table = table_for(_argument(line), self.hook.workspace(), self.hook.parameters())
         last = last_report()  # its fixes must stay at hand
         publish(
-            dataclasses.replace(last, modules=table.modules) if last and last.findings else table
+            dataclasses.replace(last, modules=table.modules, layers=table.layers)
+            if last and last.findings
+            else table
         )
         self.hook.show(table)
 
@@ -105,3 +107,8 @@ def _report() -> Report:
     if (report := last_report()) is None:
         raise UsageError("there is no report yet: no autograd error, and no %%autograd_check")
     return report
+
+
+def _argument(line: str) -> str:
+    """What follows a magic's name, without a trailing comment."""
+    return re.sub(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""", lambda found: found[1] or "", line).strip()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
 import torch
 from IPython.core.error import UsageError
 
 from ..objects import Name, Names, look_up_path
+from ..record.context import RunContext
+from ..replay.workspace import Workspace
 from ..report import Report
 from ..rules.learning import why
 from ..torchapi import internals
@@ -15,19 +18,17 @@ from ..torchapi import internals
 _WANTED = "%autograd_why takes a model (an `nn.Module`), such as `model` or `agent.actor`"
 
 
-def table_for(argument: str, variables: Mapping[str, object], seen: why.Remembered) -> Report:
-    with internals.unobserved():
-        names = Names([(variables, True)])
-        models = [_named(argument, variables)] if argument else _outermost(names)
+def table_for(argument: str, workspace: Workspace, seen: why.Remembered) -> Report:
+    context = RunContext(None, None, workspace.sources, workspace.namespace)
+    context.cells = workspace.that_ran
+    with internals.unobserved(), contextlib.closing(context):
+        models = [_named(argument, workspace.namespace)] if argument else _outermost(context.names)
         models = [model for model in models if any(True for _ in model.value.parameters())]
-        if not models:
-            what = (
-                f"`{argument}` has no parameters"
-                if argument
-                else "there is no model among your variables"
-            )
-            raise UsageError(f"{what}. {_WANTED}")
-        return why.table(models, list(names.optimizers.values()), seen)
+        if models:
+            return why.table(context, models, seen)
+    if argument:
+        raise UsageError(f"`{argument}` has no parameters. {_WANTED}")
+    raise UsageError(f"there is no model among your variables. {_WANTED}")
 
 
 def _named(argument: str, variables: Mapping[str, object]) -> Name:

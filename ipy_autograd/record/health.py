@@ -81,6 +81,8 @@ class Reading(NamedTuple):
     norms: list[float]
     """The norm of each gradient, if they were asked for."""
     series: Series | None
+    scale: float = 1.0
+    """The factor of a `GradScaler` that those norms hold."""
 
     @property
     def is_finite(self) -> bool:
@@ -111,6 +113,9 @@ class Health:
         self._series.clear()
         self.scale = None
 
+    def has_zero_loss(self) -> bool:
+        return any(series.points[-1].loss == 0 for series in self._series.values())
+
     def measure(
         self,
         place: object,
@@ -123,24 +128,24 @@ class Health:
 
         With `each`, the reading has the norm of each gradient.
         """
-        scale, sizes = self.scale, list[float]()
+        scale, sizes, factor = self.scale, list[float](), 1.0
         if not each and scale is None and _is_small(gradients):
             value = loss.item() if loss is not None else 0.0
             total = internals.joint_norm(gradients)
         else:
             scalars = [tensor for tensor in (loss, scale) if tensor is not None]
             sizes = norms([*gradients, *scalars]) if gradients or scalars else []
-            factor = sizes.pop() if scale is not None else 1.0
-            value = (sizes.pop() if loss is not None else 0.0) / (factor or 1.0)
-            total = math.hypot(*sizes) / (factor or 1.0)
+            factor = (sizes.pop() if scale is not None else 0.0) or 1.0
+            value = (sizes.pop() if loss is not None else 0.0) / factor
+            total = math.hypot(*sizes) / factor
         series = None
         if place is not None and loss is not None and leaves:
             series = self._add(place, leaves, abs(value), total)
         if math.isfinite(value + total):
-            return Reading(True, [], sizes, series)
+            return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(gradients) if not is_finite(gradient)]
-        return Reading(loss is None or is_finite(loss), bad, sizes, series)
+        return Reading(loss is None or is_finite(loss), bad, sizes, series, factor)
 
     def _add(
         self, place: object, leaves: Sequence[torch.Tensor], loss: float, gradient: float

@@ -202,6 +202,13 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
+def unscales_in_step(optimizer: object) -> bool:
+    """Whether a `GradScaler` has left the division by its scale to the step, as it does for a fused one."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False)) and hasattr(
+        optimizer, "found_inf"
+    )
+
+
 def _without_grad(function: Callable[..., T], tensors: Sequence[torch.Tensor]) -> T:
     was_enabled = torch.is_grad_enabled()
     try:

@@ -111,20 +111,24 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def sample(tensor: torch.Tensor, limit: int) -> torch.Tensor:
-    """A copy of a small tensor's elements; of a large one, evenly spread elements and its sums."""
-    tensor = tensor.detach()
-    if tensor.numel() <= limit:
-        return tensor.reshape(-1).clone()
-    step = (tensor.numel() // limit) | 1
+def spread(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    """A copy of a small tensor's elements, or of about `limit` evenly spread ones of a large one."""
+    tensor, step = tensor.detach(), (tensor.numel() // limit) | 1
+    if step == 1 or tensor.is_contiguous():
+        return tensor.reshape(-1)[::step].clone()
     flat, index = torch.arange(0, tensor.numel(), step, device=tensor.device), []
-    for size in reversed(tensor.shape):  # MPS has no `take`, and `reshape` may copy it all
+    for size in reversed(tensor.shape):  # MPS has no `take`, and `reshape` would copy it all
         index.append(flat % size)
         flat = flat // size
-    picks = tensor[tuple(index[::-1])]
-    if not tensor.is_floating_point():
+    return tensor[tuple(index[::-1])]
+
+
+def sample(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    """Like `spread`. For a large tensor of floats, its sum is added, to which every element counts."""
+    picks = spread(tensor, limit)
+    if tensor.numel() <= limit or not tensor.is_floating_point():
         return picks
-    return torch.cat([picks.float(), tensor.sum(dtype=torch.float32).reshape(1)])
+    return torch.cat([picks.float(), tensor.detach().sum(dtype=torch.float32).reshape(1)])
 
 
 def differing(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:

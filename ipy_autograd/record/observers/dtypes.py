@@ -1,4 +1,4 @@
-"""Notes where float16 and float64 values first had that dtype."""
+"""Notes where float16, bfloat16 and float64 values first had that dtype."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 
 from ..observer import Observer, Op
 
-_TRACKED = (torch.float16, torch.float64)
+_TRACKED = (torch.float16, torch.bfloat16, torch.float64)
 
 
 class DtypeObserver(Observer):

@@ -11,19 +11,20 @@ from dataclasses import dataclass, field
 import torch
 from torch.optim import Optimizer
 
-from ...objects import parameters_of
+from ...objects import attributes, parameters_of
 from ...torchapi import internals
 from ...torchapi.calls import Args, Call
 from ..ledger import Ledger
-from ..observer import BackwardPass, Observer, Observers
+from ..observer import BackwardPass, Observer, Observers, Op
 from ..probes import can_be_nan, norms
 from ..records import Event, StorageRecord
 from ..weak import expiring
 from .cuts import mark_of
 from .dead_ends import DeadEndObserver
+from .passes import PassLog, PassTracker, Recurring
 
 _ZEROING = ("zero_", "fill_", "zeros_")
-_SCALING = ("mul_", "div_", "clamp_", "clip_", "_min_", "_max_", "unscale_", "nan_to_num_")
+_SCALING = ("mul_", "div_", "clamp_", "clip_", "_min_", "_max_", "nan_to_num_")
 _UPDATES = ("sub_", "add_", "__isub__", "__iadd__")
 _MAX_OPTIMIZERS = 64
 
@@ -53,6 +54,24 @@ class LeafLog:
     stepped_with: bool | None = None
     """Whether it had a gradient at the last step."""
     gradient_address: int = 0
+    passes: list[PassLog] = field(default_factory=list)
+    """The passes whose results its gradient holds, and that its optimizer has not applied."""
+    group: int = 0
+    """The index of its parameter group."""
+    size: float | None = None
+    """The norm of its gradient after the latest pass that reached it, without a scaler's factor."""
+    seen: int = 0
+    """How many passes have given it a gradient."""
+    zeros: int = 0
+    """How many of those in a row, up to the latest, left its gradient all zeros."""
+    unscaled: tuple[Event, torch.Tensor] | None = None
+    """When a `GradScaler` has divided its gradient since the latest pass, and the factor."""
+    is_scaled: bool = False
+    """Its gradient still holds a scaler's factor."""
+
+    @property
+    def has_only_zeros(self) -> bool:
+        return 0 < self.seen == self.zeros
 
     @property
     def writes(self) -> list[Event]:
@@ -78,8 +97,15 @@ class OptimizerLog:
     """Steps whose gradients had all been cleared since backward."""
     emptied_at: tuple[Event, Event] | None = None
     """The pass, and the zeroing."""
-    norms: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By the id of each parameter, its norm before the last step."""
+    discarded: dict[object, Recurring] = field(default_factory=dict)
+    """The passes whose gradients were zeroed unused, though the step had others."""
+    mixed: dict[object, Recurring] = field(default_factory=dict)
+    """The passes of another optimizer's loss whose gradients it applied too."""
+    frozen: int = 0
+    """How many of its parameters did not require grad at the last step."""
+    scaled: int = 0
+    """Steps that applied gradients which still held a scaler's factor."""
+    scaled_at: Event | None = None
 
 
 class Unsettled:
@@ -100,6 +126,8 @@ class TrainingObserver(Observer):
         self.is_current = False
         """The logs are of the running cell. Until it trains, those of an earlier one are kept."""
         self._gradients: dict[int, LeafLog] = {}
+        self._tracker = PassTracker()
+        self.unscaled_twice: tuple[Event, Event] | None = None
         self._in_step = False
         self._is_cleared_unseen: bool | None = None
         self._zeroing: tuple[object, Event] | None = None
@@ -110,6 +138,8 @@ class TrainingObserver(Observer):
     def _begin(self) -> None:
         if not self.is_current:
             self.is_current, self._is_cleared_unseen, self.passes = True, None, 0
+            self.unscaled_twice = None
+            self._tracker.forget()
             for table in (
                 self.leaves,
                 self.optimizers,
@@ -132,24 +162,47 @@ class TrainingObserver(Observer):
 
     def on_light(self) -> None:
         self._gradients.clear()
+        self._tracker.forget()
         for log in list(self.leaves.values()):
-            log.given = log.zeroed = log.used = log.reused = None
+            log.given = log.zeroed = log.used = log.reused = log.unscaled = None
+            log.passes, log.is_scaled = [], False
 
     def before_backward(self, backward: BackwardPass) -> None:
         if not backward.accumulates:
             return
         self._begin()
         self._in_step, self.passes = False, self.passes + 1
-        get_zeros = self.dead_ends.look(backward)
+        get_zeros, reached = self.dead_ends.look(backward), []
+        is_scaled = self.ledger.health.scale is not None
         for node in backward.receivers:
             if (leaf := internals.leaf_of(node)) is None or (log := self.log(leaf)) is None:
                 continue
-            log.given, log.zeroed = backward.event, None
+            reached.append(log)
+            log.given, log.zeroed, log.unscaled, log.is_scaled = (
+                backward.event,
+                None,
+                None,
+                is_scaled,
+            )
             log.was_reached |= node not in get_zeros
             if log.used and (gradient := leaf.grad) is not None:
                 is_same = log.used == (internals.identity(gradient), internals.version(gradient))
                 log.reused = backward.event if is_same and self._is_left(gradient) else None
             log.used = None
+        if not internals.in_backward():
+            self._tracker.begin(backward.event, backward.retains, reached)
+
+    def after_op(self, op: Op) -> None:
+        """A pass is of use without a step if the user's code reads its gradients."""
+        if op.has_node or op.wrote and len(op.inputs) < 2 or not self._tracker.open:
+            return
+        if internals.in_backward():
+            self._tracker.open[-1].is_read = True
+        elif "norm" not in op.call.name and not internals.in_transform():
+            for tensor in op.inputs[op.wrote and not op.call.name.startswith("_") :]:
+                is_plain = not tensor.requires_grad and internals.is_dense(tensor)
+                if is_plain and (log := self._gradients.get(tensor.data_ptr())):
+                    self._tracker.read(log)
 
     def _is_left(self, gradient: torch.Tensor) -> bool:
         """It may have been cleared where we cannot see. One look tells."""
@@ -160,8 +213,14 @@ class TrainingObserver(Observer):
     def after_backward(self, backward: BackwardPass) -> None:
         if len(self._gradients) > 2 * len(self.leaves):
             self._gradients = {log.gradient_address: log for log in list(self.leaves.values())}
+        factor = backward.reading.scale if backward.reading else 1.0
         for node, gradient in backward.results or () if backward.accumulates else ():
             log = self.leaves.get(id(internals.leaf_of(node)))
+            if log is not None and (size := backward.norms.get(node)) is not None:
+                log.size, log.seen = size / factor, log.seen + 1
+                log.zeros = 0 if size else log.zeros + 1
+            elif log is not None and gradient is None:
+                log.size, log.seen, log.zeros = 0.0, log.seen + 1, log.zeros + 1
             if log is not None and gradient is not None and gradient.layout is torch.strided:
                 log.gradient_address = gradient.data_ptr()
                 self._gradients[log.gradient_address] = log
@@ -177,9 +236,21 @@ class TrainingObserver(Observer):
             if memory := self.ledger.memory(args[1]):  # the leaf moves to that storage
                 log.memory = memory
                 log.expiry = expiring(args[1].untyped_storage(), self.leaves, id(targets[0]))
+        elif call.name.endswith("unscale_"):
+            self._unscale(targets, args)
         elif not call.special and not internals.in_backward():
             for target in targets:
                 self._write(call.name, target)
+
+    def _unscale(self, gradients: list[torch.Tensor], args: Args) -> None:
+        """A scaler also calls this op with a factor of one, only to look for infinities."""
+        event, factor = self.ledger.timeline.now(sys._getframe(), "unscale_"), args[-1]
+        addresses = (gradient.data_ptr() for gradient in gradients if internals.is_dense(gradient))
+        for log in filter(None, map(self._gradients.get, addresses)):
+            if log.unscaled and not self.unscaled_twice and log.unscaled[1] != 1 and factor != 1:
+                self.unscaled_twice = log.unscaled[0], event
+                self._unsettle()
+            log.used, log.unscaled, log.is_scaled = None, (event, factor), False
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer) if self.is_current and not self._in_step else ():
@@ -193,18 +264,21 @@ class TrainingObserver(Observer):
         log = self._gradients.get(target.data_ptr())
         if log is not None and log.gradient_address == target.data_ptr():
             if name.endswith(_SCALING):
-                log.used = None
+                log.used, log.is_scaled = None, False
             else:
                 self._change(log, clears=name.endswith(_ZEROING))
         elif name in _UPDATES and (log := self.leaves.get(id(target))) and log.given:
             self._step_by_hand(log, target)
 
     def _change(self, log: LeafLog, clears: bool) -> None:
-        log.used = log.reused = None
+        log.used = log.reused = log.unscaled = None
+        log.is_scaled = False
         if not clears:
-            log.was_reached, log.zeroed = True, None
+            self._tracker.read(log)
+            log.was_reached, log.zeroed, log.passes, log.zeros = True, None, [], 0
         elif log.zeroed is None:
             log.zeroed = self._zeroing_event()
+            self._tracker.clear(log, log.zeroed)
 
     def _zeroing_event(self) -> Event:
         """One event serves all the gradients that one call clears."""
@@ -223,6 +297,7 @@ class TrainingObserver(Observer):
         if steps := self.by_hand.get(log):
             steps.steps += 1
             self._count_stale(steps, log)
+            self._tracker.read(log)
             self._use(log, leaf.grad)
 
     def _count_stale(self, steps: OptimizerLog, log: LeafLog) -> None:
@@ -249,46 +324,52 @@ class TrainingObserver(Observer):
                 del self.optimizers[next(iter(self.optimizers))]
             event = self.ledger.timeline.now(sys._getframe(), "step")
             steps = self.optimizers[id(optimizer)] = OptimizerLog(weakref.ref(optimizer), event)
-        parameters = parameters_of(optimizer)
         if not (has_closure or self._in_step):
-            self._count(parameters, steps)
+            self._count(optimizer, steps)
             self._in_step = True
-        if held := [p for p in parameters if id(p) in self.leaves and can_be_nan(p)]:
-            steps.norms = dict(zip(map(id, held), internals.norms(held), strict=True))
 
     def count_step(self, optimizer: Optimizer, frame: types.FrameType | None) -> None:
         """Count a step that did not run, as when a `GradScaler` raised in this frame instead."""
         self._begin()
         steps = OptimizerLog(weakref.ref(optimizer), self.ledger.timeline.now(frame, "step"))
         self.optimizers[id(optimizer)] = steps
-        self._count(parameters_of(optimizer), steps)
+        self._count(optimizer, steps)
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._in_step, parameters = False, parameters_of(optimizer)
         if has_closure and (steps := self.optimizers.get(id(optimizer))):
-            self._count(parameters, steps)
+            self._count(optimizer, steps)
         for parameter in parameters:
             if (log := self.leaves.get(id(parameter))) and log.given:
                 self._use(log, parameter.grad)
 
-    def _count(self, parameters: list[torch.Tensor], steps: OptimizerLog) -> None:
-        steps.leaves, emptied, stale, is_fed = [], None, None, False
-        for parameter in parameters:
-            if not (parameter.requires_grad and parameter.is_leaf and (log := self.log(parameter))):
-                continue
-            steps.leaves.append(log)
-            log.is_held = True
-            log.stepped_with = log.zeroed is None and parameter.grad is not None
-            is_fed |= log.stepped_with and log.was_reached
-            stale = stale or (log if log.reused else None)
-            if log.given is not None and log.zeroed is not None:
-                emptied = log.given, log.zeroed
+    def _count(self, optimizer: Optimizer, steps: OptimizerLog) -> None:
+        steps.leaves, steps.frozen, emptied, stale, scaled, is_fed = [], 0, None, None, None, False
+        for index, group in enumerate(attributes(optimizer).get("param_groups", ())):
+            for parameter in group["params"]:
+                steps.frozen += not parameter.requires_grad
+                if not (
+                    parameter.requires_grad and parameter.is_leaf and (log := self.log(parameter))
+                ):
+                    continue
+                steps.leaves.append(log)
+                log.is_held, log.group = True, index
+                log.stepped_with = log.zeroed is None and parameter.grad is not None
+                is_fed |= log.stepped_with and log.was_reached
+                stale = stale or (log if log.reused else None)
+                scaled = log.given if log.is_scaled else scaled
+                if log.given is not None and log.zeroed is not None:
+                    emptied = log.given, log.zeroed
         steps.steps += 1
         steps.fed += is_fed
+        self._tracker.step(list(steps.leaves), steps.discarded, steps.mixed)
+        if scaled and not internals.unscales_in_step(optimizer):
+            steps.scaled, steps.scaled_at = steps.scaled + 1, scaled
         if stale:
             self._count_stale(steps, stale)
         if emptied and not is_fed:
             steps.emptied, steps.emptied_at = steps.emptied + 1, emptied
+        if steps.emptied or steps.discarded or steps.mixed or steps.scaled or not steps.leaves:
             self._unsettle()
 
     def conclude(self) -> None:
@@ -296,7 +377,8 @@ class TrainingObserver(Observer):
             return
         held = (log for steps in self.optimizers.values() for log in steps.leaves)
         has_terms = any(end.is_term for end in self.dead_ends.found.values())
-        if has_terms or self.orphans() or not all(log.was_reached for log in held):
+        is_starved = any(log.zeros or not log.was_reached for log in held)
+        if has_terms or is_starved or self.orphans():
             self._unsettle()
 
     def orphans(self) -> list[LeafLog]:

@@ -74,6 +74,14 @@ def targets(node: ast.AST) -> list[ast.expr]:
     return [target for target in found if not isinstance(target, (ast.Tuple, ast.List))]
 
 
+def subjects(node: ast.AST) -> set[str]:
+    """The variables that a statement assigns to, or whose method it calls for its effect."""
+    value = node.value if isinstance(node, ast.Expr) else None
+    while isinstance(value, (ast.Call, ast.Attribute)):
+        value = value.func if isinstance(value, ast.Call) else value.value
+    return set(filter(None, map(syntax.root_name, [*targets(node), value])))
+
+
 def in_methods(context: RunContext, kind: type, names: Collection[str] = ()) -> list[Line]:
     """All the syntax in some methods of a class and its bases, by default in all but torch's."""
     found = []

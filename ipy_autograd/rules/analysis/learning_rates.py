@@ -43,7 +43,7 @@ def schedules_of(context: RunContext, optimizer: object) -> list[object]:
 def setter(context: RunContext, optimizer: object, by_schedule: bool = False) -> Site | None:
     """The line that set an optimizer's learning rate, if just one line can have."""
     schedules = schedules_of(context, optimizer) if by_schedule else [optimizer]
-    if len(schedules) != 1 or _is_set_by_hand(context):
+    if len(schedules) != 1 or hand_setters(context):
         return None
     built = builder_of(context, schedules[0])
     return built.site(context) if isinstance(built, Line) else built
@@ -62,5 +62,20 @@ def hand_setters(context: RunContext) -> list[Line]:
     ]
 
 
-def _is_set_by_hand(context: RunContext) -> bool:
-    return bool(hand_setters(context))
+def is_never_zero(context: RunContext, built: Line | Site | None) -> bool:
+    """Whether the statement that built an optimizer gave all of it a rate that is plainly not zero."""
+    call = getattr(built.node, "value", None) if isinstance(built, Line) else None
+    if (
+        not isinstance(call, ast.Call)
+        or not call.args
+        or syntax.callee(call.args[0]) != "parameters"
+    ):
+        return False
+    given = [*call.args[1:2], *(k.value for k in call.keywords if k.arg in ("lr", None))]
+    rates = (
+        getattr(one, "value", None)
+        if isinstance(one, ast.Constant)
+        else look_up(one, context.namespace)
+        for one in given
+    )
+    return all(type(rate) in (int, float) and rate for rate in rates)

@@ -6,7 +6,6 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,10 +14,9 @@ from torch import nn
 from ...code import syntax
 from ...objects import Name, look_up
 from ...record.context import RunContext
-from . import assignments
+from . import assignments, freezing
 from .assignments import Line
 
-_UNFREEZING = re.compile(r"([\w.\[\]'-]+)\.requires_grad(?: = True|_\((?:True)?\))")
 _KEEP_PARAMETERS = syntax.name_set("""
     train eval zero_grad parameters named_parameters state_dict requires_grad_ print clip_grad_norm_
 """)
@@ -63,7 +61,7 @@ def changes(context: RunContext, built: Line, leaves: list[Name]) -> Iterator[Ch
             ):
                 is_sure = not _is_given(target, value) and assignments.has_run(line, built)
                 yield Change(line, target, found, False, is_sure)
-        holder = _unfrozen_by(line) if skips_frozen else None
+        holder = freezing.switched_by(line, on=True) if skips_frozen else None
         if holder and (found := under(look_up(holder, context.namespace), leaves)):
             yield Change(line, holder, found, True, assignments.has_run(line, built))
 
@@ -115,14 +113,3 @@ def _returns_self(value: ast.expr, target: ast.expr) -> bool:
     method = f"{ast.unparse(target)}.{name}"
     is_method = isinstance(value, ast.Call) and ast.unparse(value.func) == method
     return is_method and hasattr(nn.Module, name)
-
-
-def _unfrozen_by(line: Line) -> ast.expr | None:
-    """`m` for `m.requires_grad_()`, and for `p.requires_grad = True` in a loop over its parameters."""
-    found = _UNFREEZING.fullmatch(ast.unparse(line.node))
-    if found is None or line.unit.tree is None:
-        return None
-    for loop in syntax.path_to(line.unit.tree, getattr(line.node, "lineno", 0)):
-        if isinstance(loop, ast.For) and found[1] in syntax.names_in(loop.target):
-            return getattr(getattr(loop.iter, "func", None), "value", None)
-    return ast.parse(found[1], mode="eval").body

@@ -11,7 +11,9 @@ from ...objects import parameters_of
 from ...record.context import RunContext
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
+from ...record.observers.updates import UpdateObserver
 from ...record.records import Cut
+from ...render.words import counted
 from . import cutting
 
 
@@ -32,6 +34,12 @@ def optimizer_name(context: RunContext, steps: OptimizerLog) -> str | None:
     return name.path if name and "._" not in name.path else None
 
 
+def variables_holding(context: RunContext, weights: Iterable[torch.Tensor]) -> set[str]:
+    """The variables of the models that have some weights."""
+    names = filter(None, map(context.names.of, weights))
+    return {name.root for name in names if ".param_groups[" not in name.path}
+
+
 def cuts_of(context: RunContext, training: TrainingObserver) -> list[tuple[DeadEnd, Cut]]:
     """Each value in a loss that has no history, with each cut behind it."""
     ends = training.dead_ends.found.values()
@@ -47,6 +55,11 @@ def trained(context: RunContext) -> tuple[list[Any], object]:
     return [steps.optimizer for steps in training.optimizers.values()], first and first.memory
 
 
+def has_zero_loss(context: RunContext) -> bool:
+    """Whether the latest loss of some training loop was exactly zero."""
+    return context.recorder is not None and context.recorder.ledger.health.has_zero_loss()
+
+
 def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer]) -> None:
     """A replayed step may end with its backward pass. Count the optimizers' steps that would follow."""
     training = context.observed(TrainingObserver)
@@ -58,23 +71,26 @@ def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer
 
 
 def summary(context: RunContext) -> str:
-    """What a run without findings had no chance to show."""
-    training = context.observed(TrainingObserver)
-    if training is None or not training.is_current or not training.passes:
+    """What a run has shown of whether its weights learn."""
+    training, updates = context.observed(TrainingObserver), context.observed(UpdateObserver)
+    if training is None or updates is None or not training.is_current or not training.passes:
         passes = context.recorder and context.recorder.timeline.passes
         what = "No `backward()` ran" if passes else "No backward pass ran"
         return f"{what}, so nothing is known about whether a model learns."
-    looked = "Checked: writes to saved tensors, NaN"
-    most = max(
-        (s.steps for s in (*training.optimizers.values(), *training.by_hand.values())), default=0
-    )
-    if not most:
-        return f"{looked}. No optimizer stepped, so whether the weights change was not checked."
     if not training.optimizers:
-        return f"{looked}, zeroing. Not checked: whether every weight is updated."
-    zeroing = ", zeroing" if most > 1 else ""
-    lacks = "" if most > 1 else "zeroing, which takes two steps, or "
-    return (
-        f"{looked}, cut paths, what the optimizers hold{zeroing}. "
-        f"Not checked: {lacks}whether the loss, the data and the learning rate are right."
-    )
+        if steps := max((one.steps for one in training.by_hand.values()), default=0):
+            tensors = counted(len(training.by_hand), "tensor")
+            return f"{tensors} got a gradient and an update by hand, over {counted(steps, 'step')}."
+        return "No optimizer stepped, so whether the weights change was not checked."
+    held = {leaf for one in training.optimizers.values() for leaf in one.leaves}
+    moved = {leaf for log in updates.logs.values() if log.movements() for leaf in log.has_moved}
+    learned = sum(leaf in moved and leaf.was_reached and not leaf.has_only_zeros for leaf in held)
+    steps = max(one.steps for one in training.optimizers.values())
+    share = "All" if learned == len(held) > 1 else f"{learned:,} of"
+    tensors = counted(len(held), "trainable tensor")
+    text = f"{share} {tensors} got a gradient and moved, over {counted(steps, 'step')}."
+    if learned < len(held):
+        text += " `%autograd_why` shows the others." if any(True for _ in context.cells()) else ""
+    if steps < 3:
+        text += " Some faults take three steps to show."
+    return text

@@ -13,13 +13,16 @@ from ...objects import parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.dtypes import DtypeObserver
-from ...record.observers.training import TrainingObserver
+from ...record.observers.training import OptimizerLog, TrainingObserver
+from ...record.records import Event
 from ...render.words import listed
 from ...report import Finding, Site
-from ..builder import Explanation, FindingBuilder, Missing
+from ..analysis import training_logs
+from ..builder import Explanation, Missing
 from ..fixers import paths
 from ..learning import missing_gradient, optimizer_mismatch, step_order
 from ..rule import Rule
+from ..story import Act, Story, Value, told
 
 _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `update`."
 _EXPLANATIONS = {
@@ -76,15 +79,63 @@ def explain(context: RunContext) -> list[Finding]:
         culprit, text = context.site(latest or None), "this loss is not scaled"
         context.hints.suspect_calls = {"backward"}
 
-    builder, is_failing_line = FindingBuilder(context), culprit is context.failure
-    start = builder.node("tensor", "scaler")
-    if not is_failing_line:
-        cause_node = builder.event("made", "cause", text, culprit, True)
-        builder.link(start, start := cause_node)
-    refused = builder.event("needed", "refused", "refused here", context.failure, is_failing_line)
-    builder.link(start, refused, broken=True)
+    is_failing_line = culprit is context.failure
+    chain: list[Act | Value] = [Value("scaler")]
+    chain += [] if is_failing_line else [Act("made", "cause", text, culprit, True)]
+    chain.append(Act("needed", "refused", "refused here", context.failure, is_failing_line))
     missing = Missing("The line that is to blame is not known.")
-    return [builder.finish(words, situation, missing, culprit=culprit, notes=[note])]
+    return [told(context, Story(words, situation, chain, "", missing), notes=[note])]
+
+
+def detect(context: RunContext) -> list[Finding]:
+    if (training := training_logs.training_of(context)) is None:
+        return []
+    if training.unscaled_twice:
+        return [_unscaled_twice(context, *training.unscaled_twice)]
+    steps = (one for one in training.optimizers.values() if 1 < one.scaled == one.steps)
+    return [_never_unscaled(context, one) for one in steps]
+
+
+def _unscaled_twice(context: RunContext, first: Event, second: Event) -> Finding:
+    """`scaler.step` has to unscale, so the blame goes to a call of `unscale_` if there is one."""
+    is_first = (
+        getattr(first.entry, "co_name", "") == "unscale_" != getattr(second.entry, "co_name", "")
+    )
+    story = Story(
+        Explanation(
+            "`GradScaler` unscales the same gradients twice",
+            "It remembers what it has unscaled by the optimizer object, and these two calls were "
+            "given different objects. The gradients end up too small by the factor of the scale.",
+            "Give `unscale_` and `step` the same optimizer, not a wrapper and the optimizer inside it.",
+        ),
+        "twice",
+        [
+            Act("made", "unscale", "this divides them by the scale", context.site(first), is_first),
+            Act("needed", "unscale", "this divides them again", context.site(second), not is_first),
+        ],
+        "too small",
+    )
+    return told(context, story)
+
+
+def _never_unscaled(context: RunContext, steps: OptimizerLog) -> Finding:
+    story = Story(
+        Explanation(
+            "the optimizer applies gradients that `GradScaler` has not unscaled",
+            "The loss was multiplied by the scale, so the gradients are too large by that factor, and "
+            "a step with an overflow is not skipped.",
+            "Call `scaler.step(optimizer)` and then `scaler.update()`.",
+        ),
+        "never-unscaled",
+        [
+            Act(
+                "made", "backward", "this computes scaled gradients", context.site(steps.scaled_at)
+            ),
+            Act("needed", "step", "this applies them as they are", context.site(steps.step), True),
+        ],
+        "too large",
+    )
+    return told(context, story)
 
 
 def _conversion(context: RunContext, parameters: list[torch.Tensor]) -> Site | None:
@@ -147,12 +198,13 @@ RULE = Rule(
         ),
     ),
     explain,
+    detect,
     observers=(DtypeObserver, TrainingObserver, AssemblyObserver),
     fixing=FixPolicy(
         (
             only(stay_in_float32, "half"),
             only(scale_the_loss, "not-scaled"),
-            only(step_order.zero_after_the_step, "zeroed-early"),
+            only(step_order.move_the_zeroing, "zeroed-early"),
             *optimizer_mismatch.RULE.fixing.fixers,
             *paths.FIXERS,
         ),

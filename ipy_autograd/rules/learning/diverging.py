@@ -14,8 +14,9 @@ from ...record.observers.training import TrainingObserver
 from ...report import Finding
 from .. import pictures
 from ..analysis import learning_rates
-from ..builder import Explanation, FindingBuilder, Missing
+from ..builder import Explanation
 from ..rule import Rule
+from ..story import Act, Story, Value, told
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -37,25 +38,26 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         why += f" The learning rate is {rate:g}."
         advice = "Lower the learning rate or warm it up, scale the inputs, or clip the gradients."
         culprit = learning_rates.setter(context, optimizer)
-    builder = FindingBuilder(context)
-    start = builder.event("made", "learning rate", "the learning rate is set here", culprit, True)
-    weights = builder.node("tensor", "weights", "grow with each step")
-    text = f"the loss has reached {last.loss:.2g} here"
-    builder.link(start, weights)
-    builder.link(
-        weights, builder.event("needed", "backward", text, context.site(growth.needed)), broken=True
-    )
-    return builder.finish(
+    chain: list[Act | Value] = [
+        Act("made", "learning rate", "the learning rate is set here", culprit, True),
+        Value("weights", "have grown"),
+        Act(
+            "needed",
+            "backward",
+            f"the loss has reached {last.loss:.2g} here",
+            context.site(growth.needed),
+        ),
+    ]
+    story = Story(
         Explanation(
             f"the loss is diverging: it has grown from {series.early[0].loss:.2g} to {last.loss:.2g}",
             why,
             advice,
         ),
         "",
-        Missing(None),
-        culprit=culprit,
-        history=pictures.history(series),
+        chain if culprit else chain[1:],
     )
+    return told(context, story, history=pictures.history(series))
 
 
 def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:
@@ -77,5 +79,5 @@ RULE = Rule(
     detect=detect,
     observers=(TrainingObserver, AssemblyObserver),
     is_urgent=True,
-    follows_from=("step-order",),
+    follows_from=("step-order", "grad-scaler", "loss-misuse"),
 )

@@ -1,20 +1,26 @@
-"""A parameter that an optimizer holds, and that the forward pass used, gets no gradient."""
+"""A parameter that should learn gets no gradient, or only zeros."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ...fixes.editing import Candidate, Documents, cst
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, TrainingObserver
+from ...record.observers.updates import rates_of
+from ...record.observers.zeros import ZeroObserver
 from ...record.records import Cut
 from ...render.words import listed
 from ...report import Finding
 from ..analysis import cutting, training_logs
-from ..builder import Explanation, FindingBuilder, Missing
+from ..builder import Explanation, Missing
 from ..fixers import paths
 from ..rule import Rule
+from ..story import Act, Story, Value, told
+from . import zero_gradient
 
 _NOT_A_WAY_TO_FREEZE = (
     "escape", "exported", "rebuilt", "discrete", "gradient", "sparse", "gathered", "untracked",
@@ -31,11 +37,18 @@ class _Starved:
     end: DeadEnd
     logs: list[LeafLog] = field(default_factory=list)
     is_whole: bool = False
-    """An optimizer that holds one of them never had any gradient."""
+    """They include a whole parameter group, which nobody gives a learning rate in order to freeze it."""
 
 
 def detect(context: RunContext) -> list[Finding]:
-    return findings(context, training_logs.training_of(context))
+    training = training_logs.training_of(context)
+    if training is None or not training.optimizers or not training.passes:
+        return []
+    return [
+        *findings(context, training),
+        *zero_gradient.zero_gradients(context, training),
+        *zero_gradient.frozen_weights(context, training),
+    ]
 
 
 def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
@@ -62,6 +75,9 @@ def _starved(
     groups: dict[object, _Starved] = {}
     blames: dict[tuple[Cut, ...], cutting.CutBlame] = {}
     for steps in training.optimizers.values():
+        rates = enumerate(rates_of(steps.optimizer()))
+        reached = {log.group for log in steps.leaves if log.was_reached}
+        reached |= {index for index, rate in rates if rate == 0}
         for log in (log for log in steps.leaves if not log.was_reached):
             if not (behind := [(end, cut) for end, cut in cuts if log.mark in cut.upstream]):
                 continue
@@ -70,7 +86,7 @@ def _starved(
             place = blame.site and blame.site.user_frame.place
             group = groups.setdefault(place, _Starved(blame, behind[0][0]))
             group.logs.append(log)
-            group.is_whole |= not any(other.was_reached for other in steps.leaves)
+            group.is_whole |= log.group not in reached
     return list(groups.values())
 
 
@@ -106,22 +122,31 @@ def _finding(
     start: str,
     is_hint: bool,
 ) -> Finding:
-    builder = FindingBuilder(context)
-    leaf = builder.node("tensor", start, "in the optimizer")
-    cut = builder.event("cut", blame.op or "cut", blame.label, blame.site, True)
-    builder.link(leaf, cut)
-    needed = builder.event(
-        "needed", "backward", "this backward stops there", context.site(end.needed)
-    )
-    builder.link(cut, needed, "zeros" if end.cut.kind == "flat" else "no history", broken=True)
-    return builder.finish(
+    story = Story(
         Explanation(headline, blame.why, blame.advice),
         blame.situation,
+        [
+            Value(start, "in the optimizer"),
+            Act("cut", blame.op or "cut", blame.label, blame.site, True),
+            Act("needed", "backward", "this backward stops there", context.site(end.needed)),
+        ],
+        "zeros" if end.cut.kind == "flat" else "no history",
         Missing(blame.unknown),
-        culprit=blame.site,
-        suspects=blame.suspects,
-        is_hint=is_hint or bool(blame.suspects),
     )
+    return told(context, story, suspects=blame.suspects, is_hint=is_hint or bool(blame.suspects))
+
+
+def call_requires_grad(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    document, node = documents.open_users(finding.culprit)
+    if finding.facts.op and isinstance(node, cst.Assign):
+        owner = document.code(node.targets[0].target).removesuffix(f".{finding.facts.op}")
+        line = f"{owner}.requires_grad_({document.code(node.value)})"
+        yield document.candidate(
+            "call `requires_grad_`",
+            document.replace(node, line),
+            maths="those weights now learn",
+            needs_trial=True,
+        )
 
 
 RULE = Rule(
@@ -129,6 +154,8 @@ RULE = Rule(
     "Backward raises an error only if the whole loss has no history. If just one path is cut, the "
     "loss still falls, and the parameters behind the cut stay as they are.",
     detect=detect,
-    observers=(TrainingObserver,),
-    fixing=FixPolicy(paths.FIXERS, is_cut=True),
+    observers=(TrainingObserver, ZeroObserver),
+    fixing=FixPolicy(
+        paths.FIXERS, {"zeros": (), "still-frozen": (call_requires_grad,)}, is_cut=True
+    ),
 )

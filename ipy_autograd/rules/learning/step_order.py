@@ -1,19 +1,21 @@
-"""Gradients are never zeroed, or are zeroed between backward and the step."""
+"""Gradients are never zeroed, are zeroed before a step has used them, or hold another loss's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...fixes.editing import Candidate, Documents, cst
+from ...fixes.editing import Candidate, Documents, cst, only
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
+from ...record.observers.passes import Recurring
 from ...record.observers.training import OptimizerLog, TrainingObserver
 from ...render.words import counted
 from ...report import Facts, Finding
 from ..analysis import training_logs
-from ..builder import Explanation, FindingBuilder, Missing, quoted
+from ..builder import Explanation, quoted
 from ..fixers import order
 from ..rule import Rule
+from ..story import Act, Story, Value, told
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -28,9 +30,65 @@ def findings(context: RunContext, training: TrainingObserver | None) -> list[Fin
             finding = _stale(context, steps)
         elif steps.emptied and not steps.fed:
             finding = _emptied(context, steps)
+        elif lost := _every_time(steps.discarded, steps):
+            finding = _discarded(context, steps, lost)
+        elif mixed := _every_time(steps.mixed, steps):
+            finding = _mixed(context, steps, mixed)
         if finding is not None and finding.culprit:
             found.setdefault(finding.culprit.frames[-1].place, finding)
     return list(found.values())
+
+
+def _every_time(table: dict[object, Recurring], steps: OptimizerLog) -> Recurring | None:
+    """A batch that is skipped now and then, as after a spike, is no fault."""
+    return next((one for one in table.values() if one.steps >= max(2, 0.6 * steps.steps)), None)
+
+
+def _discarded(context: RunContext, steps: OptimizerLog, lost: Recurring) -> Finding:
+    name = quoted(training_logs.optimizer_name(context, steps), "the optimizer")
+    story = Story(
+        Explanation(
+            f"some gradients are zeroed before {name} can use them",
+            f"Before {lost.steps} of the {counted(steps.steps, 'step')} that were checked, the "
+            "result of a backward pass was thrown away. The step applied only what came after that.",
+            "Zero the gradients only after the step.",
+        ),
+        "discarded",
+        [
+            Act("made", "backward", "this computes gradients", context.site(lost.first)),
+            Act("written", "zeroed", "this throws them away", context.site(lost.second), True),
+            Act("needed", "step", "this never sees them", context.site(steps.step)),
+        ],
+        "lost",
+    )
+    return told(context, story, is_hint=lost.may_be_meant)
+
+
+def _mixed(context: RunContext, steps: OptimizerLog, mixed: Recurring) -> Finding:
+    optimizer = training_logs.optimizer_name(context, steps)
+    name = quoted(optimizer, "the optimizer")
+    story = Story(
+        Explanation(
+            f"{name} also applies the gradients of another optimizer's loss",
+            "Backward gives a gradient to every weight that its loss depends on. Nothing zeroed "
+            f"them before {mixed.steps} of the {counted(steps.steps, 'step')} that were checked.",
+            f"Zero the gradients of {name} between the two backward passes.",
+        ),
+        "leftovers",
+        [
+            Act(
+                "written",
+                "backward",
+                "this leaves gradients on its weights",
+                context.site(mixed.first),
+                True,
+            ),
+            Act("made", "backward", "this adds to them", context.site(mixed.second)),
+            Act("needed", "step", "this applies both", context.site(steps.step)),
+        ],
+        "both losses",
+    )
+    return told(context, story, is_hint=mixed.may_be_meant, facts=Facts(names=(optimizer or "",)))
 
 
 def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
@@ -40,14 +98,8 @@ def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
     if by_hand and log.memory in map(context.memory, context.optimized.values()):
         return None  # a perturbation between two passes, as in sharpness-aware training
     optimizer, name = training_logs.optimizer_name(context, steps), context.name(log.memory)
-    culprit, builder = context.site(backward), FindingBuilder(context)
-    step = builder.event("made", "step", "this applies the gradients", context.site(steps.step))
-    kept = builder.node("tensor", f"{name}.grad" if name else "gradient", "not zeroed")
-    again = builder.event("written", "backward", "this adds to the same ones", culprit, True)
-    builder.link(step, kept)
-    builder.link(kept, again, "old + new", broken=True)
     zeroing = f"`{optimizer}.zero_grad()`" if optimizer else "`zero_grad()`"
-    return builder.finish(
+    story = Story(
         Explanation(
             f"the gradient of {quoted(name, 'a parameter')} is not zeroed between steps",
             f"Backward adds to `.grad`, so {steps.stale} of the {counted(steps.steps, 'step')} that "
@@ -57,46 +109,73 @@ def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
             else f"Call {zeroing} after each step.",
         ),
         "never-zeroed",
-        Missing(None),
-        culprit=culprit,
-        facts=Facts(
-            "by-hand" if by_hand else "",
-            names=tuple(filter(None, [name if by_hand else optimizer])),
-        ),
+        [
+            Act("made", "step", "this applies the gradients", context.site(steps.step)),
+            Value(f"{name}.grad" if name else "gradient", "not zeroed"),
+            Act("written", "backward", "this adds to the same ones", context.site(backward), True),
+        ],
+        "old + new",
     )
+    names = tuple(filter(None, [name if by_hand else optimizer]))
+    return told(context, story, facts=Facts("by-hand" if by_hand else "", names=names))
 
 
 def _emptied(context: RunContext, steps: OptimizerLog) -> Finding:
     assert steps.emptied_at is not None
-    backward, culprit = map(context.site, steps.emptied_at)
-    optimizer, builder = training_logs.optimizer_name(context, steps), FindingBuilder(context)
-    given = builder.event("made", "backward", "this computes the gradients", backward)
-    zeroed = builder.event("written", "zeroed", "this throws them away", culprit, True)
-    step = builder.event("needed", "step", "this finds none", context.site(steps.step))
-    builder.link(given, zeroed)
-    builder.link(zeroed, step, "no gradients", broken=True)
-    return builder.finish(
+    backward, zeroing = map(context.site, steps.emptied_at)
+    name = quoted(training_logs.optimizer_name(context, steps), "the optimizer")
+    story = Story(
         Explanation(
-            f"the gradients are zeroed before {quoted(optimizer, 'the optimizer')} can use them",
+            f"the gradients are zeroed before {name} can use them",
             "No step that was checked had a gradient from backward.",
             "Zero the gradients after the step, or before the backward pass.",
         ),
         "zeroed-early",
-        Missing(None),
-        culprit=culprit,
+        [
+            Act("made", "backward", "this computes the gradients", backward),
+            Act("written", "zeroed", "this throws them away", zeroing, True),
+            Act("needed", "step", "this finds none", context.site(steps.step)),
+        ],
+        "no gradients",
     )
+    return told(context, story)
+
+
+def move_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """It goes right after the step, so inside any `if` that the step is in."""
+    document, statements = order.together(documents, finding.culprit, finding.site("needed"))
+    if document is None or "zero_grad" not in document.code(statements[0]):
+        return
+    zeroing, step = statements
+    outer = document.parent(document.parent(zeroing))
+    if isinstance(outer, cst.If) and len(outer.body.body) == 1 and not outer.orelse:
+        zeroing = outer  # its condition was the fault
+    yield document.candidate(
+        "zero the gradients after the step",
+        document.remove(zeroing)
+        | document.insert_after(step, document.code(order.bare(statements[:1])[0])),
+        maths="each step applies the gradients of all the backward passes since the step before",
+    )
+
+
+def zero_the_leftovers(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    document, statements = order.together(documents, finding.culprit, finding.site("needed"))
+    step = documents.open_users(finding.site("needed"))[1]
+    owners = [*finding.facts.names]
+    if document and isinstance(getattr(step, "func", None), cst.Attribute) and not step.args:
+        owners.insert(0, document.code(step.func.value))
+    for owner in dict.fromkeys(filter(None, owners)) if document else ():
+        assert document is not None
+        yield document.candidate(
+            f"zero the gradients of `{owner}` after the other loss's backward pass",
+            document.insert_after(statements[0], f"{owner}.zero_grad()"),
+            maths=f"`{owner}` now applies only the gradients of its own loss",
+            needs_trial=True,
+        )
 
 
 def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     maths = "each step applies the gradients of its own backward passes"
-    if finding.situation == "zeroed-early":
-        document, statements = order.together(documents, finding.culprit, finding.site("needed"))
-        if document is not None:
-            block = order.common_block(document, statements)
-            zeroing, step = (order.in_block(document, s, block) for s in statements)
-            changes = {zeroing: cst.RemovalSentinel.REMOVE, step: [step, *order.bare([zeroing])]}
-            yield document.candidate("zero the gradients after the step", changes, maths=maths)
-        return
     site = finding.site("made")
     document, node = documents.open_users(site)
     if document is None:
@@ -132,6 +211,12 @@ RULE = Rule(
     detect=detect,
     observers=(TrainingObserver,),
     fixing=FixPolicy(
-        (zero_after_the_step,), leaves_gradients=True, cut_situations=("zeroed-early",)
+        (
+            only(zero_after_the_step, "never-zeroed"),
+            only(move_the_zeroing, "zeroed-early", "discarded"),
+            only(zero_the_leftovers, "leftovers"),
+        ),
+        leaves_gradients=True,
+        cut_situations=("zeroed-early", "discarded"),
     ),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,13 +13,16 @@ import torch
 from torch import nn
 
 from ...objects import Name, attributes
+from ...patches import nothing
 from ...record.context import RunContext
-from ...record.observers.training import TrainingObserver
+from ...record.observers.training import LeafLog, TrainingObserver
+from ...record.observers.updates import UpdateObserver
+from ...record.observers.zeros import ZeroObserver
 from ...record.probes import can_be_nan, norms
-from ...record.records import StorageRecord
-from ...report import Answer, ModuleRow, Report, Site
+from ...report import Answer, LayerSizes, ModuleRow, Report, Site
 from ...torchapi import internals
-from ..analysis import cutting, training_logs
+from ..analysis import cutting, freezing, training_logs
+from . import optimizer_mismatch
 
 _MAX_ROWS = 40
 _YES = Answer("yes")
@@ -32,8 +36,13 @@ class Seen(NamedTuple):
     storage: Callable[[], object]
     frozen_at: Site | None = None
     gradient: Answer | None = None
+    held: Answer | None = None
     moved: Answer | None = None
     version: int | None = None
+    size: float | None = None
+    """The norm of its gradient after the latest pass."""
+    ratio: float | None = None
+    """The norm of the latest update that was measured, over its own."""
 
 
 Remembered = Mapping[int, Seen]
@@ -52,62 +61,91 @@ class _Entry(NamedTuple):
 
 
 def remember(context: RunContext) -> Remembered:
-    if context.recorder is None or not context.recorder.calls:
+    """From the logs and the findings that the check itself uses."""
+    training = context.observed(TrainingObserver)  # under the watch, that of an earlier cell
+    if context.recorder is None or training is None or not context.recorder.calls:
         return {}
     found: dict[int, Seen] = {}
-    parameters = [n.value for n in context.names.tensors if isinstance(n.value, nn.Parameter)]
-    training = context.observed(TrainingObserver)  # under the watch, that of an earlier cell
-    gradients = _gradients(context, training) if training else {}
-    moves = _moves(training, parameters) if training else {}
-    for parameter in parameters:
-        memory: StorageRecord | None = context.memory(parameter)
+    gradients, holders = _gradients(context, training), _holders(context, training)
+    moves = _moves(context)
+    for parameter in (n.value for n in context.names.tensors if isinstance(n.value, nn.Parameter)):
+        memory, log = context.memory(parameter), training.leaves.get(id(parameter))
         record = memory and memory.records.get(internals.identity(parameter))
         flagged = None if parameter.requires_grad or not record else context.site(record.flagged)
-        key = id(parameter)
-        if memory and (flagged or key in gradients):
-            found[key] = Seen(
-                memory.storage,
-                flagged,
-                gradients.get(key),
-                moves.get(key),
-                internals.version(parameter),
-            )
+        if memory and log:
+            moved, ratio = moves.get(log, (None, None))
+            answers = gradients[log], holders.get(log), moved
+            version = internals.version(parameter)
+            found[id(parameter)] = Seen(memory.storage, flagged, *answers, version, log.size, ratio)
+        elif memory and flagged:
+            found[id(parameter)] = Seen(memory.storage, flagged)
     return found
 
 
-def _gradients(context: RunContext, training: TrainingObserver) -> dict[int, Answer]:
+def _gradients(context: RunContext, training: TrainingObserver) -> dict[LeafLog, Answer]:
     cuts = [cut for _, cut in training_logs.cuts_of(context, training)]
+    zeros = context.observed(ZeroObserver)
     found, blames = {}, dict[object, Answer]()
-    for key, log in list(training.leaves.items()):
+    for log in list(training.leaves.values()):
         behind = () if log.was_reached else tuple(cut for cut in cuts if log.mark in cut.upstream)
         if behind and behind not in blames:
             blame = cutting.judge(context, behind)
             blames[behind] = Answer("no", True, blame.why.removesuffix("."), blame.site)
         unused = Answer("no", True, "No loss of the recorded run was computed from it")
-        found[key] = _YES if log.was_reached else blames.get(behind, unused)
+        found[log] = _YES if log.was_reached else blames.get(behind, unused)
+        if log.was_reached and log.zeros:
+            sites = (
+                {context.site(one.event) for one in zeros.found.get(log, ())} if zeros else set()
+            )
+            when = (
+                "every backward pass that was checked"
+                if log.has_only_zeros
+                else "the last backward pass"
+            )
+            where = ", and becomes zero at this line" if len(sites) == 1 else ""
+            reason = f"Its gradient was all zeros in {when}{where}"
+            found[log] = Answer("was zero", True, reason, sites.pop() if where else None)
     return found
 
 
-def _moves(training: TrainingObserver, parameters: list[nn.Parameter]) -> dict[int, Answer]:
-    before = {
-        key: norm for steps in training.optimizers.values() for key, norm in steps.norms.items()
-    }
-    stepped = [parameter for parameter in parameters if id(parameter) in before]
-    sizes = norms([*(before[id(p)] for p in stepped), *internals.norms(stepped)]) if stepped else []
+def _holders(context: RunContext, training: TrainingObserver) -> dict[LeafLog, Answer]:
+    """An optimizer that has stepped counts, even if it was a function's own and is gone."""
     found = {}
-    for parameter, old, new in zip(stepped, sizes, sizes[len(stepped) :], strict=False):
-        log = training.leaves.get(id(parameter))
-        if old != new:
-            found[id(parameter)] = _YES
-        elif log and log.stepped_with is False:
-            found[id(parameter)] = Answer("no", True, "It had no gradient at the last step")
-        else:
-            found[id(parameter)] = Answer("hardly", True, "The last step left its norm as it was")
+    for finding in optimizer_mismatch.findings(context, training):
+        label = next((label for label in finding.labels if label.primary), None)
+        reason = f"No optimizer that stepped holds it. {finding.why.removesuffix('.')}"
+        if label is not None:
+            found = dict.fromkeys(training.orphans(), Answer("no", True, reason, label.site))
+    for steps in training.optimizers.values():
+        name = training_logs.optimizer_name(context, steps)
+        where = Answer("yes", False, "Its optimizer steps here", context.site(steps.step))
+        found |= dict.fromkeys(steps.leaves, Answer(name) if name else where)
+    return found | dict.fromkeys(training.by_hand, Answer("by hand"))
+
+
+def _moves(context: RunContext) -> dict[LeafLog, tuple[Answer, float]]:
+    updates, found = context.observed(UpdateObserver), {}
+    for log in updates.logs.values() if updates else ():
+        for leaf, move in (log.movements() or [{}])[-1].items():
+            answer = Answer("no", True, "The last step that was measured left it as it was")
+            if move.ratio and (leaf.has_only_zeros or not leaf.stepped_with):
+                answer = Answer("decays", True, "Only weight decay or momentum moves it")
+            elif move.ratio:
+                answer = _YES
+            elif move.rate == 0:
+                answer = Answer("no", True, "Its learning rate was zero")
+            elif leaf.stepped_with is False:
+                answer = Answer("no", True, "It had no gradient at the last step")
+            elif not move.fed and leaf.size:
+                answer = _UNKNOWN  # the sample has missed the rows that had a gradient
+            found[leaf] = answer, move.ratio
     return found
 
 
-def table(models: Sequence[Name], optimizers: Sequence[Name], seen: Remembered) -> Report:
+def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Report:
     """It reads the gradients from each device once, and changes nothing."""
+    optimizers, frozen_by = context.names.optimizers.values(), freezing.freezing_lines(context)
+    layers: dict[str, list[tuple[int, float | None, float | None]]] = {}
     groups = {
         id(p): (name, group)
         for name in optimizers
@@ -127,6 +165,12 @@ def table(models: Sequence[Name], optimizers: Sequence[Name], seen: Remembered) 
                 known = None
             is_recorded |= bool(known and known.gradient)
             size = sizes.get(id(tensor))
+            if (line := frozen_by.get(id(tensor))) and not (known and known.frozen_at):
+                known = (known or Seen(nothing))._replace(frozen_at=line.site(context))
+            if tensor.requires_grad:
+                latest = size if size or known is None else known.size
+                layer = layers.setdefault(_path(model.path, path[:-1] or path), [])
+                layer.append((tensor.numel(), latest, known.ratio if known else None))
             answers = _answers(tensor, size, groups.get(id(tensor)), bool(optimizers), known)
             own.append(_Entry(path, answers, 1, tensor.numel(), (size or 0) ** 2))
         entries += [e._replace(path=(model.path, *e.path)) for e in _fold(own)]
@@ -135,10 +179,33 @@ def table(models: Sequence[Name], optimizers: Sequence[Name], seen: Remembered) 
         if is_recorded
         else (
             "This is what memory shows. Run a training step under `%%autograd_check` or "
-            "`%autograd_watch on` to add whether the weights move, and the lines that freeze or cut.",
+            "`%autograd_watch on` to add whether the weights move, and where a gradient stops.",
         )
     )
-    return Report(modules=tuple(map(_row, _shortened(entries))), notes=notes)
+    sizes_by_layer = tuple(itertools.starmap(_layer, layers.items()))
+    is_known = any(layer.gradient or layer.update for layer in sizes_by_layer)
+    rows = tuple(map(_row, _shortened(entries)))
+    return Report(modules=rows, layers=sizes_by_layer if is_known else (), notes=notes)
+
+
+def _layer(name: str, tensors: list[tuple[int, float | None, float | None]]) -> LayerSizes:
+    """The update is that of the layer's largest tensor. A bias that starts at zero would hide it."""
+    sizes = [size for _, size, _ in tensors if size is not None]
+    gradient, update = (
+        math.hypot(*sizes) if sizes else None,
+        max(tensors, key=lambda one: one[0])[2],
+    )
+    return LayerSizes(
+        name, *(v if v is not None and math.isfinite(v) else None for v in (gradient, update))
+    )
+
+
+def _path(first: str, rest: Sequence[str]) -> str:
+    """As Python spells it: `net[2].weight`, and `layers[0–3]` for several."""
+    is_index = (re.fullmatch(r"\{?(\d[\d–, …]*)\}?", part) for part in rest)
+    return first + "".join(
+        f"[{found[1]}]" if found else f".{part}" for found, part in zip(is_index, rest, strict=True)
+    )
 
 
 def _parameters(model: nn.Module) -> list[tuple[tuple[str, ...], torch.Tensor]]:
@@ -171,7 +238,7 @@ def _answers(
         if has_optimizers
         else "No optimizer is among your variables"
     )
-    held = Answer(holder[0].path) if holder else Answer("no", True, lacks)
+    held = Answer(holder[0].path) if holder else (known and known.held) or Answer("no", True, lacks)
     if not tensor.requires_grad:
         frozen = dataclasses.replace(_FROZEN, site=known and known.frozen_at)
         moved = _UNKNOWN if holder and size is not None else frozen
@@ -185,7 +252,10 @@ def _answers(
     elif size or (size is None and tensor.is_leaf and tensor.grad is not None):
         gradient = _YES
     elif (known and known.gradient) or state.get(tensor):
-        gradient = Answer("yes, since zeroed") if size is None else Answer("zero now")
+        was_seen = known is not None and known.gradient is not None
+        gradient = Answer(
+            "yes, then cleared" if was_seen else "cleared" if size is None else "zero now"
+        )
     elif size is not None:
         gradient = Answer("zero now")
     elif any(state.values()):
@@ -195,9 +265,7 @@ def _answers(
     moved = known.moved if known and known.moved and is_current else _UNKNOWN
     if holder and type(rate := holder[1].get("lr")) in (int, float) and not rate and moved != _YES:
         moved = Answer("no", True, "Its learning rate is zero")
-    elif moved.text == "hardly" and gradient.is_no:
-        moved = gradient
-    elif known and known.gradient and is_current and not holder and not known.moved:
+    elif known and known.gradient and is_current and held.is_no and not known.moved:
         moved = held
     return _YES, gradient, held, moved
 
@@ -244,7 +312,11 @@ def _shortened(entries: list[_Entry]) -> list[_Entry]:
         groups.setdefault(entry.answers, []).append(entry)
     return [
         _merged(
-            (".".join(group[0].path) + (f" and {len(group) - 1} more" if group[1:] else ""),), group
+            (
+                _path(group[0].path[0], group[0].path[1:])
+                + (f" and {len(group) - 1} more" if group[1:] else ""),
+            ),
+            group,
         )
         for group in groups.values()
     ]
@@ -255,5 +327,11 @@ def _row(entry: _Entry) -> ModuleRow:
     if gradient == _YES and entry.squares:
         gradient = Answer(f"yes, norm {math.sqrt(entry.squares):.2g}")
     return ModuleRow(
-        ".".join(entry.path), entry.tensors, entry.elements, flag, gradient, held, moved
+        _path(entry.path[0], entry.path[1:]),
+        entry.tensors,
+        entry.elements,
+        flag,
+        gradient,
+        held,
+        moved,
     )

@@ -1,0 +1,222 @@
+"""Reads from the graph what each loss function was given, and finds inputs that it is not meant for."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+import numpy
+import torch
+
+from ...code.syntax import name_set
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ..ledger import Ledger
+from ..observer import BackwardPass, Observer, Observers, Op
+from ..records import Event
+
+_PASSES = 12
+_TAKE_LOGITS = name_set("cross_entropy binary_cross_entropy_with_logits log_softmax logsumexp")
+_TAKE_LOG_PROBABILITIES = name_set("nll_loss kl_div ctc_loss")
+_COMPARE = name_set("mse_loss l1_loss smooth_l1_loss huber_loss")
+_ARITHMETIC = name_set("sub rsub __rsub__ __sub__ add mul")
+_NORMALISE = name_set("softmax log_softmax")
+_LOOKED_AT = _TAKE_LOGITS | _TAKE_LOG_PROBABILITIES | _COMPARE | _ARITHMETIC | _NORMALISE
+_REARRANGE = name_set("""
+    view unsafe_view reshape_alias t transpose permute squeeze unsqueeze clone to_copy alias""")
+_PICK = name_set("slice select index index_select masked_select")
+_GIVE_LOGITS = name_set("addmm mm convolution relu tanh")
+_LAYERS = name_set("addmm mm convolution")
+_ADD_AN_AXIS = name_set("unsqueeze view unsafe_view reshape reshape_alias __getitem__ sum mean t T")
+_ELEMENTWISE = name_set("""
+    add sub rsub mul div neg pow abs exp log sqrt square clamp minimum maximum to_copy expand
+    mse_loss huber_loss smooth_l1_loss""")
+_MAX_PENDING = 256
+
+
+@dataclass
+class Misuse:
+    """An incident. Its situation is one of those that `loss_misuse.py` explains."""
+
+    situation: str
+    cause: Event
+    loss: Event
+    shapes: tuple[tuple[int, ...], ...] = ()
+    axis: int = 0
+    """The axis that a softmax runs over, or the one that a broadcast operand lacks."""
+    may_be_meant: bool = False
+    needed: Event | None = None
+
+
+class LossObserver(Observer):
+    """Looks at the ops before the first few passes. A suspicion counts once a pass runs through it."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self._axes: weakref.WeakKeyDictionary[Event, tuple[int, tuple[int, ...]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        """For each softmax: its axis, and the shape of its input."""
+        self.on_start()
+
+    def on_start(self) -> None:
+        self._passes = 0
+        self._pending: list[Misuse] = []
+        self._tables: dict[object, Misuse] = {}
+        """By their stacks, the broadcasts among tensors without history since the last pass."""
+
+    def after_op(self, op: Op) -> None:
+        name = op.call.name
+        if name not in _LOOKED_AT or self._passes >= _PASSES or not (op.inputs and op.outputs):
+            return
+        if len(self._pending) > _MAX_PENDING or not all(map(internals.is_dense, op.inputs)):
+            return
+        found = None
+        if name in _ARITHMETIC or name in _COMPARE:
+            found = self._broadcast(op) if len(op.inputs) > 1 else None
+        elif op.has_node:
+            found = self._single_score(op) if name in _NORMALISE else None
+            found = found or self._wrong_input(op)
+        if found and op.has_node:
+            self._pending.append(found)
+        elif found and len(self._tables) < _MAX_PENDING:
+            self._tables[op.event.key] = found
+
+    def _single_score(self, op: Op) -> Misuse | None:
+        scores = op.inputs[0]
+        axis = op.kwargs.get("dim", op.args[1] if op.args[1:] else None)
+        if type(axis) is not int or not scores.dim():
+            return None
+        axis, shape = axis % scores.dim(), tuple(scores.shape)
+        self._axes[op.event] = axis, shape
+        if shape[axis] != 1 or scores.numel() == 1:
+            return None
+        # A layer of one output always gives one score. An attention over one key just happens to.
+        source = _behind(internals.grad_fn(scores), _REARRANGE | {"tanh", "relu", "div"})
+        is_layer = source is not None and graphs.op_name(source) in _LAYERS
+        is_by_design = is_layer and axis == len(shape) - 1
+        return Misuse("one-score", op.event, op.event, (shape,), axis, not is_by_design)
+
+    def _wrong_input(self, op: Op) -> Misuse | None:
+        name, given = op.call.name, op.inputs[0]
+        if name == "cross_entropy" and given.dim() > 1 and given.shape[1] == 1:
+            return Misuse("one-class", op.event, op.event, (tuple(given.shape),))
+        source = _behind(internals.grad_fn(given), _REARRANGE | _PICK)
+        if source is None or (made := self.ledger.timeline.event_of(source)) is None:
+            return None
+        if name == "logsumexp" and getattr(op.event.entry, "co_name", "") != "__init__":
+            return None  # only that of `Categorical(logits=...)` is known to stand for a softmax
+        is_probability = made.op in ("softmax", "sigmoid")
+        if name in _TAKE_LOGITS:
+            return Misuse("probabilities", made, op.event) if is_probability else None
+        if (
+            name not in _TAKE_LOG_PROBABILITIES
+            or op.kwargs.get("reduction") == "none"
+            and name == "nll_loss"
+        ):
+            return None  # without a reduction, `nll_loss` is also used to pick elements
+        if is_probability:
+            return Misuse("not-logarithms", made, op.event)
+        if graphs.op_name(source) in _GIVE_LOGITS:
+            return Misuse("logits", op.event, op.event)
+        return self._wrong_axis(op) if name != "kl_div" else None
+
+    def _wrong_axis(self, op: Op) -> Misuse | None:
+        given = op.inputs[0]
+        source = _behind(internals.grad_fn(given), _REARRANGE | {"log"})
+        made = self.ledger.timeline.event_of(source)
+        if made is None or made not in self._axes or given.dim() < 2:
+            return None
+        axis, shape = self._axes[made]
+        classes = given.shape[-1 if op.call.name == "ctc_loss" else 1]
+        if shape[axis] == classes or shape.count(classes) < 1:
+            return None
+        wanted = len(shape) - 1 - shape[::-1].index(classes)
+        return Misuse("axis", made, op.event, (shape, (wanted,)), axis)
+
+    def _broadcast(self, op: Op) -> Misuse | None:
+        first, second = op.inputs[:2]
+        if first.dim() == second.dim():
+            return self._earlier_table(op) if op.call.name in _COMPARE else None
+        flat, column = (first, second) if first.dim() < second.dim() else (second, first)
+        if flat.numel() != column.numel() or flat.numel() < 2:
+            return self._earlier_table(op) if op.call.name in _COMPARE else None
+        shapes = tuple(first.shape), tuple(second.shape)
+        lacking = [
+            axis
+            for axis in range(1, column.dim())
+            if column.shape[:axis] + column.shape[axis + 1 :] == flat.shape
+        ]
+        if not lacking or flat.shape[0] == 1 or _broadcast_shape(*shapes) is None:
+            return None
+        if op.call.name not in _COMPARE and self._is_made_a_column(column, flat, op.event):
+            return None
+        return Misuse("broadcast", op.event, op.event, shapes, lacking[-1])
+
+    def _is_made_a_column(self, column: torch.Tensor, flat: torch.Tensor, use: Event) -> bool:
+        """Whether the code gave it the extra axis in order to get a table of all pairs."""
+        record, node = self.ledger.find_record(column), internals.grad_fn(column)
+        made = self.ledger.timeline.event_of(node) or (record.event if record else None)
+        if made is None or made.op not in _ADD_AN_AXIS:
+            return False
+        is_one_function = [step[0] for step in made.stack[:1]] == [
+            step[0] for step in use.stack[:1]
+        ]
+        return column.requires_grad == flat.requires_grad or (
+            is_one_function and made.clock >= use.clock - 2
+        )
+
+    def _earlier_table(self, op: Op) -> Misuse | None:
+        """A target that a broadcast has made square, as `reward + gamma * value` can."""
+        given, target = (tuple(tensor.shape) for tensor in op.inputs[:2])
+        fitting = [
+            t
+            for t in self._tables.values()
+            if _broadcast_shape(*t.shapes) == target and given in t.shapes
+        ]
+        if given == target or len(fitting) != 1:
+            return None
+        return Misuse("broadcast", fitting[0].cause, op.event, fitting[0].shapes, fitting[0].axis)
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self._passes += backward.accumulates
+        pending, self._pending, self._tables = self._pending, [], {}
+        nodes = {event: node for node, event in backward.nodes.items()} if pending else {}
+        for misuse in pending:
+            node = nodes.get(misuse.loss)
+            if node is None:
+                continue
+            if misuse.loss.op in _ARITHMETIC and not _is_only_averaged(backward.graph, node):
+                continue
+            if misuse.situation == "logits" and any(e and e.op == "logsumexp" for e in nodes):
+                continue  # a cross-entropy that is written out in two terms
+            misuse.needed = backward.event
+            key = Misuse, misuse.situation, misuse.cause.key
+            if key not in self.ledger.incidents:
+                self.ledger.add_incident(key, misuse)
+
+
+def _behind(node: Node | None, passed: frozenset[str] | set[str]) -> Node | None:
+    """The first node behind some ops of one operand."""
+    while node is not None and graphs.op_name(node) in passed and node.next_functions:
+        node = node.next_functions[0][0]
+    return node
+
+
+def _broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return tuple(numpy.broadcast_shapes(*shapes))
+    except ValueError:
+        return None
+
+
+def _is_only_averaged(graph: dict[Node, Node | None], node: Node) -> bool:
+    """Whether a table goes through nothing but elementwise ops into one sum or mean of all of it."""
+    for later in graphs.path_to_root(graph, node):
+        if later.name() in ("MeanBackward0", "SumBackward0"):
+            return True
+        if graphs.op_name(later) not in _ELEMENTWISE:
+            return False
+        if graphs.op_name(later).endswith("_loss"):
+            return True
+    return False

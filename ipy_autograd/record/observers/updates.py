@@ -1,0 +1,148 @@
+"""Measures what an optimizer's step does to the weights, on a sample of them and at a few steps."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import numpy
+import torch
+from torch.optim import Optimizer
+
+from ...objects import attributes, parameters_of
+from ...torchapi.layout import spread
+from ..ledger import Ledger
+from ..observer import Observer, Observers
+from ..probes import can_be_nan
+from .training import LeafLog, OptimizerLog, TrainingObserver, Unsettled
+
+_SAMPLE = 256
+_FIRST_STEPS = 4
+"""After these, a step is measured whenever the count has doubled."""
+KEPT_STEPS = 3
+
+
+class Movement(NamedTuple):
+    """What one step did to a sample of one weight."""
+
+    fed: int
+    """How many elements had a gradient."""
+    changed: int
+    """How many of those it changed."""
+    ratio: float
+    """The norm of the change over that of the weight."""
+    rate: float | None
+
+
+@dataclass(eq=False)
+class _Measured:
+    """The samples of one step. They stay on the device until someone asks."""
+
+    rates: list[float | None]
+    samples: dict[LeafLog, list[torch.Tensor]]
+    """For each weight: its gradient, and its values before and after."""
+    movements: dict[LeafLog, Movement] | None = None
+
+
+@dataclass(eq=False)
+class UpdateLog:
+    """The learning rates and the measured steps of one optimizer."""
+
+    steps: int = 0
+    idle: dict[int, int] = field(default_factory=dict)
+    """By group, how many steps in a row, up to the latest, had a learning rate of zero."""
+    measured: list[_Measured] = field(default_factory=list)
+    has_moved: set[LeafLog] = field(default_factory=set)
+
+    def movements(self) -> list[dict[LeafLog, Movement]]:
+        """Those of the latest steps that were measured, oldest first."""
+        for step in self.measured:
+            if step.movements is None:
+                step.movements, step.samples = _read(step), {}
+                self.has_moved.update(log for log, one in step.movements.items() if one.ratio)
+        return [step.movements for step in self.measured if step.movements]
+
+
+def rates_of(optimizer: object) -> list[float | None]:
+    """None for a group without a learning rate, or with one that lies on a device."""
+    rates = (group.get("lr") for group in attributes(optimizer).get("param_groups", ()))
+    return [
+        float(rate) if isinstance(rate, numbers.Real) or getattr(rate, "is_cpu", False) else None
+        for rate in rates
+    ]
+
+
+class UpdateObserver(Observer):
+    """Keeps an `UpdateLog` for each of the training observer's optimizers."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self._training = others.get(TrainingObserver)
+        self.logs: dict[OptimizerLog, UpdateLog] = {}
+        self._running: dict[int, _Measured] = {}
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        steps = self._training.optimizers[id(optimizer)]
+        if steps not in self.logs:
+            current = self._training.optimizers.values()
+            self.logs = {one: self.logs.get(one) or UpdateLog() for one in current}
+        log, rates = self.logs[steps], rates_of(optimizer)
+        log.steps += 1
+        if log.idle or 0 in rates:
+            log.idle = {at: log.idle.get(at, 0) + 1 for at, rate in enumerate(rates) if rate == 0}
+        if log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1):
+            samples = {}
+            for leaf, parameter in self._weights(optimizer):
+                gradient, values = parameter.grad, spread(parameter, _SAMPLE)
+                is_dense = gradient is not None and can_be_nan(gradient)
+                fed = (
+                    spread(cast(torch.Tensor, gradient), _SAMPLE)
+                    if is_dense
+                    else torch.zeros_like(values)
+                )
+                samples[leaf] = [fed, values]
+            self._running[id(optimizer)] = _Measured(rates, samples)
+
+    def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        step = self._running.pop(id(optimizer), None)
+        log = self.logs.get(self._training.optimizers.get(id(optimizer))) if step else None  # type: ignore[arg-type]
+        if step is None or log is None:
+            return
+        for leaf, parameter in self._weights(optimizer):
+            step.samples.get(leaf, []).append(spread(parameter, _SAMPLE))
+        if len(log.measured) >= KEPT_STEPS:
+            log.movements()
+        log.measured = [*log.measured[1 - KEPT_STEPS :], step]
+
+    def _weights(self, optimizer: Optimizer) -> list[tuple[LeafLog, torch.Tensor]]:
+        found = ((self._training.leaves.get(id(p)), p) for p in parameters_of(optimizer))
+        return [(log, p) for log, p in found if log and can_be_nan(p) and not p.is_complex()]
+
+    def conclude(self) -> None:
+        for log in self.logs.values() if self._training.is_current else ():
+            moves = [one for step in log.movements() for one in step.values()]
+            if log.idle or 2 * sum(one.changed for one in moves) < sum(one.fed for one in moves):
+                self.ledger.add_incident(Unsettled, Unsettled())
+
+
+def _read(step: _Measured) -> dict[LeafLog, Movement]:
+    """It reads each device once."""
+    whole = {
+        log: parts
+        for log, parts in step.samples.items()
+        if len(parts) == 3 and len({(len(part), part.device) for part in parts}) == 1
+    }
+    found = {}
+    for device in {parts[0].device for parts in whole.values()}:
+        own = {log: parts for log, parts in whole.items() if parts[0].device == device}
+        table = torch.cat([torch.stack(parts) for parts in own.values()], 1).cpu().double().numpy()
+        ends = numpy.cumsum([len(parts[0]) for parts in own.values()])
+        for log, (gradient, old, new) in zip(own, numpy.split(table, ends[:-1], 1), strict=True):
+            with numpy.errstate(all="ignore"):
+                size = max(numpy.linalg.norm(old), numpy.linalg.norm(new))
+                ratio = float(numpy.linalg.norm(new - old) / size) if size else 0.0
+            fed = gradient != 0
+            rate = step.rates[log.group] if log.group < len(step.rates) else None
+            found[log] = Movement(int(fed.sum()), int((old != new)[fed].sum()), ratio, rate)
+    return found

@@ -1,0 +1,149 @@
+"""Finds the op at which a gradient becomes zero, for weights that get nothing but zeros."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ...torchapi import graphs, internals
+from ...torchapi.internals import Node
+from ..ledger import Ledger
+from ..observer import BackwardPass, Observer, Observers
+from ..probes import can_be_nan, norms
+from ..records import Event
+from .training import LeafLog, TrainingObserver
+
+LATE_ZEROS = 20
+"""A weight that once had a gradient is looked at after this many passes in a row without one."""
+_MAX_LOOKS = 6
+_BIAS_EDGE = {"addmm": 0, "convolution": 2}
+"""A bias gets its gradient whatever the other operands are."""
+Flags = list[torch.Tensor | None]
+
+
+@dataclass(eq=False)
+class Blockage:
+    """An op that was given a gradient, and passed on only zeros."""
+
+    event: Event
+    op: str
+    needed: Event
+    is_custom: bool
+    is_open_elsewhere: bool
+    """The same line passed a gradient on at another call."""
+    is_switched_off: bool
+    """It multiplies by a single constant, such as the weight of a term of the loss."""
+    factors: int
+    """How many of its inputs require grad."""
+    has_layers_behind: bool
+    leaves: list[LeafLog] = field(default_factory=list)
+
+
+@dataclass
+class _Look:
+    """The hooks of one pass, and what they saw. The flags stay on the device until it ends."""
+
+    suspects: dict[Node, LeafLog]
+    handles: list[RemovableHandle] = field(default_factory=list)
+    flags: dict[Node, tuple[Flags, Flags]] = field(default_factory=dict)
+    constants: set[Node] = field(default_factory=set)
+
+
+class ZeroObserver(Observer):
+    """Costs nothing until a pass has left some weight's gradient all zeros."""
+
+    def __init__(self, ledger: Ledger, others: Observers) -> None:
+        self.ledger = ledger
+        self._training = others.get(TrainingObserver)
+        self._running: list[_Look | None] = []
+        self.on_start()
+
+    def on_start(self) -> None:
+        self.found: dict[LeafLog, list[Blockage]] = {}
+        """For each weight, what stopped its gradient in the latest pass that was looked at."""
+        self._looks = 0
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        suspects, logs = {}, self._training.leaves
+        for node in backward.receivers if backward.accumulates and self._looks < _MAX_LOOKS else ():
+            log = logs.get(id(internals.leaf_of(node)))
+            if log and log.zeros and (log.zeros == log.seen <= 2 or log.zeros == LATE_ZEROS - 1):
+                suspects[node] = log
+        look = _Look(suspects) if suspects else None
+        self._running.append(look)
+        if look is None:
+            return
+        self._looks += 1
+        for node in graphs.leading_to(backward.graph, suspects):
+            hook = functools.partial(self.ledger.containment.run, _note, look, node)
+            look.handles.append(node.register_hook(hook))
+            if graphs.op_name(node) == "mul" and _has_constant_factor(node):
+                look.constants.add(node)
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if (look := self._running.pop() if self._running else None) is None:
+            return
+        for handle in look.handles:
+            handle.remove()
+        if backward.results is not None:
+            self._judge(backward, look)
+        look.flags.clear()
+
+    def _judge(self, backward: BackwardPass, look: _Look) -> None:
+        flags = [flag for pair in look.flags.values() for part in pair for flag in part]
+        known = [flag for flag in flags if flag is not None]
+        is_set = dict(zip(map(id, known), norms(known) if known else (), strict=True))
+        closed, open_places = [], set()
+        for node, (received, given) in look.flags.items():
+            bias = _BIAS_EDGE.get(graphs.op_name(node))
+            passes_on = any(is_set.get(id(flag)) for at, flag in enumerate(given) if at != bias)
+            if not passes_on and any(is_set.get(id(flag)) for flag in received):
+                closed.append(node)
+        for node, event in backward.nodes.items() if closed else ():
+            if event is not None and node not in closed and type(node) in map(type, closed):
+                open_places.add(event.key)
+        for log in look.suspects.values():
+            self.found.pop(log, None)
+        for node in closed:
+            if (event := backward.nodes.get(node)) is None:
+                continue
+            behind = graphs.walk([node])
+            blockage = Blockage(
+                event,
+                event.op or graphs.op_name(node),
+                backward.event,
+                internals.custom_function(node) is not None,
+                event.key in open_places,
+                node in look.constants,
+                sum(child is not None for child, _ in node.next_functions),
+                any(graphs.op_name(one) in (*_BIAS_EDGE, "mm") for one in behind),
+            )
+            for leaf, log in look.suspects.items():
+                if leaf in behind and log.zeros:
+                    blockage.leaves.append(log)
+                    self.found.setdefault(log, []).append(blockage)
+
+
+def _note(
+    look: _Look, node: Node, given: Sequence[torch.Tensor], received: Sequence[torch.Tensor]
+) -> None:
+    edges = (child for child, _ in node.next_functions)
+    passed_on = [None if edge is None else one for edge, one in zip(edges, given, strict=False)]
+    look.flags[node] = list(map(_is_nonzero, received)), list(map(_is_nonzero, passed_on))
+
+
+def _is_nonzero(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    return gradient.any().float() if can_be_nan(gradient) else torch.ones((), device="cpu")
+
+
+def _has_constant_factor(node: Node) -> bool:
+    if all(child is not None for child, _ in node.next_functions):
+        return len(node.next_functions) == 1
+    saved = [one.tensor for one in internals.saved_by(node) if one.tensor is not None]
+    return all(tensor.numel() == 1 for tensor in saved)

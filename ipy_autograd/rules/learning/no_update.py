@@ -1,0 +1,222 @@
+"""Gradients arrive and the optimizer steps, but the weights do not move."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+import torch
+
+from ...fixes.editing import Candidate, Documents, cst, method_name
+from ...fixes.policy import FixPolicy
+from ...objects import attributes, parameters_of
+from ...record.context import RunContext
+from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.dtypes import DtypeObserver
+from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
+from ...record.observers.updates import KEPT_STEPS, UpdateLog, UpdateObserver, rates_of
+from ...render.words import counted, listed
+from ...report import MAX_SUSPECTS, Facts, Finding, Site
+from ..analysis import assignments, learning_rates, training_logs
+from ..builder import Explanation, Missing, quoted
+from ..rule import Rule
+from ..story import Act, Story, Value, told
+
+_FEWEST_STEPS = 3
+_HARDLY = 0.1
+"""If a step changes less than this share of the elements, the updates are rounding away."""
+_TINY_RATE = 1e-8
+_HALF = (torch.float16, torch.bfloat16)
+_NAMES_A_HALF = re.compile(r"float16|\bhalf\b")
+_SPELLS_ZERO = re.compile(r"""\blr['"]?[=:] ?0(\.0*)?[,)}]""")
+
+
+def detect(context: RunContext) -> list[Finding]:
+    training, updates = training_logs.training_of(context), context.observed(UpdateObserver)
+    found = []
+    for steps, log in updates.logs.items() if training and updates else ():
+        assert training is not None
+        if (optimizer := steps.optimizer()) is not None and steps.fed >= _FEWEST_STEPS:
+            found.append(
+                _zero_rate(context, training, steps, log)
+                or _rounded_away(context, optimizer, steps, log)
+            )
+    return list(filter(None, found))
+
+
+def _zero_rate(
+    context: RunContext, training: TrainingObserver, steps: OptimizerLog, log: UpdateLog
+) -> Finding | None:
+    optimizer = steps.optimizer()
+    still_zero = {at for at, rate in enumerate(rates_of(optimizer)) if rate == 0}
+    least = max(_FEWEST_STEPS, log.steps / 2)
+    groups = {at: count for at, count in log.idle.items() if count >= least and at in still_zero}
+    fed = [leaf for leaf in steps.leaves if leaf.size]
+    idle = [leaf for leaf in fed if leaf.group in groups]
+    moves = (one for step in log.movements() for leaf, one in step.items() if leaf in idle)
+    if not idle or any(one.ratio and one.rate == 0 for one in moves):
+        return None  # an optimizer of the user's own need not use `lr`
+    held = attributes(optimizer)["param_groups"]
+    is_scheduled = all(held[at].get("initial_lr") for at in groups)
+    culprit = learning_rates.setter(context, optimizer, by_schedule=is_scheduled)
+    by_hand = [line.site(context) for line in learning_rates.hand_setters(context)]
+    built = learning_rates.builder_of(context, optimizer)
+    is_spelt_out = isinstance(built, assignments.Line) and bool(
+        _SPELLS_ZERO.search(ast.unparse(built.node))
+    )
+    if (
+        len(by_hand) == 1
+        and not (is_scheduled or is_spelt_out)
+        and learning_rates.is_never_zero(context, built)
+    ):
+        culprit = by_hand[0]
+    # A rate of zero is also a way to freeze the early layers of a model.
+    nearest_to_loss = next(leaf for leaf in training.leaves.values() if leaf in fed)
+    is_partial = len(idle) < len(fed)
+    is_hint = is_partial and (is_spelt_out or bool(by_hand) or nearest_to_loss not in idle)
+    count = min(groups.values())
+    when = (
+        f"all {counted(count, 'step')}"
+        if count == log.steps
+        else f"the last {count:,} of {log.steps:,} steps"
+    )
+    name = training_logs.optimizer_name(context, steps)
+    subject = (
+        _subject(context, idle) if is_partial else f"the weights of {quoted(name, 'the optimizer')}"
+    )
+    advice = "Give them a learning rate above zero."
+    if is_scheduled:
+        advice = "Check the schedule's number of steps, and that its `step()` is called."
+    text = "the schedule is built here" if is_scheduled else "the learning rate is set here"
+    story = Story(
+        Explanation(
+            f"the learning rate is zero for {subject}",
+            f"They get gradients, but the rate was zero at {when} that were checked, and it still is.",
+            advice,
+        ),
+        "zero-rate",
+        [
+            Act("made", "learning rate", text, culprit, True),
+            Value("lr", "0"),
+            Act("needed", "step", "this leaves them as they are", context.site(steps.step)),
+        ],
+        "no update",
+    )
+    return told(
+        context, story, is_hint=is_hint, suspects=() if culprit else tuple(by_hand[:MAX_SUSPECTS])
+    )
+
+
+def _subject(context: RunContext, logs: list[LeafLog]) -> str:
+    names = training_logs.names_of(context, logs)
+    return listed(names, len(logs)) if names else counted(len(logs), "parameter")
+
+
+def _rounded_away(
+    context: RunContext, optimizer: torch.optim.Optimizer, steps: OptimizerLog, log: UpdateLog
+) -> Finding | None:
+    measured = log.movements()
+    if len(measured) < KEPT_STEPS or not type(optimizer).__module__.startswith("torch.optim."):
+        return None  # another optimizer may gather small updates until they count
+    moves = [one for step in measured for one in step.values() if one.rate and one.fed]
+    fed, changed = sum(one.fed for one in moves), sum(one.changed for one in moves)
+    rates = [max((one.rate or 0 for one in step.values()), default=0) for step in measured]
+    rates.append(max(filter(None, rates_of(optimizer)), default=0))
+    if not fed or changed >= _HARDLY * fed or rates != sorted(rates, reverse=True):
+        return None  # during a warm-up, the steps are yet to grow
+    weights = [p for p in parameters_of(optimizer) if p.requires_grad]
+    halves = [p for p in weights if p.dtype in _HALF]
+    rate, name = rates[-2], training_logs.optimizer_name(context, steps)
+    dtype = str((halves or weights)[0].dtype).removeprefix("torch.")
+    share = f"{changed / fed:.1%}" if changed else "none"
+    why = (
+        f"At a learning rate of {rate:g}, a step changed {share} of the sampled elements that had a "
+        f"gradient. An update that is below half the spacing of {dtype} is lost."
+    )
+    if len(halves) == len(weights):
+        culprit, text = _conversion(context, halves[0]), f"the weights become {dtype} here"
+        advice = "Keep the weights that learn in float32, and leave the casting to `autocast`."
+    elif rate < _TINY_RATE and not learning_rates.schedules_of(context, optimizer):
+        culprit, text = learning_rates.setter(context, optimizer), "the learning rate is set here"
+        advice = "Raise the learning rate."
+    else:
+        return None
+    story = Story(
+        Explanation(
+            f"the updates of {quoted(name, 'the optimizer')} round away in {dtype}", why, advice
+        ),
+        "rounded" if halves else "tiny-rate",
+        [
+            Act("made", dtype if halves else "learning rate", text, culprit, True),
+            Value("weights", dtype),
+            Act("needed", "step", "this hardly changes them", context.site(steps.step)),
+        ],
+        "rounds away",
+        Missing("The line that chose the dtype is not known." if halves else None),
+    )
+    roots = sorted(training_logs.variables_holding(context, halves))
+    return told(context, story, facts=Facts(names=(name or "", *roots[:1])))
+
+
+def _conversion(context: RunContext, weight: torch.Tensor) -> Site | None:
+    """The recorded conversion, or else the one statement that names the dtype and the model."""
+    memory = context.memory(weight)
+    if site := context.site(memory.converted if memory else None):
+        return site
+    context.follow(weight)
+    holders = training_logs.variables_holding(context, [weight])
+    lines = [
+        line
+        for line in assignments.top_level(context)
+        if not hasattr(line.node, "body") and _NAMES_A_HALF.search(ast.unparse(line.node))
+    ]
+    own = [
+        line
+        for line in lines
+        if holders & assignments.subjects(line.node) and assignments.has_run(line)
+    ]
+    return own[0].site(context) if len({ast.unparse(line.node) for line in own}) == 1 else None
+
+
+def keep_float32(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    document, node = documents.open_users(finding.culprit)
+    if (
+        finding.situation != "rounded"
+        or document is None
+        or not all(finding.facts.names[:2])
+        or len(finding.facts.names) < 2
+    ):
+        return
+    optimizer, model = finding.facts.names
+    statement = document.statement(node)
+    dtypes = [
+        n
+        for n in document.nodes(cst.Attribute, statement)
+        if n.attr.value in ("bfloat16", "float16", "half")
+    ]
+    if len(dtypes) != 1:
+        return
+    is_method = (
+        isinstance(call := document.parent(dtypes[0]), cst.Call)
+        and method_name(call) == dtypes[0].attr.value
+    )
+    yield document.candidate(
+        "keep the weights in float32",
+        {dtypes[0].attr: cst.Name("float" if is_method else "float32")},
+        maths="the weights keep small updates, and take twice the memory",
+        # Loading an optimizer's state casts it to the dtype of each parameter.
+        live=(f"{model}.float()", f"{optimizer}.load_state_dict({optimizer}.state_dict())"),
+        needs_trial=True,
+    )
+
+
+RULE = Rule(
+    "no-update",
+    "A step adds the learning rate times a direction to each weight, and rounds the sum to the "
+    "weight's dtype. If the rate is zero, or the sum rounds to the old value, nothing is learned.",
+    detect=detect,
+    observers=(TrainingObserver, UpdateObserver, AssemblyObserver, DtypeObserver),
+    fixing=FixPolicy((keep_float32,)),
+    follows_from=("grad-scaler",),
+)

@@ -1,0 +1,145 @@
+"""The findings of `missing-gradient` whose graph is whole: gradients of zero, and frozen weights."""
+
+from __future__ import annotations
+
+from ...objects import parameters_of
+from ...record.context import RunContext
+from ...record.observers.training import LeafLog, TrainingObserver
+from ...record.observers.zeros import LATE_ZEROS, Blockage, ZeroObserver
+from ...render.words import counted, listed
+from ...report import Facts, Finding
+from ..analysis import freezing, training_logs
+from ..builder import Explanation, Missing, op_words, quoted
+from ..story import Act, Story, Value, told
+
+_FEWEST_PASSES = 3
+_RECTIFIED = (
+    "Its input is never positive, and there its slope is zero.",
+    "Centre the inputs, lower the learning rate, or use `leaky_relu`, which has a slope there.",
+)
+_CLAMPED = (
+    "All of its input lies outside its limits, where its slope is zero.",
+    "Start inside the limits, or use a smooth limit such as `softplus` or `sigmoid`.",
+)
+_SATURATED = ("It is saturated, and its slope has rounded to zero.", "Scale its input down.")
+_MASKED = (
+    "The other factor is zero wherever a gradient arrives.",
+    "Check how that factor is made.",
+)
+_BOTH_ZERO = (
+    "Each factor's gradient is the other factor, and both are zero.",
+    "Start at least one of them from random values.",
+)
+_BY_OP = {
+    "relu": _RECTIFIED,
+    **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"), _CLAMPED),
+    **dict.fromkeys(("sigmoid", "tanh"), _SATURATED),
+}
+_PRODUCTS = ("mul", "rmul", "matmul", "mm", "bmm", "linear", "einsum", "conv1d", "conv2d", "conv3d")
+
+
+def zero_gradients(context: RunContext, training: TrainingObserver) -> list[Finding]:
+    zeros = context.observed(ZeroObserver)
+    stepped = {
+        leaf for steps in training.optimizers.values() if steps.steps > 1 for leaf in steps.leaves
+    }
+    groups: dict[object, tuple[Blockage, list[LeafLog]]] = {}
+    for leaf, blockages in zeros.found.items() if zeros else ():
+        has_lasted = leaf.zeros >= (_FEWEST_PASSES if leaf.has_only_zeros else LATE_ZEROS)
+        sites = [context.site(blockage.event) for blockage in blockages]
+        places = {site and (site.user_frame.place, site.frames[-1].place) for site in sites}
+        if has_lasted and leaf.was_reached and leaf in stepped and len(places) == 1 and all(sites):
+            groups.setdefault(places.pop(), (blockages[0], []))[1].append(leaf)
+    is_whole = all(leaf.zeros for leaf in stepped if leaf.seen)
+    found = (_zeros_finding(context, *group, is_whole) for group in groups.values())
+    return list(filter(None, found))
+
+
+def _zeros_finding(
+    context: RunContext, blockage: Blockage, leaves: list[LeafLog], is_whole: bool
+) -> Finding | None:
+    op, site = op_words(blockage.op).rstrip("_"), context.site(blockage.event)
+    assert site is not None
+    is_flat, is_product = op in _BY_OP, op in _PRODUCTS
+    is_late = not all(leaf.has_only_zeros for leaf in leaves)
+    if blockage.is_switched_off and not is_whole or op.endswith(("softmax", "cross_entropy")):
+        return None  # a term with a weight of zero is meant, and a softmax is `loss-misuse`'s
+    if not is_flat and (is_late or blockage.is_open_elsewhere or site.frames[-1].library):
+        return None  # such as an expert that no sample chose, or a branch that was dropped
+    why, advice = _BY_OP.get(op, ("", ""))
+    if is_product:
+        why, advice = _MASKED if blockage.factors == 1 else _BOTH_ZERO
+    if is_flat:
+        is_sure = not (is_whole and training_logs.has_zero_loss(context))  # as a hinge that is met
+    else:
+        is_sure = is_whole or (is_product and (blockage.factors > 1 or blockage.has_layers_behind))
+    names, count = training_logs.names_of(context, leaves), len(leaves)
+    subject = listed(names, count) if names else counted(count, "parameter")
+    passes = min(leaf.zeros for leaf in leaves)
+    when = f"the last {passes:,}" if is_late else f"all {passes:,}"
+    story = Story(
+        Explanation(
+            f"{subject} {'gets' if count == 1 else 'get'} only zeros for a gradient",
+            f"The gradient was zero in {when} backward passes that were checked. `{op}` receives a "
+            f"gradient, and passes on none of it. {why}".strip(),
+            advice,
+        ),
+        "zeros",
+        [
+            Value(names[0] if names else "parameter", "in the optimizer"),
+            Act("cut", op, "the gradient becomes zero here", site, True),
+            Act(
+                "needed",
+                "backward",
+                "this backward brings it that far",
+                context.site(blockage.needed),
+            ),
+        ],
+        "zeros",
+    )
+    return told(context, story, is_hint=not is_sure)
+
+
+def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Finding]:
+    logs = list(training.optimizers.values())
+    step = Act("needed", "step", "this does not update them", context.site(logs[0].step))
+    found = []
+    for line, holder, attribute in freezing.failed_unfreezing(context):
+        why = "This line was meant to unfreeze them, but no `requires_grad` was set."
+        advice = "Check the conditions under which the line runs."
+        if attribute:
+            why = f"`{holder.path}.{attribute}` is a plain attribute, which torch does not read."
+            advice = "Call `requires_grad_(True)`."
+        cause = Act("cut", "unfreeze", "this has no effect on them", line.site(context), True)
+        story = Story(
+            Explanation(f"the weights of `{holder.path}` are still frozen", why, advice),
+            "still-frozen",
+            [cause, Value(holder.path, "frozen"), step],
+            "no gradient",
+        )
+        found.append(told(context, story, facts=Facts(attribute)))
+    weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
+    if found or not weights or any(steps.leaves or not steps.frozen for steps in logs):
+        return found
+    sites = [
+        context.site(record.flagged) if (record := context.record(p)) else None for p in weights
+    ]
+    culprit = sites[-1] if len({site and site.user_frame.place for site in sites}) == 1 else None
+    context.follow(weights[-1])
+    name = quoted(training_logs.optimizer_name(context, logs[0]), "the optimizer")
+    story = Story(
+        Explanation(
+            f"every weight that {name} holds is frozen",
+            "Backward raises no error, because something else in the loss requires grad.",
+            "Turn `requires_grad` back on for the parameters that should learn.",
+        ),
+        "frozen",
+        [
+            Act("cut", "freeze", "`requires_grad` is turned off here", culprit, True),
+            Value("weights", "frozen"),
+            step,
+        ],
+        "no gradient",
+        Missing("The line that froze them is not known."),
+    )
+    return [told(context, story)]
