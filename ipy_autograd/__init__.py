@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from .checking import check
 from .latest import last_report
+from .probing import probe
 from .report import Finding, Fix, Report, Site
 from .swapping import update_code
 from .version import __version__ as __version__
@@ -13,7 +14,7 @@ from .version import __version__ as __version__
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report", "update_code"]
+__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report", "probe", "update_code"]
 
 
 def _as_text(report: Report) -> str:

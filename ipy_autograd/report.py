@@ -277,6 +277,21 @@ class LayerSizes:
 
 
 @dataclass(frozen=True)
+class Dependence:
+    """How strongly some outputs of a probe depend on some inputs, along one axis."""
+
+    axis: str
+    """"sample" or "position"."""
+    outputs: tuple[int, ...]
+    inputs: tuple[int, ...]
+    sizes: tuple[tuple[float, ...], ...]
+    """For each output, the norm of its gradient at each input, relative to the largest in its row."""
+
+    def must_be_empty(self, output: int, given: int) -> bool:
+        return given != output if self.axis == "sample" else given > output
+
+
+@dataclass(frozen=True)
 class Error:
     """The exception that the run raised."""
 
@@ -327,6 +342,8 @@ class Report:
     """The table of `%autograd_why`."""
     layers: tuple[LayerSizes, ...] = ()
     """Its picture."""
+    dependences: tuple[Dependence, ...] = ()
+    """The pictures of a probe."""
     ended_by: str = ""
     """The type of the exception that cut a recorded run short, if it was not autograd's."""
     environment: Environment | None = None

@@ -257,6 +257,15 @@ class Hook:
         error = getattr(sys, "last_value", None)
         return error if id(error) == self._error_id and classify(error) else None
 
+    def probe(self, line: str) -> None:
+        from .panel import panel_for
+        from .probe_magic import probe_line
+
+        panel = panel_for(self.shell)
+        with self._working:
+            report = probe_line(line, self.workspace(), self._budget(None, panel))
+        panel.diagnosis(report)
+
     def replay_last(self) -> None:
         error = getattr(sys, "last_value", None)
         session = self._last

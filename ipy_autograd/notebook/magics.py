@@ -7,7 +7,7 @@ import re
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from ..latest import last_report, publish
 from ..report import Report
@@ -68,6 +68,12 @@ class AutogradMagics(Magics):
             else table
         )
         self.hook.show(table)
+
+    @line_magic
+    @no_var_expand
+    def autograd_probe(self, line: str) -> None:
+        """Test one forward pass for leaks and wrong custom derivatives: %autograd_probe [--causal] CALL."""
+        self.hook.probe(line.strip())
 
     @line_magic
     def autograd_fix(self, line: str) -> None:

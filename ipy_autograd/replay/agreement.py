@@ -63,7 +63,9 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
         return "it ran without an error"
     if not replay.gist:
         return f"it raised {replay.error.type} instead"
-    is_reworded = first.hints.compiled and is_alike
+    if not is_alike:
+        return "it raised a different autograd error"
+    is_reworded = first.hints.compiled
     if not (is_reworded or replay.gist == first.gist) or not _same_line(
         first.failure, replay.failure
     ):

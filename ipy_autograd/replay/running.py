@@ -31,7 +31,7 @@ from .workspace import CellRun
 
 @dataclass
 class Plan:
-    """What one transaction runs: whole cells, or a training step of the last cell."""
+    """What one transaction runs: whole cells, a training step of the last cell, or a probe's call."""
 
     cells: list[CellRun]
     closed: bool = False
@@ -40,6 +40,9 @@ class Plan:
     """By device, the bytes of today's variables that the earlier cells would make a second time."""
     step: TrainingStep | None = None
     """If given, it runs after the cells, which then only prepare it."""
+    call: Callable[[dict[str, object]], object] | None = None
+    """If given, it runs last. It must reach the user's objects only through `variables`."""
+    variables: dict[str, object] = field(default_factory=dict)
     is_confirmed: bool = False
     """A replay of the step has met the fault."""
     prepare: Callable[[], None] = nothing
@@ -102,8 +105,8 @@ class Program:
         self.namespace = namespace
         self.sources = sources
         self.codes = [self._compile(cell) for cell in plan.cells]
-        self.step = plan.step.compiled(sources) if plan.step else None
-        self.inputs = plan.step.inputs if plan.step else {}
+        self.step = plan.step.compiled(sources) if plan.step else plan.call
+        self.inputs = plan.step.inputs if plan.step else dict(plan.variables)
         """The step's variables. The snapshot may put stand-ins in here."""
         self.files = {path: _compile_file(unit, sources) for path, unit in plan.files.items()}
         self.cell: CellRun | None = None

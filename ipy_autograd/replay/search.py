@@ -15,7 +15,7 @@ from .agreement import RunSummary, disagreement, doubts, same_values
 from .guard import effects
 from .planning import RUNS_PER_TRIAL, Planner
 from .running import Plan
-from .transaction import Attempt, Replayer
+from .transaction import Replayer
 
 _WORTH_AN_ORIGIN = 1.0
 """Once the culprit is known, cells that ran longer than this many seconds are not replayed."""
@@ -89,24 +89,6 @@ class ReplaySearch:
         cells = (plan for plan in plans if len(plan.cells) > 1 or not recorded)
         return itertools.chain(*((cells, steps) if planner.is_built_earlier() else (steps, cells)))
 
-    def _attempt(self, plan: Plan) -> Attempt[RunSummary]:
-        """If the user has asked, go ahead with each obstacle, and say so."""
-        doing = f"Replaying {plan.step.description if plan.step else cells_text(plan.numbers)}"
-        allowed: set[object] = set()
-        while True:
-            attempt = self.replayer.attempt(plan, doing, self.summarise, allowed=allowed)
-            stop, announce = attempt.stop, self.budget.announce
-            if (
-                stop is None
-                or stop.obstacle is None
-                or announce is None
-                or stop.cause != "obstacle"
-            ):
-                return attempt
-            announce(f"this replay will {stop.action}")
-            self.replayer.harm[f"It did {stop.action}."] = None
-            allowed.add(stop.obstacle)
-
     def _replay(self, plan: Plan) -> Replay:
         first, sources = self.first, self.planner.sources
         cells = plan.numbers or tuple(cell.number for cell in self.planner.cells[-1:])
@@ -117,7 +99,8 @@ class ReplaySearch:
             excuse = f"it would take {estimate}, more than the time budget"
             return Replay("skipped", excuse, cells, offer=offer)
         started = time.monotonic()
-        attempt = self._attempt(plan)
+        doing = f"Replaying {plan.step.description if plan.step else cells_text(plan.numbers)}"
+        attempt = self.replayer.attempt_as_asked(plan, doing, self.summarise)
         seconds, seen = round(time.monotonic() - started, 2), attempt.seen
         if stop := attempt.stop:
             return Replay("stopped", stop.reason, cells, seconds, _OFFERS.get(stop.cause, ""))

@@ -97,7 +97,7 @@ class Replayer:
         """Whether an attempt leaves a value unsaved, behind a tripwire."""
         if self._needed is None or id(value) in self._needed:
             return False
-        return bulk.is_bulk(value, plan.step is not None)
+        return bulk.is_bulk(value, bool(plan.step or plan.call))
 
     def attempt(
         self,
@@ -127,6 +127,20 @@ class Replayer:
             self._needed = None if key is None or key in self._needed else self._needed | {key}
             return self.attempt(plan, doing, observe, setup, allowed, observers)
         return result
+
+    def attempt_as_asked(
+        self, plan: Plan, doing: str, observe: Callable[[RunContext], T]
+    ) -> Attempt[T]:
+        """If the user has asked for the run, go ahead with each obstacle, and say so."""
+        allowed: set[object] = set()
+        while True:
+            attempt = self.attempt(plan, doing, observe, allowed=allowed)
+            stop, announce = attempt.stop, self.budget.announce
+            if stop is None or announce is None or stop.cause != "obstacle":
+                return attempt
+            announce(f"this replay will {stop.action}")
+            self.harm[f"It did {stop.action}."] = None
+            allowed.add(stop.obstacle)
 
 
 class Transaction:
@@ -240,7 +254,11 @@ class Transaction:
         snapshot, plan = self.snapshot, self.program.plan
         for code in (compile("", "", "exec"), *self.program.codes):
             snapshot.add_code(code, self.workspace.namespace)
-        for root in (*internals.global_tables(), decimal.getcontext(), self.program.step):
+        for root in (
+            *internals.global_tables(),
+            decimal.getcontext(),
+            plan.step and self.program.step,
+        ):
             snapshot.add(root, "torch's settings")
         snapshot.add_variables(self.program.inputs)
         if any(cell.unit.text.count("%run") for cell in plan.cells):

@@ -68,29 +68,30 @@ def survey(context: RunContext) -> Survey:
     explained, found = [], list[Finding]()
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
         with contained():
-            explained = _signed(rule, explain(context), context)
+            explained = signed(rule, explain(context), context)
     for rule in rules.values() if context.recorder else ():
         told = {f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind}
         if rule.detect and not (rule.once and told):
             with contained():
-                new = _signed(rule, rule.detect(context), context)
+                new = signed(rule, rule.detect(context), context)
                 found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
     kinds = {finding.kind for finding in found if not finding.is_hint}
     found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
-    kept = [finding for finding in found if not _is_silenced(finding)]
+    kept = [finding for finding in found if not is_silenced(finding)]
     faults = sorted((f for f in kept if not f.is_hint), key=lambda f: not rules[f.kind].once)
     hints = tuple(finding for finding in kept if finding.is_hint)
     return Survey((*explained, *faults), hints, len(found) - len(kept))
 
 
-def _is_silenced(finding: Finding) -> bool:
+def is_silenced(finding: Finding) -> bool:
     """By a comment on the blamed line or on one that called it; without one, on any marked line."""
     sites = [finding.culprit] if finding.culprit else [label.site for label in finding.labels]
     comments = (_IGNORE.search(frame.source) for site in sites for frame in site.frames)
     return any(finding.kind in re.split(r"[\s,]+", found[1]) for found in comments if found)
 
 
-def _signed(rule: Rule, findings: list[Finding], context: RunContext) -> list[Finding]:
+def signed(rule: Rule, findings: list[Finding], context: RunContext) -> list[Finding]:
+    """The findings, with their rule's kind and lesson, and with how they were found."""
     recorder = context.recorder
     evidence = "inferred"
     if recorder is not None:

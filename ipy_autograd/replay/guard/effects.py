@@ -179,7 +179,7 @@ class _Rules:
         while is_ours(frame.f_code.co_filename) or "importlib" in frame.f_code.co_filename:
             frame = frame.f_back
         package = name.partition(".")[0]
-        harmless = package in ("torch", "numpy", *sys.stdlib_module_names)
+        harmless = package in ("torch", "numpy", "ipy_autograd", *sys.stdlib_module_names)
         with self.watchdog.released():
             asked = not harmless and role_of(frame.f_code.co_filename) is Role.USER
             if not (asked and is_installed(package)):  # a library's lazy import of its own parts

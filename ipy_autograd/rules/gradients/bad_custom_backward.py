@@ -94,7 +94,8 @@ def explain(context: RunContext) -> list[Finding]:
     function = internals.custom_function(node)
     context.follow_node(node or next(iter(custom), None))
     origin = context.site(context.event_of(node)) if context.failed_nodes or is_check else None
-    culprit, suspects = _return_site(context, function), list[Site]()
+    last = observer.last_return if (observer := context.observed(ReturnObserver)) else None
+    culprit, suspects = return_site(context, function, context.failure, last), list[Site]()
     if is_check and check.other_ops:  # a `detach` beside it, or a kink, would show in the same way
         culprit, suspects = None, [culprit] if culprit else []
     name = f"`{function.__name__}.backward`" if function else "a custom `backward`"
@@ -133,7 +134,10 @@ def explain(context: RunContext) -> list[Finding]:
     ]
 
 
-def _return_site(context: RunContext, function: Any) -> Site | None:
+def return_site(
+    context: RunContext, function: Any, caller: Site | None, last: tuple[types.CodeType, int] | None
+) -> Site | None:
+    """The `return` of a Function's backward. `last` is where the latest custom backward returned."""
     code = getattr(inspect.unwrap(function.backward), "__code__", None) if function else None
     if code is None or "backward" not in {
         name for kind in function.__mro__[:-4] for name in vars(kind)
@@ -143,12 +147,11 @@ def _return_site(context: RunContext, function: Any) -> Site | None:
     returns = [
         x for x in lines if isinstance(x.node, ast.Return) and x.function == lines[0].function
     ]
-    last = (observer := context.observed(ReturnObserver)) and observer.last_return
     if len(returns) > 1 and last and last[0] is code:
         returns = [x for x in returns if syntax.covers(x.node, context.sources.line_of(*last))]
     if len(returns) != 1:
         return None
-    return with_frame(context.failure, returns[0].site(context).frames[0])
+    return with_frame(caller, returns[0].site(context).frames[0])
 
 
 def pad_the_return(finding: Finding, documents: Documents) -> Iterator[Candidate]:
