@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .checking import check
+from .file_edits import edit_file
 from .latest import last_report
 from .probing import probe
 from .report import Finding, Fix, Report, Site
@@ -14,7 +15,17 @@ from .version import __version__ as __version__
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-__all__ = ["Finding", "Fix", "Report", "Site", "check", "last_report", "probe", "update_code"]
+__all__ = [
+    "Finding",
+    "Fix",
+    "Report",
+    "Site",
+    "check",
+    "edit_file",
+    "last_report",
+    "probe",
+    "update_code",
+]
 
 
 def _as_text(report: Report) -> str:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
 import importlib.util
+import itertools
 import os
 import runpy
 import sys
@@ -24,7 +26,7 @@ from .rules import classify
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipy_autograd",
-        usage="%(prog)s [-h] [--report FILE] [--watch] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s [-h] [--report FILE] [--watch] [--fix] (SCRIPT | -m MODULE) [ARGS]",
         description="Run a script, recorded, and explain its autograd errors and silent faults.",
         epilog="Exit status: 0 if all is well, 1 after an error or a finding, 2 for bad input. "
         "A script that exits with a status of its own keeps it.",
@@ -40,6 +42,11 @@ def _parser() -> argparse.ArgumentParser:
         "--watch",
         action="store_true",
         help="record lightly, as %%autograd_watch does, for a long run",
+    )
+    parser.add_argument(
+        "--fix",
+        action="store_true",
+        help="try the fixes, and print the best as a patch; all other output goes to stderr",
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
@@ -89,15 +96,24 @@ def _module(name: str, *arguments: str) -> Callable[[], object]:
 
 
 def _run(
-    program: Callable[[], object], argv: list[str], watch: bool
+    program: Callable[[], object], argv: list[str], options: argparse.Namespace
 ) -> tuple[Report | None, BaseException | None]:
     sys.modules["ipy_autograd.__main__"] = sys.modules["__main__"]  # keep ourselves alive
-    sys.argv, run = argv, CheckedRun(watch, _tell)
-    try:
-        program()
-    except BaseException as error:
-        return run.finish(error), error
-    return run.finish(None), None
+    sys.argv = argv
+    run = CheckedRun(options.watch, _tell, keeps_steps=options.fix)
+    finish = run.try_fixes if options.fix else run.finish
+    with contextlib.redirect_stdout(sys.stderr) if options.fix else contextlib.nullcontext():
+        try:
+            program()
+        except BaseException as error:
+            return finish(error), error
+        return finish(None), None
+
+
+def _patch(report: Report) -> str:
+    """That of the first fix that was tried."""
+    fixes = (fix for finding in report.findings for fix in finding.fixes if fix.grade != "untried")
+    return "".join(edit.patch for fix in itertools.islice(fixes, 1) for edit in fix.edits)
 
 
 def _tell(report: Report) -> None:
@@ -119,6 +135,8 @@ def main() -> int:
     argv = argv[1:] if argv[:1] == ["--"] else argv
     if not argv:
         parser.error("give a script, or -m and a module")
+    if options.fix and options.module is not None:
+        parser.error("--fix takes a script, not a module")
     rank = os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
     try:
         program = _script(argv[0]) if options.module is None else _module(*argv)
@@ -128,7 +146,7 @@ def main() -> int:
     except ValueError as problem:
         print(f"ipy_autograd: {problem}", file=sys.stderr)
         return 2
-    report, error = _run(program, argv, options.watch)
+    report, error = _run(program, argv, options)
     status, output = int(bool(report and report.findings)), ""
     if isinstance(error, SystemExit):
         if not isinstance(error.code, (int, type(None))):
@@ -139,6 +157,10 @@ def main() -> int:
         output, status = _traceback(error), 130 if isinstance(error, KeyboardInterrupt) else 1
     if report is not None:
         output += text.for_stream(report, sys.stderr) + "\n"
+        if options.fix and (patch := _patch(report)):
+            sys.stdout.buffer.write(patch.encode())
+        elif options.fix and report.findings:
+            output += "ipy_autograd: no fix passed a trial, so there is no patch.\n"
         for target in targets:
             try:
                 saving.save(report, target)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import shlex
 import sys
+import time
 from collections.abc import Callable
 
-from .code.source import CellFinder, Sources
+from .code.source import CellFinder, Sources, Unit
 from .latest import publish
 from .patches import contained, nothing
 from .report import Report
@@ -13,19 +16,30 @@ from .rules import classify
 
 find_cell: CellFinder | None = None
 """Set while the extension is loaded. Errors then get its panel, and need no note."""
+_SECONDS_FOR_FIXES = 60
 
 
 class CheckedRun:
     """A recorded run outside a notebook's hook. Only the watch runs anything twice: the one step
     whose loss or gradient is not finite."""
 
-    def __init__(self, watch: bool = False, tell: Callable[[Report], None] = nothing) -> None:
-        """While the watch is on, `tell` is given the report on such a step at once."""
+    def __init__(
+        self,
+        watch: bool = False,
+        tell: Callable[[Report], None] = nothing,
+        keeps_steps: bool = False,
+    ) -> None:
+        """While the watch is on, `tell` is given the report on such a step at once. `keeps_steps`
+        prepares for `try_fixes`."""
+        from .replay.randomness import RandomState
         from .replay.workspace import Budget, Workspace
         from .session import Session
 
         self.session = Session(Workspace({}, Sources(find_cell) if find_cell else Sources()))
         self.session.tell_at_once(tell, Budget)
+        self.session.monitor.keeps_steps = keeps_steps
+        self._argv, self._started = list(sys.argv), time.monotonic()
+        self._random = RandomState.capture() if keeps_steps else None
         with contained():
             self.session.monitor.start(light=watch)
 
@@ -39,6 +53,25 @@ class CheckedRun:
             if error is not None and classify(error) and not hasattr(error, "autograd_report"):
                 error.autograd_report = report  # type: ignore[attr-defined]
             return report
+        return None
+
+    def try_fixes(self, error: BaseException | None) -> Report | None:
+        """For a script that has ended: stop, then replay it and try the fixes."""
+        from .replay.workspace import Budget, CellRun
+
+        workspace, seconds = self.session.workspace, time.monotonic() - self._started
+        with contained():
+            script = CellRun(
+                Unit(1, None, f"%run {shlex.join(self._argv)}"), 0, self._random, True, seconds
+            )
+            script.failed, script.refused = error is not None, classify(error) is not None
+            workspace.cells, workspace.is_interactive = [script], False
+            self.session.conclude(error if classify(error) else None)
+            self.session.monitor.stop()
+            budget = Budget(_SECONDS_FOR_FIXES + 10 * seconds)
+            self.session.investigate(error, budget, True, [nothing] * 3)
+        replay = dataclasses.replace(self.session.report.replay, cells=(), offer="")
+        return self.session.update(replay=replay, next_step="")
         return None
 
     def stop(self) -> None:

@@ -131,6 +131,11 @@ class Monitor:
         self.recorder = self.scope = None
 
     @property
+    def incidents(self) -> int:
+        """How many the observers have noted so far. It costs nothing, unlike `has_incidents`."""
+        return len(self.recorder.ledger.incidents) if self.recorder else 0
+
+    @property
     def has_incidents(self) -> bool:
         """Whether concluding a run that raised nothing could find anything."""
         if self.recorder is None:

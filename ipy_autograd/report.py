@@ -139,6 +139,12 @@ class MemoryMap:
     scale: int
     regions: tuple[Region, ...]
     note: str
+    crossed: tuple[tuple[int, int], ...] | None = None
+    """The cells with an element that both tensors use, or that one tensor uses at several indices."""
+    row: int = 0
+    """How many elements a row of the base has, if it has rows."""
+    total: int = 0
+    """If the map shows only the start of the storage, how many elements that has."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +162,10 @@ class Edit:
     patch: str = ""
     """For a file, the edit as `git apply` takes it when run in `folder`."""
     folder: str = ""
+    replacements: tuple[tuple[str, str], ...] = ()
+    """For a file of the user's, the edit as `edit_file` takes it: old lines, and the new ones."""
+    checksum: str = ""
+    """Of the file's text before the edit."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import ast
 import difflib
 import os
 
+from .. import file_edits
 from ..code import syntax
-from ..code.source import Unit
+from ..code.source import Unit, line_changes
 from ..report import Edit
 
 _CONTEXT = 3
@@ -18,8 +19,41 @@ def edit_of(old: Unit, new: Unit) -> Edit:
         return Edit(old.cell, None, new.text, _diff(old, new), first_line(old))
     inside = os.path.abspath(old.file).startswith(os.getcwd() + os.sep)
     folder = "." if inside else os.path.dirname(old.file)
-    code, patch = _changed_code(old, new), _patch(old.file, folder, old, new)
-    return Edit(None, old.file, new.text, _diff(old, new), "", code, patch, folder)
+    replacements = _replacements(old, new)
+    return Edit(
+        None,
+        old.file,
+        new.text,
+        _diff(old, new),
+        code=_changed_code(old, new),
+        patch=_patch(old, folder, replacements),
+        folder=folder,
+        replacements=() if old.library else replacements,
+        checksum=file_edits.checksum(old.text),
+    )
+
+
+def _replacements(old: Unit, new: Unit) -> tuple[tuple[str, str], ...]:
+    """Each change, with as many of the lines around it as it takes to tell its place."""
+    lines, after, found = old.text.split("\n")[:-1], new.text.split("\n"), []
+    for start, end, first, last in reversed(_changes(old, new)):
+        text = "\n" + "".join(line + "\n" for line in lines)
+        for margin in range(len(lines) + 1):
+            above, below = lines[max(start - margin, 0) : start], lines[end : end + margin]
+            before, then = (
+                "".join(line + "\n" for line in (*above, *part, *below))
+                for part in (lines[start:end], after[first:last])
+            )
+            if (
+                before.strip()
+                and then.strip()
+                and text.count("\n" + before) == 1
+                and "\n" + then not in text
+            ):
+                break
+        found.append((before, then))
+        lines[start:end] = after[first:last]
+    return tuple(found)
 
 
 def first_line(unit: Unit) -> str:
@@ -43,8 +77,7 @@ def _diff(old: Unit, new: Unit) -> str:
 
 
 def _changes(old: Unit, new: Unit) -> list[tuple[int, int, int, int]]:
-    matcher = difflib.SequenceMatcher(None, old.text.split("\n"), new.text.split("\n"), False)
-    return [change[1:] for change in matcher.get_opcodes() if change[0] != "equal"]
+    return [change[1:] for change in line_changes(old.text, new.text) if change[0] != "equal"]
 
 
 def _changed_code(old: Unit, new: Unit) -> str:
@@ -61,21 +94,18 @@ def _changed_code(old: Unit, new: Unit) -> str:
     return "\n\n".join("\n".join(lines[start - 1 : end]) for start, end in spans)
 
 
-def _patch(path: str, folder: str, old: Unit, new: Unit) -> str:
+def _patch(old: Unit, folder: str, replacements: tuple[tuple[str, str], ...]) -> str:
     """From the file's own bytes, since git compares its line ends too."""
+    path = old.file or ""
     try:
-        with open(path, encoding="utf-8", newline="") as file:
-            before = file.readlines()
-    except (OSError, UnicodeError):
+        before, encoding = file_edits.read_lines(path)
+        after = file_edits.replaced(path, before, replacements)
+    except ValueError:
         return ""
-    if "".join(line.rstrip("\r\n") + "\n" for line in before).lstrip("\ufeff") != old.text:
-        return ""  # it has changed on disk
-    after, lines = list(before), new.text.split("\n")
-    ending = "\r\n" if before[0].endswith("\r\n") else "\n"
-    for start, end, first, last in reversed(_changes(old, new)):
-        if start and not after[start - 1].endswith("\n"):
-            after[start - 1] += ending
-        after[start:end] = [line + ending for line in lines[first:last]]
+    if file_edits.text_of(before) != old.text or not encoding.startswith("utf-8"):
+        return ""
+    for lines in (before, after) if encoding == "utf-8-sig" else ():
+        lines[0] = "\ufeff" + lines[0]
     name = os.path.relpath(path, folder).replace(os.sep, "/")
     tab = "\t" if " " in name else ""
     diff = difflib.unified_diff(before, after, f"a/{name}{tab}", f"b/{name}{tab}", n=_CONTEXT)

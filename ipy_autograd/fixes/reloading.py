@@ -34,8 +34,11 @@ def _outline(unit: Unit) -> list[str]:
     return found
 
 
-def imported_modules(paths: Iterable[str]) -> list[types.ModuleType]:
-    return [m for path in paths for m in modules_from(path) if m.__name__ != "__main__"]
+def imported_modules(paths: Iterable[str], with_main: bool) -> list[types.ModuleType]:
+    """In a notebook, `__main__` may claim the file of a script that `%run` has run."""
+    return [
+        m for path in paths for m in modules_from(path) if with_main or m.__name__ != "__main__"
+    ]
 
 
 def swapping_lines(live: Live, modules: list[types.ModuleType]) -> list[str]:

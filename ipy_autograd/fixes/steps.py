@@ -120,7 +120,11 @@ class Router:
         self.reload: list[Piece] = []
         self.swaps_only = all(reloading.changes_only_bodies(old, new) for old, new in edits)
         """Whether every edit of a file takes effect without importing it again."""
-        if modules := reloading.imported_modules([*self.files, *self.candidate.reloads]):
+        paths = [*self.files, *self.candidate.reloads]
+        modules = reloading.imported_modules(paths, with_main=not self.planner.has_session)
+        # A script's own top-level code is tried as the step that it is part of.
+        self.swaps_only |= [module.__name__ for module in modules] == ["__main__"]
+        if modules:
             names = " and ".join(f"`{module.__name__}`" for module in modules)
             lines, rebound = reloading.reloading_lines(self.live, modules)
             note = f"Import {names} again."
@@ -376,9 +380,11 @@ class Router:
         loops = [s for s in chosen if s.trains and s.cell is self.failing and s.has_loop]
         if not loops or choice.resumes_at is not None or not self.has_trained:
             return ""
-        grown = sorted(
-            n for s in loops for n in s.usage.affects if self.live.kind_of(n) == "history"
+        appends = (
+            n for s in loops for n in ast.walk(s.tree) if syntax.callee(n) in ("append", "extend")
         )
+        names = {syntax.root_name(call) or "" for call in appends}
+        grown = sorted(name for name in names if self.live.kind_of(name) == "history")
         kept = [name for name in grown if not any(name in s.binds for s in chosen)]
         more = f" New entries go after those already in {_listed(kept)}." if kept else ""
         return f"The training loop starts again from its first iteration, on today's weights.{more}"

@@ -265,7 +265,9 @@ class Trials:
         is_step_first = bool(router.files or has_trainer or is_slow)
         if is_step_first and router.swaps_only and (baseline := self._baseline("step")):
             yield baseline
-        baseline = self._from_scratch(candidate) or self._baseline("session")
+        baseline = self._from_scratch(candidate)
+        if baseline is None and self.planner.has_session:
+            baseline = self._baseline("session")
         if baseline is None and not is_step_first and router.swaps_only:
             baseline = self._baseline("step")
         if baseline is not None:
@@ -426,7 +428,7 @@ class Trials:
             return None  # only a trial could tell whether it helps, or loses a write
         maths = f"It may change the maths: {candidate.maths}." if candidate.maths else ""
         fix = Fix(candidate.title, "untried", candidate.edits(), f"{note} {maths}".strip())
-        if not with_steps:
+        if not (with_steps and self.planner.has_session):
             return fix
         with internals.unobserved():
             router = Router(candidate, self.planner, self.versions, self.runner.live)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import sys
 from typing import TYPE_CHECKING
 
+from ..patches import Function, Patches
 from .training_check import TrainingCheck, checked_steps
 
-if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
+_IS_OLD_NAME = "lightning" not in sys.modules and (
+    "pytorch_lightning" in sys.modules or importlib.util.find_spec("lightning") is None
+)
+if TYPE_CHECKING or not _IS_OLD_NAME:
     from lightning.pytorch import Callback, LightningModule, Trainer
 else:
     from pytorch_lightning import Callback, LightningModule, Trainer
@@ -21,14 +26,24 @@ class AutogradCallback(Callback):
         self.steps, self.watch = checked_steps(steps), watch
         self._check: TrainingCheck | None = None
         self._global_step = 0
+        self._patches = Patches()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_check": None}
+        return {**vars(self), "_check": None, "_patches": Patches()}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logger = logging.getLogger(Trainer.__module__)
         rank = trainer.global_rank if trainer.world_size > 1 else None
         self._check = TrainingCheck(self.steps, self.watch, logger, rank)
+        self._patches.wrap(trainer.fit_loop, "run", self._run, lambda: True)
+
+    def _run(self, run: Function) -> object:
+        """A worker of `ddp_notebook` or `ddp_spawn` never calls `on_exception`."""
+        try:
+            return run()
+        except BaseException as error:
+            self._end(error)
+            raise
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._global_step = trainer.global_step
@@ -48,5 +63,6 @@ class AutogradCallback(Callback):
 
     def _end(self, error: BaseException | None) -> None:
         check, self._check = self._check, None
+        self._patches.close()
         if check is not None:
             check.end(error)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from typing import Any
 
 import pluggy
 import pytest
 
 from ..checking import CheckedRun
+from ..render.words import counted, hint_line
+from ..rules import classify
 
 _MARKER = "autograd_check"
 _REPORT = "_autograd_report"
+_RUN = "_autograd_run"
+_HINTS = "autograd hints"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,8 +49,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, pluggy.Result[None
     if not _is_checked(item):
         yield
         return
-    run = CheckedRun(watch=item.config.getoption("autograd_watch"))
+    run = vars(item)[_RUN] = CheckedRun(watch=item.config.getoption("autograd_watch"))
     outcome = yield
+    del vars(item)[_RUN]
     error = outcome.excinfo[1] if outcome.excinfo else None
     caught = getattr(item, "_excinfo", None)  # unittest has kept the error for later
     vars(item)[_REPORT] = run.finish(error or (caught[0].value if caught else None))
@@ -53,13 +59,30 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, pluggy.Result[None
 
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pluggy.Result[pytest.TestReport], None]:
+    report = vars(item).pop(_REPORT, None)
+    if (run := vars(item).get(_RUN)) and call.excinfo and classify(call.excinfo.value):
+        report = run.report(call.excinfo.value)  # a subtest has failed, and the test goes on
+    fails = report and report.findings and not (call.excinfo or getattr(item, "_excinfo", None))
+    if fails:  # as an exception, so that `xfail` covers it
+        with pytest.raises(pytest.fail.Exception) as call.excinfo:
+            pytest.fail(str(report), pytrace=False)
     outcome = yield
-    if (report := vars(item).pop(_REPORT, None)) is None:
-        return
-    result = outcome.get_result()
-    if report.findings and result.passed:
-        result.outcome, result.longrepr = "failed", str(report)
-    elif report.findings or report.hints:
-        result.sections.append(("autograd", str(report)))
+    if report is not None and not fails and report.findings:
+        outcome.get_result().sections.append(("autograd", str(report)))
+    elif report is not None and not report.findings and report.hints:
+        outcome.get_result().sections.append((_HINTS, "\n".join(map(hint_line, report.hints))))
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    tests: dict[str, list[str]] = {}
+    for result in (one for results in terminalreporter.stats.values() for one in results):
+        for title, text in getattr(result, "sections", ()):
+            for hint in text.split("\n") if title == _HINTS else ():
+                tests.setdefault(hint, []).append(result.nodeid)
+    if tests:
+        terminalreporter.section(_HINTS)
+    for hint, names in tests.items():
+        others = f" and {counted(len(names) - 1, 'more test')}" if names[1:] else ""
+        terminalreporter.line(f"{names[0]}{others}\n  {hint}")

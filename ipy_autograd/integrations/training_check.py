@@ -19,7 +19,7 @@ class TrainingCheck:
     def __init__(self, steps: int, watch: bool, logger: logging.Logger, rank: int | None) -> None:
         self._steps, self._watch, self._logger = steps, watch, logger
         self._prefix = "" if rank is None else f"[rank {rank}] "
-        self._done = 0
+        self._done = self._incidents = 0
         self._told: set[object] = set()
         self._run: CheckedRun | None = CheckedRun(tell=self._log)
 
@@ -39,7 +39,10 @@ class TrainingCheck:
         elif self._done == self._steps:
             self._tell(None)
             self._run.session.monitor.lighten()
-        elif not self._done % _STEPS_BETWEEN_LOOKS:
+        elif (
+            not self._done % _STEPS_BETWEEN_LOOKS
+            or self._run.session.monitor.incidents > self._incidents
+        ):
             self._tell(None)
 
     def end(self, error: BaseException | None) -> None:
@@ -54,7 +57,9 @@ class TrainingCheck:
         assert self._run is not None
         if error is None and not self._run.session.has_incidents:
             return
-        if (report := self._run.report(error)) is not None:
+        report = self._run.report(error)
+        self._incidents = self._run.session.monitor.incidents
+        if report is not None:
             self._log(report)
 
     def _log(self, report: Report) -> None:

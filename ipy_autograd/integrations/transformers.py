@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import traceback
+import weakref
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -23,6 +24,7 @@ class AutogradCallback(TrainerCallback):
         self.steps, self.watch = checked_steps(steps), watch
         self._check: TrainingCheck | None = None
         self._patches = Patches()
+        self._trainer: weakref.ref[Trainer] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, bool]]:
         return type(self), (self.steps, self.watch)
@@ -35,8 +37,13 @@ class AutogradCallback(TrainerCallback):
         logger = logging.getLogger(Trainer.__module__)
         self._check = TrainingCheck(self.steps, self.watch, logger, rank)
         self._check.suspend()
-        self._patches.wrap(trainer, "training_step", self._record, lambda: True)
-        self._patches.wrap(trainer.optimizer, "step", self._record, lambda: True)
+        self._trainer = weakref.ref(trainer)
+
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
+        self._patches.close()
+        if self._check is not None and self._trainer and (trainer := self._trainer()):
+            self._patches.wrap(trainer, "training_step", self._record, lambda: True)
+            self._patches.wrap(trainer.optimizer, "step", self._record, lambda: True)
 
     def _record(self, step: Function, *args: object, **kwargs: object) -> object:
         assert self._check is not None
@@ -48,6 +55,7 @@ class AutogradCallback(TrainerCallback):
             raise
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self._patches.close()
         if self._check is not None:
             self._check.end_step()
 

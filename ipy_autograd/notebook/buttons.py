@@ -7,36 +7,83 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
+from ..file_edits import save_edits
 from ..patches import apology
-from ..render.words import has_untried
-from ..report import Report
+from ..render.words import files_of, has_untried, numbered_fixes
+from ..report import Fix, Report
+
+Action = Callable[[], str]
+"""What a button does. It returns the status to show."""
 
 
 def caption_for(report: Report) -> str:
-    """What a button could do for this report; "" if there is nothing."""
+    """What a button could run for this report; "" if there is nothing."""
     if report.replay.offer:
         return "Replay"
     return "Try the fixes" if has_untried(report) else ""
 
 
-class Bar:
-    """A button, and a line for its status."""
+def saving_actions(report: Report) -> dict[str, Action]:
+    """By its caption, a button's action for each of the first fixes that edit a file."""
 
-    def __init__(self, caption: str, work: Callable[[], None], busy: Callable[[], bool]) -> None:
+    def save(number: int, fix: Fix) -> str:
+        try:
+            save_edits(fix.edits)
+        except ValueError as problem:
+            return f"{problem}."
+        return f"Saved. To go on in this session, run %autograd_fix {number}."
+
+    fixes = (
+        pair for one in (*report.findings, *report.hints) for pair in numbered_fixes(report, one)
+    )
+    return {
+        f"Save fix {number} in {files_of(fix)}": functools.partial(save, number, fix)
+        for number, fix in itertools.islice((pair for pair in fixes if files_of(pair[1])), 3)
+    }
+
+
+class Bar:
+    """Some buttons, a line for their status, and room for their result."""
+
+    def __init__(self, busy: Callable[[], bool]) -> None:
         import ipywidgets
 
-        self._work, self._busy = work, busy
+        self._busy = busy
         self._loop: asyncio.AbstractEventLoop | None = None
         with contextlib.suppress(RuntimeError):
             self._loop = asyncio.get_running_loop()
-        self._button = ipywidgets.Button(description=caption, icon="play")
-        self._button.on_click(self._clicked)
-        self._status = ipywidgets.Label()
-        self._box = ipywidgets.HBox([self._button, self._status])
+        self._status, self._row, self._echo = (
+            ipywidgets.Label(),
+            ipywidgets.HBox(),
+            ipywidgets.HTML(),
+        )
+        self._box = ipywidgets.VBox([self._row, self._echo])
+        self._echo.layout.display = "none"
+        self._buttons: list[Any] = []
+        self._echo_class = ""
+
+    def offer(self, actions: dict[str, Action]) -> None:
+        import ipywidgets
+
+        old, self._buttons = self._buttons, []
+        for caption, action in actions.items():
+            self._buttons.append(ipywidgets.Button(description=caption, layout={"width": "auto"}))
+            self._buttons[-1].on_click(functools.partial(self._clicked, action))
+        self._row.children = [*self._buttons, self._status]
+        _close(old)
+
+    def echo(self, html: str, name: str) -> None:
+        """A reloaded page no longer updates the outputs that it had, but it does update widgets.
+        Where the panel has been updated, it hides the class `name`."""
+        self._echo.add_class(name).remove_class(self._echo_class)
+        self._echo.value, self._echo.layout.display, self._echo_class = html, None, name
 
     def bundle(self) -> dict[str, object]:
         view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
@@ -47,32 +94,40 @@ class Bar:
         }
 
     def close(self) -> None:
-        self._button.on_click(self._clicked, remove=True)
-        for widget in (self._button, self._status, self._box):
-            for part in (widget.layout, getattr(widget, "style", None), widget):
-                if part is not None:
-                    part.close()
+        _close([*self._buttons, self._status, self._echo, self._row, self._box])
+        self._buttons.clear()
 
-    def _clicked(self, button: object) -> None:
+    def _clicked(self, action: Action, button: object) -> None:
         # Some kernels deliver clicks on another thread, and torch's modes are per thread.
         if threading.current_thread() is threading.main_thread():
-            self._run()
+            self._run(action)
         elif self._loop is not None:
-            self._loop.call_soon_threadsafe(self._run)
+            self._loop.call_soon_threadsafe(self._run, action)
 
-    def _run(self) -> None:
+    def _run(self, action: Action) -> None:
         if self._busy():
             self._status.value = "A cell is running. Try again when it has finished."
             return
-        self._button.disabled, self._status.value = True, "Running. Interrupt the kernel to stop."
+        self._status.value = "Running. Interrupt the kernel to stop."
+        self._disable(True)
         before = signal.signal(signal.SIGINT, signal.default_int_handler)  # idle kernels ignore it
         try:
-            self._work()
-            self._status.value = ""
+            self._status.value = action()
         except KeyboardInterrupt:
             self._status.value = "Interrupted."
         except Exception as bug:
             self._status.value = apology(bug)
         finally:
             signal.signal(signal.SIGINT, before)
-            self._button.disabled = False
+            self._disable(False)
+
+    def _disable(self, is_disabled: bool) -> None:
+        for button in self._buttons:
+            button.disabled = is_disabled
+
+
+def _close(widgets: list[Any]) -> None:
+    for widget in widgets:
+        for part in (widget.layout, getattr(widget, "style", None), widget):
+            if part is not None:
+                part.close()

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..patches import Patches, loaded, nothing
+
+
+def isolates_outputs() -> bool:
+    """In Colab and VS Code, the style sheet of one output cannot hide another."""
+    return "google.colab" in sys.modules or "VSCODE_PID" in os.environ or "VSCODE_CWD" in os.environ
 
 
 def _widgets() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ..patches import Patches
 from .check_magic import strip_check_magic
 from .hook import Hook
 from .magics import AutogradMagics
-from .settings import AutogradCheck
+from .settings import settings_for
 
 _loaded: dict[int, Patches] = {}
 
@@ -17,7 +17,7 @@ _loaded: dict[int, Patches] = {}
 def load(shell: InteractiveShell) -> None:
     unload(shell)
     undo = _loaded[id(shell)] = Patches()
-    settings = AutogradCheck(parent=shell)
+    settings = settings_for(shell)
     shell.configurables.append(settings)
     undo.callback(_remove, shell.configurables, settings)
     hook = Hook(shell, settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 import sys
 import threading
@@ -16,7 +17,7 @@ from ..code.source import Sources, top_level_steps
 from ..latest import publish
 from ..patches import Patches, contained, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
-from ..report import Report
+from ..report import Fix, Report
 from ..rules import classify
 from .channels import muter
 from .check_magic import is_checked, is_wrapped
@@ -101,10 +102,11 @@ class Hook:
                 if checked and cell.session is None:
                     print(_NOT_RECORDED, file=sys.stderr)
 
-    def start_watching(self) -> None:
-        """The rest of the running cell is recorded too."""
-        self.settings.watch = self._recording.watching = True
-        if self._cell.session is None and self._requests.in_cell():
+    def set_watch(self, is_on: bool) -> None:
+        """The rest of the running cell is recorded too. The setting outlasts `%reload_ext`."""
+        self.settings.watch = self.shell.config.AutogradCheck.watch = is_on
+        self._recording.watching |= is_on
+        if is_on and self._cell.session is None and self._requests.in_cell():
             self._begin_recording("", False)
 
     def _begin_recording(self, text: str, is_checked: bool) -> None:
@@ -152,7 +154,7 @@ class Hook:
             session.update(findings=findings)
             self._investigate(session, error, "")
         elif session.has_failed:
-            self.settings.watch = False
+            self.set_watch(False)
             print(f"{' '.join(session.report.notes)} The watch is off.", file=sys.stderr)
 
     def workspace(self) -> Workspace:
@@ -180,11 +182,11 @@ class Hook:
         self._cell.early_panel = None
         self._recording.release()
 
-    def _forget(self, is_stale: bool = False) -> None:
+    def _forget(self, is_superseded: bool = False) -> None:
+        if self._panel is not None:
+            self._panel.retire(self.with_staleness if is_superseded else None)
         if self._last is not None:
             self._last.workspace.sources.close()
-        if self._panel is not None:
-            self._panel.retire(is_stale)
         self._last = self._panel = None
 
     def _conclude(self, error: BaseException | None, cells: list[CellRun]) -> Session:
@@ -196,7 +198,7 @@ class Hook:
         return session
 
     def _remember(self, session: Session, error: BaseException | None) -> None:
-        self._forget(is_stale=True)
+        self._forget(is_superseded=True)
         self._last, self._error_id = session, id(error)
 
     def _new_panel(self) -> Panel:
@@ -237,10 +239,15 @@ class Hook:
         since = self.history.since(session.workspace.cells[-1])
         return any(not _ONLY_MAGICS.fullmatch(cell.unit.text) for cell in since)
 
-    def why_stale(self) -> str:
-        """Why the last report's steps may no longer suit the session, if they may not."""
-        has_moved_on = self._last is not None and self._has_moved_on(self._last)
-        return "Other cells have run since it was found." if has_moved_on else ""
+    def with_staleness(self, fix: Fix) -> Fix:
+        """A fix of the last report, with the reason why it may no longer suit the session."""
+        from ..fixes.staleness import why_stale
+
+        if self._last is None:
+            return fix
+        cells = self._last.workspace.cells
+        reason = why_stale(fix, cells, self.history.since(cells[-1]), self.shell.user_ns)
+        return dataclasses.replace(fix, stale=reason)
 
     def _work_as_asked(self, session: Session, panel: Panel) -> None:
         if session.wants_replay and self._has_moved_on(session):
@@ -264,6 +271,7 @@ class Hook:
         panel = panel_for(self.shell)
         with self._working:
             report = probe_line(line, self.workspace(), self._budget(None, panel))
+            self._forget(is_superseded=True)
         panel.diagnosis(report)
 
     def replay_last(self) -> None:

@@ -9,6 +9,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from ..file_edits import save_edits
 from ..latest import last_report, publish
 from ..report import Report
 from .check_magic import MISPLACED
@@ -38,18 +39,16 @@ class AutogradMagics(Magics):
     @line_magic
     def autograd_replay(self, line: str) -> None:
         """Replay the last autograd error now, with no time limit, and try its fixes."""
-        if line.strip():
+        if _argument(line):
             raise UsageError("%autograd_replay takes no arguments")
         self.hook.replay_last()
 
     @line_magic
     def autograd_watch(self, line: str) -> None:
         """Record every cell, lightly: %autograd_watch on|off. With no argument, say whether it is on."""
-        word = line.partition("#")[0].strip().lower()
-        if word == "on":
-            self.hook.start_watching()
-        elif word == "off":
-            self.hook.settings.watch = False
+        word = _argument(line).lower()
+        if word in ("on", "off"):
+            self.hook.set_watch(word == "on")
         elif word:
             raise UsageError(f"%autograd_watch takes `on` or `off`, not {word!r}")
         else:
@@ -77,28 +76,36 @@ class AutogradMagics(Magics):
 
     @line_magic
     def autograd_fix(self, line: str) -> None:
-        """Put the steps of fix N (by default 1) of the last report into a new cell. It is not run."""
+        """Put the steps of a fix into a new cell, which is not run: %autograd_fix [N] [--write].
+
+        With --write, the fix's edits to your files are saved first.
+        """
         from ..render import fix_cell
 
-        fixes = [fix for finding in _report().findings for fix in finding.fixes]
+        report, words = _report(), _argument(line).split()
+        fixes = [fix for finding in (*report.findings, *report.hints) for fix in finding.fixes]
         if not fixes:
             raise UsageError("the last report has no fixes")
-        word = line.strip() or "1"
+        word = " ".join(word for word in words if word != "--write") or "1"
         if not word.isdecimal() or not 1 <= int(word) <= len(fixes):
             choice = "1" if len(fixes) == 1 else f"a number from 1 to {len(fixes)}"
             raise UsageError(f"there is no fix {word!r}: give {choice}")
-        fix = dataclasses.replace(fixes[int(word) - 1], stale=self.hook.why_stale())
-        if code := fix_cell.as_cell(fix):
+        fix, writes = self.hook.with_staleness(fixes[int(word) - 1]), "--write" in words
+        try:
+            save_edits(fix.edits if writes else ())
+        except ValueError as problem:
+            raise UsageError(str(problem)) from None
+        if code := fix_cell.as_cell(fix, saves_files=not writes):
             assert self.shell is not None
             self.shell.set_next_input(code)
-        print(fix_cell.instructions(fix))
+        print(fix_cell.instructions(fix, is_saved=writes))
 
     @line_magic
     def autograd_report(self, line: str) -> None:
         """Show the last report again, or save it: %autograd_report FILE (.html, .md or .json)."""
         from ..render import saving
 
-        report, name = _report(), line.strip()
+        report, name = _report(), _argument(line)
         if not name:
             return self.hook.show(report)
         try:

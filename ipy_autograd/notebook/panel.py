@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..render import text
-from ..report import Report
+from ..report import Fix, Report
+from .channels import isolates_outputs
 
 if TYPE_CHECKING:
     from .buttons import Bar
-
-_STALE = "A newer report has taken the place of this one."
 
 
 class Panel:
@@ -60,8 +59,8 @@ class Panel:
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
         """Offer a button for the work that was left undone."""
 
-    def retire(self, is_stale: bool = False) -> None:
-        """Another panel takes over. `is_stale` says that it is for a newer report."""
+    def retire(self, check: Callable[[Fix], Fix] | None = None) -> None:
+        """Another panel takes over. If that is for a newer report, `check` marks each stale fix."""
 
 
 class NotebookPanel(Panel):
@@ -71,7 +70,8 @@ class NotebookPanel(Panel):
         self._shell = shell
         self._id = uuid.uuid4().hex
         self._shown: Report | None = None
-        self._companion = ""
+        self._outputs: dict[str, dict[str, str]] = {}
+        self._is_latest, self._revision = True, 0
         self._bar: Bar | None = None
         self._risks = ""
         self._graphs = False
@@ -82,26 +82,34 @@ class NotebookPanel(Panel):
         return {"display_id": f"{self._id}-{part}"}
 
     def _publish(self, report: Report, status: str = "") -> None:
-        from ..render.html import to_html
+        from ..render import html
 
-        status = f"{self._risks} {status}".strip()
-        data = {"text/plain": text.to_text(report, status=status)}
-        data["text/html"] = to_html(report, status=status, graphs=self._graphs, key=self._id)
-        update, self._shown = self._shown is not None, report
-        self._shell.display_pub.publish(data, transient=self._transient("report"), update=update)
-        if report.findings or self._companion:
-            self._publish_companion(report)
+        status, self._shown = f"{self._risks} {status}".strip(), report
+        page = html.to_html(report, status, self._graphs, self._id, self._is_latest, self._revision)
+        self._output(
+            "report", {"text/plain": text.to_text(report, status=status), "text/html": page}
+        )
+        if report.findings or report.layers or report.dependences or "companion" in self._outputs:
+            stills, script = (
+                html.companion(report, self._graphs, self._id),
+                html.companion_script(self._id),
+            )
+            self._output(
+                "companion",
+                {"text/html": stills, "application/javascript": script, "text/plain": ""},
+            )
+            if not isolates_outputs():
+                # JupyterLab prefers the empty LaTeX form, and nbconvert prefers the image.
+                sheet = html.sheet(report) if self._graphs else ""
+                image = {"image/svg+xml": sheet, "text/latex": ""} if sheet else {}
+                self._output("sheet", {**image, "text/plain": ""})
 
-    def _publish_companion(self, report: Report) -> None:
-        from ..render.html import companion, companion_script
-
-        html = companion(report, self._graphs, self._id)
-        if html != self._companion:
-            script = companion_script(self._id)
-            data = {"text/html": html, "application/javascript": script, "text/plain": ""}
-            update, self._companion = bool(self._companion), html
-            transient = self._transient("companion")
-            self._shell.display_pub.publish(data, transient=transient, update=update)
+    def _output(self, part: str, data: dict[str, str]) -> None:
+        if data != (before := self._outputs.get(part)):
+            self._outputs[part] = data
+            self._shell.display_pub.publish(
+                data, transient=self._transient(part), update=before is not None
+            )
 
     def first_facts(self, report: Report) -> None:
         self._publish(report, "Replaying to find the lines…")
@@ -125,33 +133,41 @@ class NotebookPanel(Panel):
             self._publish(report)
 
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
-        from .buttons import Bar, caption_for
+        from ..render.html import echo
+        from .buttons import Bar, caption_for, saving_actions
 
-        if caption := caption_for(report):
-            self._bar = Bar(caption, work, busy)
+        def actions(shown: Report) -> dict[str, Callable[[], str]]:
+            caption = caption_for(shown)
+            return ({caption: run} if caption else {}) | saving_actions(shown)
+
+        def run() -> str:
+            self._revision += 1
+            work()
+            if self._bar is not None and self._shown is not None:
+                self._bar.offer(actions(self._shown))
+                if not isolates_outputs():
+                    self._bar.echo(echo(self._shown), f"ag-echo-{self._id}-{self._revision}")
+            return ""
+
+        if actions(report):
+            self._bar = Bar(busy)
+            self._bar.offer(actions(report))
             self._shell.display_pub.publish(self._bar.bundle(), transient=self._transient("bar"))
 
-    def retire(self, is_stale: bool = False) -> None:
-        if (
-            is_stale
-            and self._shown is not None
-            and (stale := _as_stale(self._shown)) != self._shown
-        ):
-            self._publish(stale)
+    def retire(self, check: Callable[[Fix], Fix] | None = None) -> None:
+        if check is not None and (report := self._shown) is not None and report.findings:
+            findings = tuple(replace(f, fixes=tuple(map(check, f.fixes))) for f in report.findings)
+            self._is_latest = False  # the magics now act on another report, so its offers go
+            self._publish(
+                replace(
+                    report, findings=findings, replay=replace(report.replay, offer=""), next_step=""
+                )
+            )
         if self._bar is not None:
             self._bar.close()
             self._bar = None
             blank = {"text/html": "<span></span>", "text/plain": ""}  # or a dead widget is saved
             self._shell.display_pub.publish(blank, transient=self._transient("bar"), update=True)
-
-
-def _as_stale(report: Report) -> Report:
-    """Without its offers: the magics now act on another report."""
-    findings = tuple(
-        replace(finding, fixes=tuple(replace(fix, stale=_STALE) for fix in finding.fixes))
-        for finding in report.findings
-    )
-    return replace(report, findings=findings, replay=replace(report.replay, offer=""), next_step="")
 
 
 def panel_for(shell: InteractiveShell) -> Panel:

@@ -1,7 +1,10 @@
 """The settings, which `%config AutogradCheck` lists."""
 
-from traitlets import Bool, Float, Int
-from traitlets.config import Configurable
+import sys
+
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets import Bool, Float, Int, TraitError
+from traitlets.config import Config, Configurable
 
 
 class AutogradCheck(Configurable):
@@ -27,3 +30,15 @@ class AutogradCheck(Configurable):
         help="The most megabytes that a replay may copy in order to roll back.",
         config=True,
     )
+
+
+def settings_for(shell: InteractiveShell) -> AutogradCheck:
+    """`%config` keeps a value that it has refused, which must not stop the extension from loading."""
+    given = shell.config.get("AutogradCheck", {})
+    for name, value in list(given.items()):
+        try:
+            AutogradCheck(config=Config({"AutogradCheck": {name: value}}))
+        except TraitError as problem:
+            print(f"ipy_autograd: {problem} The default is used instead.", file=sys.stderr)
+            del given[name]
+    return AutogradCheck(parent=shell)

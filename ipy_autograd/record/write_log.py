@@ -54,7 +54,10 @@ class WriteLog:
         event.sequence_nr, event.in_backward = internals.next_sequence_nr(), internals.in_backward()
         for write in pending:
             only = None
-            if event.op == "data=":  # the tensor now lives on another storage
+            if event.op == "data=":  # the tensor may now live on another storage
+                is_same = self.ledger.find(write.tensor) is write.memory
+                if is_same and Layout.of(write.tensor) == write.target.layout:
+                    continue  # `p.data *= 2` assigns the tensor that it has just written
                 only = internals.identity(write.tensor)
                 write.memory = self.ledger.memory(write.tensor) or write.memory
                 self.ledger.record(write.memory, write.tensor).flagged = write.target.flagged

@@ -11,8 +11,6 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-import graphviz
-
 from ..report import Graph, Node
 from .words import printable
 
@@ -33,9 +31,9 @@ STYLES = {
     "made": Style("#e0f2fe", "#0369a1", "made", {"shape": "tab"}),
     "needed": Style("#fef3c7", "#b45309", "needed", {"style": "filled,rounded"}),
     "guilty": Style("#fee2e2", "#c81e1e", "the cause", {"peripheries": "2", "penwidth": "1.3"}),
-    "op": Style("#ffffff", "#6b7280", "op", {}),
+    "op": Style("#ffffff", "#6b7280", "op", {"shape": "octagon", "margin": "0.02,0.02"}),
     "folded": Style("#ffffff", "#6b7280", "folded", {"shape": "folder"}),
-    "omitted": Style("#ffffff", "#6b7280", "", {"style": "filled,dotted"}),
+    "omitted": Style("#ffffff", "#6b7280", "not drawn", {"style": "filled,dotted"}),
 }
 _INK = "#1f2937"
 _TITLE_SIZE, _SMALL_SIZE = "12", "11"
@@ -71,69 +69,68 @@ def _text(text: str, limit: int = 34) -> str:
     return html.escape(text).replace("\\", "\\\\")
 
 
+def _attributes(label: str = "", **values: str) -> str:
+    """The label is HTML that `_text` has escaped. The values are our own words and numbers."""
+    parts = [f"label=<{label}>"] * bool(label) + [f'{k}="{v}"' for k, v in values.items()]
+    return f"[{' '.join(parts)}]"
+
+
 def to_dot(graph: Graph, guilty: set[int], hidden: str, direction: str = "LR") -> str:
     """`guilty` holds the indices of the primary labels. Nodes whose fold is `hidden` are left out."""
-    dot = graphviz.Digraph(
-        graph_attr={
-            "rankdir": direction,
-            "nodesep": "0.22",
-            "ranksep": "0.3" if direction == "LR" else "0.25",
-            "bgcolor": "transparent",
-            "fontname": "Helvetica",
-            "pad": "0.06",
-        },
-        node_attr={
-            "fontname": "Helvetica",
-            "fontsize": _TITLE_SIZE,
-            "fontcolor": _INK,
-            "margin": "0.11,0.05",
-            "height": "0.4",
-            "shape": "box",
-            "style": "filled",
-        },
-        edge_attr={
-            "fontname": "Helvetica",
-            "fontsize": _SMALL_SIZE,
-            "color": "#6b7280",
-            "fontcolor": _INK,
-            "arrowsize": "0.7",
-        },
-    )
-    nodes = [node for node in graph.nodes if node.fold != hidden]
-    for node in nodes:
+    small = {"fontname": "Helvetica", "fontsize": _SMALL_SIZE}
+    gap = "0.3" if direction == "LR" else "0.25"
+    lines = [
+        "graph "
+        + _attributes(
+            rankdir=direction, nodesep="0.22", ranksep=gap, bgcolor="transparent", pad="0.06"
+        ),
+        "node "
+        + _attributes(
+            fontname="Helvetica",
+            fontsize=_TITLE_SIZE,
+            fontcolor=_INK,
+            margin="0.11,0.05",
+            height="0.4",
+            shape="box",
+            style="filled",
+        ),
+        "edge " + _attributes(color="#6b7280", fontcolor=_INK, arrowsize="0.7", **small),
+    ]
+    # An id may come from a saved report, so only its letters and digits are kept.
+    nodes = {
+        node: "n_" + re.sub(r"\W", "", node.id, flags=re.ASCII)
+        for node in graph.nodes
+        if node.fold != hidden
+    }
+    for node, key in nodes.items():
         style = style_of(node, guilty)
         fill, outline, _, shape = STYLES[style]
         label = f"<b>{_text(node.title or '?')}</b>"
         if node.subtitle:
-            font = f'face="Courier" point-size="{_SMALL_SIZE}"'
-            label += f"<br/><font {font}>{_text(node.subtitle)}</font>"
-        look = {"fillcolor": fill, "color": outline, "id": node.id, "class": f"ag-{style}", **shape}
-        dot.node(node.id, f"<{label}>", **look)
+            label += f'<br/><font face="Courier" point-size="{_SMALL_SIZE}">{_text(node.subtitle)}</font>'
+        look = {"fillcolor": fill, "color": outline, "id": key[2:], "class": f"ag-{style}", **shape}
+        lines.append(f"{key} {_attributes(label, **look)}")
     for index, group in enumerate(dict.fromkeys(node.group for node in nodes if node.group)):
-        with dot.subgraph(name=f"cluster{index}") as box:
-            box.attr(
-                label=f"<{_text(group, 48)}>",
-                fontsize=_SMALL_SIZE,
-                fontcolor="#6b7280",
-                color="#9ca3af",
-                style="rounded,dotted",
-                labeljust="l",
-            )
-            for node in nodes:
-                if node.group == group:
-                    box.node(node.id)
-    shown = {node.id for node in nodes}
+        box = _attributes(
+            _text(group, 48),
+            fontcolor="#6b7280",
+            color="#9ca3af",
+            style="rounded,dotted",
+            labeljust="l",
+            **small,
+        )
+        members = " ".join(key for node, key in nodes.items() if node.group == group)
+        lines.append(f"subgraph cluster{index} {{ graph {box} {members} }}")
+    keys = {node.id: key for node, key in nodes.items()}
     for edge in graph.edges:
-        if edge.source in shown and edge.target in shown:
+        if edge.source in keys and edge.target in keys:
             text = (("✗ " if edge.broken else "") + edge.text).strip()
             broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
-            dot.edge(
-                edge.source,
-                edge.target,
-                f"< {_text(text)} >" if text else None,
-                **(broken if edge.broken else {}),
+            look = broken if edge.broken else {}
+            lines.append(
+                f"{keys[edge.source]} -> {keys[edge.target]} {_attributes(text and f' {_text(text)} ', **look)}"
             )
-    return dot.source
+    return "digraph {\n" + "\n".join(lines) + "\n}\n"
 
 
 def lay_out(sources: list[str]) -> list[str] | None:
@@ -171,10 +168,10 @@ def _with_dot(sources: list[str]) -> list[str] | None:
     return drawn if all("<svg" in svg for svg in drawn) else None
 
 
-def width_of(svg: str) -> float:
-    """In pixels, for a drawing that `lay_out` gave."""
-    found = re.search(r'width="([\d.]+)"', svg)
-    return float(found[1]) if found else 0.0
+def size_of(svg: str) -> tuple[float, float]:
+    """The width and the height of one of our drawings, in pixels."""
+    found = re.search(r'width="([\d.]+)"\s+height="([\d.]+)"', svg)
+    return (float(found[1]), float(found[2])) if found else (0.0, 0.0)
 
 
 def _tidy(svg: str) -> str:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from markdown_it import MarkdownIt
+from markupsafe import Markup
 
 _PACKAGE = Path(__file__).parent.parent
 _FOLDERS = (_PACKAGE / "docs", _PACKAGE.parent / "docs")
@@ -22,4 +23,4 @@ def page_of(kind: str) -> str:
     parser = MarkdownIt("commonmark", {"html": False}).enable("table").disable("image")
     html = re.sub(r"<a [^>]*>|</a>", "", parser.render(page.read_text(encoding="utf-8")))
     # Real headings would show in the notebook's table of contents.
-    return re.sub(r"<h\d>(.*?)</h\d>", r"<p><b>\1</b></p>", html)
+    return Markup(re.sub(r"<h\d>(.*?)</h\d>", r"<p><b>\1</b></p>", html))

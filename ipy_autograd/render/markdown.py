@@ -16,10 +16,12 @@ def _fenced(text: str, language: str) -> str:
 
 def to_markdown(report: Report) -> str:
     kinds = ", ".join(dict.fromkeys(finding.kind for finding in report.findings))
-    title = kinds or ("ended early" if report.ended_by else "no faults")
+    title = kinds or (
+        "ended early" if report.ended_by else "hints" if report.hints else "no faults"
+    )
     title = "which parameters learn" if report.modules else title
     parts = [f"### autograd: {title}", _fenced(to_text(report, fixes=False), "text")]
-    for finding in report.findings:
+    for finding in (*report.findings, *report.hints):
         for number, fix in words.numbered_fixes(report, finding):
             heading = words.printable(f"# {words.fix_heading(number, fix)} {words.fix_note(fix)}")
             parts.append(_fenced("\n".join([heading, *(edit.diff for edit in fix.edits)]), "diff"))

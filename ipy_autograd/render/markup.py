@@ -1,18 +1,21 @@
-"""The user's text as HTML. All of it is escaped here."""
+"""The templates, which escape all that they are given, and the filters for the user's text."""
 
 from __future__ import annotations
 
-import html
+import base64
+import functools
 import itertools
 import re
+from typing import Any
 
+import jinja2
+from jinja2.ext import Extension
+from markupsafe import Markup, escape
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token
 
 from . import words
 
-COLUMNS = 110
-"""Source lines are clipped to this width."""
 _TOKENS = {
     Token.Keyword: "k",
     Token.Operator.Word: "k",
@@ -22,32 +25,58 @@ _TOKENS = {
 }
 
 
-def escape(text: str) -> str:
+class _JoinedLines(Extension):
+    """A template's line breaks and indentation are not part of its output."""
+
+    def preprocess(self, source: str, name: str | None, filename: str | None = None) -> str:
+        return re.sub(r"\n\s*", "", source)
+
+
+def verbatim(text: str) -> Markup:
     """A dollar sign is split off, or the notebook would typeset what lies between two."""
-    return html.escape(text).replace("$", "<span>$</span>")
+    return escape(text).replace("$", Markup("<span>$</span>"))
 
 
-def attribute(text: str) -> str:
-    return html.escape(words.printable(text))
+def prose(text: str) -> Markup:
+    """A sentence, with what it has between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", verbatim(words.printable(text))))
 
 
-def prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(words.printable(text)))
+def in_base64(text: str) -> str:
+    return base64.b64encode(text.encode(errors="replace")).decode()
 
 
-def highlighted(row: words.Excerpt) -> str:
-    """A numbered source line in colour, with its span underlined."""
+def highlighted(row: words.Excerpt) -> list[list[tuple[str, str]]]:
+    """The tokens before, in and after the span of a source line, each with its kind."""
     kinds = [""] * len(row.source)
     for start, token, value in PythonLexer().get_tokens_unprocessed(row.source):
         kind = next((name for parent, name in _TOKENS.items() if token in parent), "")
         kinds[start : start + len(value)] = [kind] * len(value)
+    return [
+        [
+            (kind, "".join(row.source[index] for index in group))
+            for kind, group in itertools.groupby(range(*part), kinds.__getitem__)
+        ]
+        for part in itertools.pairwise((0, row.start, row.end, len(row.source)))
+    ]
 
-    def part(start: int, stop: int) -> str:
-        pieces = []
-        for kind, group in itertools.groupby(range(start, stop), kinds.__getitem__):
-            text = escape("".join(row.source[index] for index in group))
-            pieces.append(f'<span class="ag-t{kind}">{text}</span>' if kind else text)
-        return "".join(pieces)
 
-    code = f"{part(0, row.start)}<u>{part(row.start, row.end)}</u>{part(row.end, len(row.source))}"
-    return f'<code class="ag-code"><span class="ag-number">{row.line} </span>{code}</code>'
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    extensions=[_JoinedLines],
+    auto_reload=False,
+)
+templates.filters.update(
+    verbatim=verbatim,
+    prose=prose,
+    base64=in_base64,
+    printable=lambda text: words.printable(str(text)),
+)
+
+
+@functools.cache
+def macros(name: str) -> Any:
+    """A template's macros, as functions that return markup."""
+    return templates.get_template(name).module

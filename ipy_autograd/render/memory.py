@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from markupsafe import Markup
+
 from ..report import MemoryMap, Region
 from .dot import STYLES
 
@@ -21,6 +23,9 @@ def _blocks(runs: tuple[tuple[int, int], ...], columns: int, size: int) -> str:
 
 
 def shared_runs(memory: MemoryMap) -> tuple[tuple[int, int], ...]:
+    """The cells to cross. A report of an earlier release does not list them."""
+    if memory.crossed is not None:
+        return memory.crossed
     if len(memory.regions) != 2:
         return ()
     first, second = (region.runs for region in memory.regions)
@@ -30,14 +35,24 @@ def shared_runs(memory: MemoryMap) -> tuple[tuple[int, int], ...]:
 
 def caption(memory: MemoryMap) -> str:
     unit = "one element" if memory.scale == 1 else f"{memory.scale:,} elements"
-    both = "are in both" if memory.scale == 1 else "hold elements of both"
-    crossed = f" Crossed cells {both}." if shared_runs(memory) else ""
+    part = f"first {memory.cells:,} of the {memory.total:,} elements" if memory.total else "memory"
     user = f" behind `{memory.name}`" if memory.name else ""
-    return f"The memory{user}, {unit} a cell.{crossed} {memory.note}".strip()
+    sentences = [f"The {part}{user}, with {unit} in each cell."]
+    if memory.row and memory.row != memory.columns * memory.scale:
+        length = memory.columns * memory.scale
+        sentences.append(
+            f"A line here has {length:,} elements, and a row of the tensor has {memory.row:,}."
+        )
+    if shared_runs(memory):
+        sharers = "both tensors" if len(memory.regions) == 2 else "several indices"
+        sentences.append(
+            f"A crossed cell {'is' if memory.scale == 1 else 'has an element that is'} used by {sharers}."
+        )
+    return " ".join((*sentences, memory.note)).strip()
 
 
 def to_svg(memory: MemoryMap, region: Region) -> str:
-    """Cells that the other tensor covers too are crossed. A style sheet may replace the colours."""
+    """It holds only numbers and our own words. A style sheet may replace the colours."""
     size = 16 if memory.columns <= 24 else 8 if memory.columns > 40 else 12
     rows = math.ceil(memory.cells / memory.columns)
     width, height = memory.columns * size, rows * size
@@ -50,7 +65,7 @@ def to_svg(memory: MemoryMap, region: Region) -> str:
         for cell in range(start, stop)
     )
     style = region.role if region.role in STYLES else "guilty"
-    return (
+    return Markup(
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width + 2}" height="{height + 2}" '
         f'viewBox="-1 -1 {width + 2} {height + 2}">'
         f'<path class="ag-cells ag-{style}" fill="{STYLES[style].outline}" opacity=".55" '

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..report import Finding, Fix, Report
-from . import table, words
+from . import charts, table, words
 
 _COLOURS = {"headline": "1", "primary": "1;31", "secondary": "36", "dim": "2", "+": "32", "-": "31"}
 _DIFF_LINES = 6
@@ -57,7 +57,11 @@ class _Writer:
                 self.say(row.text, meaning, gutter, gutter)
         for sentence in (finding.why, *words.remarks(finding), *words.suspect_lines(finding)):
             self.say(sentence)
+        self.plot(charts.history_lines(finding.history) if finding.history else [])
         self.say(finding.advice, first="  Advice: ")  # nothing, where no advice is sure
+
+    def plot(self, lines: list[str]) -> None:
+        self.lines += (words.clip(f"  {line}", self.columns) for line in lines)
 
     def fix(self, number: int, fix: Fix, with_diff: bool) -> None:
         self.say(f"{words.fix_heading(number, fix)} {words.fix_note(fix)}")
@@ -95,6 +99,7 @@ def to_text(
     out = _Writer(columns, colour)
     if diagnosis and report.modules:
         out.lines += table.to_lines(report, out.columns)
+        out.plot(charts.layer_lines(report.layers) if report.layers else [])
     elif diagnosis and not report.findings:
         out.say(" ".join((words.clean_line(report), *report.notes)), first="autograd: ")
     for finding in report.findings:
@@ -102,8 +107,13 @@ def to_text(
             out.finding(finding)
         for number, fix in words.numbered_fixes(report, finding) if fixes else ():
             out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")
-    for hint in report.hints if diagnosis else ():
-        out.say(words.hint_line(hint), "dim")
+    for picture in report.dependences if diagnosis else ():
+        out.plot(charts.dependence_lines(picture))
+    for hint in report.hints:
+        if diagnosis:
+            out.say(words.hint_line(hint))
+        for number, fix in words.numbered_fixes(report, hint) if fixes else ():
+            out.fix(number, fix, with_diff=True)
     if diagnosis and report.findings:
         for sentence in words.footer(report, status):
             out.say(sentence, "dim")

@@ -73,6 +73,16 @@ def place_of(frame: Frame) -> str:
     return printable(unit if frame.function == "<module>" else f"{unit}, in {frame.function}")
 
 
+def code_at(frame: Frame) -> str:
+    """The start of the code that a frame was running."""
+    span = frame.span
+    text = frame.source[span[1] : span[3] if span[2] == span[0] else None] if span else frame.source
+    if span and frame.source[span[3] :].lstrip().startswith("= "):  # `x[i] = value`
+        text = frame.source[span[1] :]
+    text = text.strip()
+    return text if len(text) <= 30 else text[:29] + "…"
+
+
 def line_key(frame: Frame) -> str:
     return f"{frame.cell if frame.file is None else place_of(frame)}:{frame.line}"
 
@@ -147,6 +157,10 @@ def remarks(finding: Finding) -> list[str]:
     return [*stale, *finding.notes, *filter(None, [finding.unknown])]
 
 
+def explanation(finding: Finding) -> str:
+    return " ".join((finding.why, *remarks(finding)))
+
+
 def suspect_lines(finding: Finding) -> list[str]:
     return [
         f"Suspect, unproven: `{frame.source.strip()}` ({unit_name(frame)}, line {frame.line})."
@@ -173,6 +187,10 @@ def has_untried(report: Report) -> bool:
 def replay_line(report: Report) -> str:
     replay = report.replay
     evidence = _EVIDENCE.get(report.findings[0].evidence, "") if report.findings else ""
+    if report.next_step and evidence == _EVIDENCE["recorded"]:
+        evidence = "Only a part of the work behind this error was recorded."
+    elif report.dependences:
+        evidence = report.unchecked
     if replay.status == "reproduced":
         cells = cells_text(replay.cells) if replay.cells else ""
         what = " in ".join(filter(None, (replay.reason, cells)))
@@ -205,11 +223,14 @@ def clean_line(report: Report) -> str:
         return f"the {_ended_early(report)} That part gave no finding."
     if not report.checked:
         return "nothing was checked."
-    return (
-        " ".join((f"no faults found in {report.checked}.", report.unchecked, *_silenced(report)))
-        .replace("  ", " ")
-        .strip()
-    )
+    first = f"no faults found in {report.checked}."
+    if report.hints:
+        count, verb = (
+            counted(len(report.hints), "hint"),
+            "needs" if len(report.hints) == 1 else "need",
+        )
+        first = f"{count} {verb} your judgement, from {report.checked}."
+    return " ".join(filter(None, (first, report.unchecked, *_silenced(report))))
 
 
 def _silenced(report: Report) -> list[str]:
@@ -233,10 +254,7 @@ def environment_line(report: Report) -> str:
 
 
 def edited_place(edit: Edit) -> str:
-    if edit.cell is None:
-        return os.path.basename(edit.file or "")
-    first = clip(printable(edit.first_line), 40).replace("`", "'")
-    return f"cell {edit.cell} (`{first}`)" if first else f"cell {edit.cell}"
+    return os.path.basename(edit.file or "") if edit.cell is None else f"cell {edit.cell}"
 
 
 def fix_place(fix: Fix) -> str:
@@ -249,7 +267,9 @@ def fix_heading(number: int, fix: Fix) -> str:
 
 def fix_note(fix: Fix) -> str:
     """Its warnings come before what was checked."""
-    return " ".join(filter(None, (fix.stale and f"Stale: {fix.stale}", fix.loses, fix.note)))
+    return " ".join(
+        filter(None, (fix.stale and f"It may be out of date: {fix.stale}", fix.loses, fix.note))
+    )
 
 
 def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
@@ -259,7 +279,22 @@ def numbered_fixes(report: Report, finding: Finding) -> list[tuple[int, Fix]]:
     return list(enumerate(finding.fixes, before + 1))
 
 
+def files_of(fix: Fix) -> str:
+    """The user's files that a fix edits, in words."""
+    return " and ".join(printable(edited_place(edit)) for edit in fix.edits if edit.replacements)
+
+
 def after_fix(fix: Fix) -> str:
-    """What to do once the repair is in its place."""
-    notes = " ".join(step.note for step in fix.steps)
-    return f"To go on in this session: {notes}" if notes else ""
+    """What it takes to follow a fix in the session that failed."""
+    notes = [step.note for step in fix.steps]
+    if notes and (files := files_of(fix)):
+        return f"First save this edit in {files}. Then, to go on in this session: {' '.join(notes)}"
+    return f"To go on in this session: {' '.join(notes)}" if notes else ""
+
+
+def how_to_follow(number: int, fix: Fix) -> str:
+    if files_of(fix):
+        return (
+            f"`%autograd_fix {number} --write` saves the edit, and puts the rest into a new cell."
+        )
+    return f"`%autograd_fix {number}` puts that into a new cell."

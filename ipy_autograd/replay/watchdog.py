@@ -57,7 +57,6 @@ class Watchdog:
         self.allowed = allowed
         """What the user has asked to go ahead with: ids of objects, and names of packages."""
         self.stop: Stop | None = None
-        self.started = time.monotonic()
         self.engaged = False
         """The guards are up."""
         self.before_raising: Callable[[], None] = lambda: None
@@ -141,11 +140,10 @@ class Watchdog:
         on_main = threading.current_thread() is threading.main_thread()
 
         def watch() -> None:
-            shown = 0.0
             while not done.wait(_RETRY if self._deferrals else _TICK):
-                elapsed = time.monotonic() - self.started
-                if elapsed - shown >= 1:
-                    shown = elapsed
+                elapsed = time.monotonic() - self.budget.started
+                if elapsed - self.budget.shown >= 1:
+                    self.budget.shown = elapsed
                     self.budget.progress(
                         f"{self.doing}, {elapsed:.0f} s so far. Interrupt the kernel to stop."
                     )

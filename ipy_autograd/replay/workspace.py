@@ -80,6 +80,8 @@ class Budget:
     announce: Callable[[str], None] | None = None
     """If given, what cannot be put back is used after saying so through this."""
     started: float = field(default_factory=time.monotonic)
+    shown: float = 0.0
+    """The seconds that the latest message of progress gave."""
     interrupted: bool = False
     exhausted: bool = False
     """Memory has run out or a rollback has failed, so nothing more is run."""

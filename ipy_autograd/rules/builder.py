@@ -13,9 +13,11 @@ import torch
 from ..code.source import unit_name
 from ..record.context import RunContext
 from ..record.records import Event, StorageRecord, TensorRecord
+from ..render.words import code_at
 from ..report import Edge, Finding, Frame, Graph, Label, Node, Site, TensorFacts
 from ..torchapi import internals
 from ..torchapi.layout import Layout
+from . import pictures
 
 Details = Iterable[tuple[str, object]]
 _MAX_VIEWS = 3
@@ -59,15 +61,6 @@ def quoted(name: str | None, otherwise: str = "a tensor") -> str:
 def where(site: Site) -> str:
     frame = site.user_frame
     return f"{unit_name(frame)}, line {frame.line}"
-
-
-def code_at(frame: Frame) -> str:
-    span = frame.span
-    text = frame.source[span[1] : span[3] if span[2] == span[0] else None] if span else frame.source
-    if span and frame.source[span[3] :].lstrip().startswith("= "):  # `x[i] = value`
-        text = frame.source[span[1] :]
-    text = text.strip()
-    return text if len(text) <= 30 else text[:29] + "…"
 
 
 def variable_of(context: RunContext, event: Event | None) -> str | None:
@@ -225,6 +218,9 @@ class FindingBuilder:
         guilty = [n.id for n in self._nodes if n.label is not None and self.labels[n.label].primary]
         for node in (node for node in self._nodes if node.role == "configured" and guilty):
             self.link(node.id, guilty[0])
+        if "backward" in more:
+            cause = next((node for node in self._nodes if node.id in guilty), None)
+            more["backward"] = pictures.with_cause(more["backward"], self.labels, cause)
         more["notes"] = tuple(filter(None, more.get("notes", ())))
         more |= words._asdict() | {"unknown": unknown or "", "incomplete": unknown is not None}
         more |= {

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy
 
 from ..record.context import RunContext
 from ..record.health import Series
-from ..render.words import counted
-from ..report import Edge, Graph, MemoryMap, Node, Region, Sample
+from ..render.words import code_at, counted
+from ..report import Edge, Graph, Label, MemoryMap, Node, Region, Sample
 from ..torchapi import graphs, internals
 from ..torchapi.layout import Layout
-from .builder import code_at
 
 _MAX_NODES = 10
 _MAX_UNFOLDED = 24
@@ -30,8 +31,12 @@ def backward_graph(
         return Graph()
     middle = path[2:-2] if len(path) > 5 else []
     shown = [*path[:2], *path[-2:]] if middle else path
-    behind = [node for node in graphs.walk([focus], _MAX_NODES) if node not in shown]
+    behind = [node for node in graphs.walk([focus], _MAX_NODES) if node not in path]
     shown, unfolded = [*shown, *behind][:_MAX_NODES], middle[:_MAX_UNFOLDED]
+    for node in list(shown):  # a transposed weight is drawn with its weight
+        inputs = [child for child, _ in node.next_functions if child is not None]
+        if len(inputs) == 1 and internals.leaf_of(inputs[0]) is not None and inputs[0] not in shown:
+            shown.append(inputs[0])
     keys = {node: f"b{index}" for index, node in enumerate((*shown, *unfolded))}
     nodes = []
     for node, key in keys.items():
@@ -65,7 +70,33 @@ def backward_graph(
     if rest := len(middle) - len(unfolded):
         nodes.append(Node("rest", "folded", f"{counted(rest, 'op')} not drawn", fold="detail"))
         edges += [Edge(keys[unfolded[-1]], "rest"), Edge("rest", keys[path[-2]])]
+    if others := len(context.graph.keys() - {*shown, *middle}):
+        users = [
+            n
+            for n in keys
+            if any(c and c not in keys and c not in middle for c, _ in n.next_functions)
+        ]
+        nodes.append(Node("others", "folded", f"{counted(others, 'more node')} not drawn"))
+        edges += [Edge("others", keys[node]) for node in users]
+        edges += [] if set(users) - set(unfolded) or not middle else [Edge("others", "fold")]
     return Graph(tuple(nodes), tuple(edges))
+
+
+def with_cause(graph: Graph, labels: Sequence[Label], cause: Node | None) -> Graph:
+    """A backward graph in which the guilty line is marked. `cause` is its node in the chain."""
+    if not graph.nodes or cause is None or cause.label is None:
+        return graph
+    if any(node.label == cause.label for node in graph.nodes):
+        return graph
+    site = labels[cause.label].site
+    if own := next((n for n in graph.nodes if n.site == site and not n.fold), None):
+        marked = dataclasses.replace(own, role=cause.role, label=cause.label, site=None)
+        return Graph(tuple(marked if node is own else node for node in graph.nodes), graph.edges)
+    added = dataclasses.replace(cause, id="cause", group="")  # it made no node of this graph
+    focus = next(
+        (node for node in graph.nodes if node.role not in ("op", "tensor")), graph.nodes[0]
+    )
+    return Graph((*graph.nodes, added), (*graph.edges, Edge(added.id, focus.id, broken=True)))
 
 
 def history(series: Series | None) -> tuple[Sample, ...]:
@@ -85,20 +116,35 @@ def memory_map(
         return None
     if all(layout.numel == size == layout.end for *_, layout in parts):
         return None  # each covers all of it
-    scale = math.ceil(size / _MAX_CELLS)
+    offsets = [found for *_, layout in parts if (found := layout.offsets()) is not None]
+    if len(offsets) < len(parts) or not all(one.size for one in offsets):
+        return None
+    uses, counts = zip(*(numpy.unique(one, return_counts=True) for one in offsets), strict=True)
+    shared = numpy.intersect1d(uses[0], uses[-1], True) if uses[1:] else uses[0][counts[0] > 1]
+    scale, total = math.ceil(size / _MAX_CELLS), 0
+    in_both = numpy.intersect1d(uses[0] // scale, uses[-1] // scale) if uses[1:] else ()
+    if (
+        scale > 1
+        and len(in_both) > 8
+        and not len(shared)
+        and all(one[0] < _MAX_CELLS for one in uses)
+    ):
+        size, scale, total = _MAX_CELLS, 1, size  # only single elements show how the two interleave
     cells = math.ceil(size / scale)
-    row = base.shape[-1] if base.shape and scale == 1 and base.stride[-1] == 1 else _MAX_COLUMNS
-    if row > _MAX_COLUMNS:
-        row = _MAX_COLUMNS
-    elif cells / row > 8:
-        row *= min(_MAX_COLUMNS // row, math.ceil(cells / row / 8))
-    regions = []
-    for role, title, layout in parts:
-        offsets = layout.offsets()
-        if offsets is None:
-            return None
+    length = base.shape[-1] if len(base.shape) > 1 and base.stride[-1] == 1 else 0
+    columns = length if scale == 1 and 0 < length <= _MAX_COLUMNS else _MAX_COLUMNS
+    if cells / columns > 8:
+        columns *= min(_MAX_COLUMNS // columns, math.ceil(cells / columns / 8))
+
+    def runs(positions: numpy.ndarray) -> tuple[tuple[int, int], ...]:
         covered = numpy.zeros(cells + 2, dtype=numpy.int8)
-        covered[offsets // scale + 1] = 1
+        covered[positions[positions < size] // scale + 1] = 1
         edges = numpy.flatnonzero(numpy.diff(covered)).tolist()
-        regions.append(Region(role, title, tuple(zip(edges[::2], edges[1::2], strict=True))))
-    return MemoryMap(name or "", cells, min(row, cells), scale, tuple(regions), note)
+        return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+    regions = tuple(
+        Region(role, title, runs(one)) for (role, title, _), one in zip(parts, uses, strict=True)
+    )
+    return MemoryMap(
+        name or "", cells, min(columns, cells), scale, regions, note, runs(shared), length, total
+    )

@@ -7,11 +7,13 @@ import re
 import zlib
 from importlib import resources
 
+from markupsafe import Markup
+
 
 @functools.cache
-def read(name: str) -> str:
+def read(name: str) -> Markup:
     text = (resources.files(__package__) / name).read_text(encoding="utf-8")
-    return re.sub(r"\n\s*", "\n", text)
+    return Markup(re.sub(r"\n\s*", "\n", text))
 
 
 @functools.cache
@@ -20,5 +22,5 @@ def scope() -> str:
     return f"ag-{zlib.crc32(read('panel.css').encode()):08x}"
 
 
-def style_sheet() -> str:
+def style_sheet() -> Markup:
     return read("panel.css").replace(".SCOPE", f".{scope()}")

@@ -5,15 +5,16 @@
   const TARGET = "[data-node], .ag-row";
   const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
   // At scale 1 the smallest text of a drawing is 11 px or a little more.
-  const SCALE = { least: 1, roomy: 1.15, most: 4 };
+  const SCALE = { legible: 1, roomy: 1.15, least: 0.4, most: 4 };
+  const TALLEST = 426;
   const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
-  // One view of a graph. It scrolls where it does not fit, and never shrinks.
+  // One view of a graph. It scrolls where it does not fit, and shrinks only when it is asked to.
   class Canvas {
     constructor(element) {
       this.element = element;
       this.drawings = all(element, "svg");
-      new ResizeObserver(() => element.offsetWidth !== this.width && this.fit()).observe(element);
+      new ResizeObserver(() => element.offsetWidth !== this.width && this.reset()).observe(element);
       element.addEventListener("pointermove", (event) => {
         const drags = event.buttons === 1 && event.pointerType === "mouse";
         if (drags) this.pan(-event.movementX, -event.movementY);
@@ -25,16 +26,31 @@
       }, { passive: false });
     }
 
+    // The scale at which all of a drawing shows.
+    whole(svg) {
+      return Math.min((this.width - 14) / svg.getAttribute("width"), TALLEST / svg.getAttribute("height"));
+    }
+
+    choose(drawing) {
+      this.svg = drawing;
+      for (const svg of this.drawings) svg.toggleAttribute("hidden", svg !== drawing);
+      this.shift = [0, 0];
+    }
+
     fit() {
+      this.choose(this.drawings.reduce((best, svg) => (Math.min(this.whole(svg), 1) > Math.min(this.whole(best), 1) ? svg : best)));
+      this.scale = Math.min(this.whole(this.svg), SCALE.roomy);
+      this.draw();
+    }
+
+    reset() {
       this.width = this.element.offsetWidth;
       if (!this.width) return;
       const room = this.width - 12;
       const across = (svg) => +svg.getAttribute("width");
-      this.svg = this.drawings.find((svg) => across(svg) <= room) ?? this.drawings.at(-1);
-      for (const svg of this.drawings) svg.toggleAttribute("hidden", svg !== this.svg);
+      this.choose(this.drawings.find((svg) => across(svg) <= room) ?? this.drawings.at(-1));
       const isFlat = this.svg.getAttribute("height") < 260;
-      this.scale = isFlat ? clamp(room / across(this.svg), SCALE.least, SCALE.roomy) : SCALE.least;
-      this.shift = [0, 0];
+      this.scale = isFlat ? clamp(room / across(this.svg), SCALE.legible, SCALE.roomy) : SCALE.legible;
       this.draw();
       this.reveal(this.svg.querySelector(".ag-lit") ?? this.svg.querySelector(".ag-guilty, .ag-saved, .ag-made"));
     }
@@ -45,7 +61,7 @@
     }
 
     zoom(factor) {
-      this.scale = clamp(this.scale * factor, SCALE.least, SCALE.most);
+      this.scale = clamp(this.scale * factor, Math.min(SCALE.least, this.whole(this.svg)), SCALE.most);
       this.draw();
     }
 
@@ -146,7 +162,8 @@
         tab.setAttribute("aria-pressed", view.startsWith(tab.dataset.do));
       }
       this.element.querySelector("[data-do=fold]").hidden = !view.endsWith("-unfolded");
-      this.canvas.fit();
+      for (const legend of all(this.element, "[data-legend]")) legend.hidden = legend.dataset.legend !== view;
+      this.canvas.reset();
     }
 
     // Shows a view, with the focus on its first node whose fold is `fold`.

@@ -175,8 +175,11 @@ def _finding(
         words = {"op": op, "values": values, "name": quoted(subject, "a tensor")}
         headline, why, text = filled(_PHASES[source.phase], **words)
         is_made = source.phase in ("forward", "backward")
-        start = builder.node("tensor", subject or "input", "not yet NaN" if is_made else "")
-        cause = builder.event("nan", op, text, site, True, details=[("values", source.values)])
+        start = builder.node(
+            "tensor", subject or "input", "holds it" if source.phase == "data" else ""
+        )
+        title = "bad data enters" if source.phase == "data" else op
+        cause = builder.event("nan", title, text, site, True, details=[("values", source.values)])
         builder.link(start, cause)
         unknown = f"The line of that `{op}` ran before the recording."
         advice = next((text for ops, text in _ADVICE.items() if op in ops and is_made), "")

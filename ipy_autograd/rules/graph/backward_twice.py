@@ -56,9 +56,10 @@ _EXPLANATIONS = {
         "Compute {carriers} again after the update.",
     ),
     "two-backwards": (
-        "one forward pass has two backward passes, and the first freed the graph",
-        "Both losses share part of one graph, and a backward frees what it has used.",
-        "Add the losses and call backward once, or pass `retain_graph=True` to the first call.",
+        "two backward passes go through the same ops, and the first has freed their values",
+        "A backward pass frees the values that it has used, and the second pass needs some of them.",
+        "Pass `retain_graph=True` to the first call, or compute the shared part again. Separate "
+        "losses can also be added up for a single backward pass.",
     ),
     "": (
         "backward reached a graph that an earlier backward has already freed",

@@ -14,6 +14,7 @@ from ...fixes.reference import Meaning
 from ...record.context import RunContext
 from ...record.observers.silent_writes import SilentOverlap, SilentWriteObserver
 from ...record.records import TensorRecord
+from ...render.words import counted
 from ...report import Facts, Finding, Site
 from ...torchapi import internals
 from ...torchapi.layout import Layout
@@ -68,15 +69,15 @@ def explain(context: RunContext) -> list[Finding]:
         site = context.site(earlier.write.event)
         if site and context.failure and site.frames[-1].place == context.failure.frames[-1].place:
             notes.append(
-                f"This line ran {earlier.count} times before without an error, because torch checks "
-                f"only dense operands. Earlier batches may be wrong: {earlier.wrong} of those runs "
-                "gave other numbers than a copy would."
+                f"This line ran {counted(earlier.count, 'time')} before without an error, because "
+                f"torch checks only dense operands. In {earlier.wrong} of those runs, it gave other "
+                "numbers than a copy would."
             )
     written = Layout.of(part)
     if not notes and read and len(written.shape) > 1 and 1 in written.shape[:-1]:
         notes.append(
-            "Torch checks only dense operands, such as this single row. Earlier batches with more "
-            "rows ran the same line unchecked, and may be wrong."
+            "Torch checks only dense operands, such as this single row. With more rows, the same "
+            "line raises nothing, and its result may be wrong."
         )
     name = context.name(target) or context.target_text(context.failure)
     return [

@@ -44,11 +44,11 @@ _EXPLANATIONS = {
     ),
     "in-forward": (
         "A forward pass writes to {name} in place, after {op} has saved it.",
-        "Give {op} a clone of it.",
+        "Clone the tensor that is passed to {op}.",
     ),
     "lookup": (
         "With `max_norm`, a lookup rescales rows of {name} in place, and {op} had saved it.",
-        "Give {op} a clone of it.",
+        "Clone the tensor that is passed to {op}.",
     ),
     "in-backward": (
         "A backward pass wrote to {name}, and a later pass needs it as it was saved.",
@@ -73,7 +73,7 @@ _EXPLANATIONS = {
     ),
     "input": (
         "{op} needs {name} as it was in the forward pass, and it was overwritten before backward.",
-        "Give {op} a clone of it, make the write out of place, or write only after backward.",
+        "Clone the tensor that is passed to {op}, make the write out of place, or write only after backward.",
     ),
 }
 
@@ -357,7 +357,7 @@ def _optimizer_note(context: RunContext, stale: StaleTensor, culprit: Site | Non
 RULE = Rule(
     "modified-after-save",
     "Many ops keep their inputs or their result for the backward pass. They "
-    "keep the tensor itself, not a copy, and note its version. Every in-place write raises the "
+    "keep the tensor itself, not a copy, and note its version. Every in-place write increases the "
     "version, which a tensor shares with its views, and backward refuses a tensor that has moved on.",
     (
         ("", r"needed for gradient computation has been modified by an inplace"),

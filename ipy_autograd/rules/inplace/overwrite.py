@@ -9,14 +9,14 @@ import torch
 from ...fixes.editing import Fixer
 from ...record.context import RunContext
 from ...record.records import Event, StorageRecord, TensorRecord, Write
-from ...render.words import counted
+from ...render.words import code_at, counted
 from ...report import MemoryMap, Site, TensorFacts
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
 from .. import pictures
 from ..analysis import loops
-from ..builder import FindingBuilder, code_at, layout_details, op_words, variable_of
+from ..builder import FindingBuilder, layout_details, op_words, variable_of
 from ..fixers import copies, order, writes
 
 _MAX_UNFOLDED = 6

@@ -18,16 +18,19 @@ from . import overwrite
 
 _AFTER = "Move the write after the backward pass, or give the op a clone."
 _DATA = (
-    "A write through `.data` raises no version, so it hides this error without curing it.",
+    "A write through `.data` does not change the tensor's version counter, so torch cannot notice it.",
     _AFTER + " Under `torch.no_grad()` instead of `.data`, torch would have told you.",
 )
 _EXPLANATIONS = {
     "data": _DATA,
     "alias": _DATA,
     "assigned": _DATA,
-    "fused": ("A fused optimizer updates its parameters without raising their versions.", _AFTER),
+    "fused": (
+        "A fused optimizer updates its parameters without changing their version counters.",
+        _AFTER,
+    ),
     "statistics": (
-        "A forward pass in training mode moves the running statistics, and raises no version.",
+        "A forward pass in training mode updates the running statistics, but not their version counters.",
         "Update the statistics before the eval-mode forward pass, or after its backward.",
     ),
     "numpy": (

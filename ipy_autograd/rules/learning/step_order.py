@@ -44,12 +44,17 @@ def _every_time(table: dict[object, Recurring], steps: OptimizerLog) -> Recurrin
     return next((one for one in table.values() if one.steps >= max(2, 0.6 * steps.steps)), None)
 
 
+def _share(event: Recurring, steps: OptimizerLog) -> str:
+    count = "each" if event.steps == steps.steps else f"{event.steps:,}"
+    return f"{count} of the {counted(steps.steps, 'step')} that were checked"
+
+
 def _discarded(context: RunContext, steps: OptimizerLog, lost: Recurring) -> Finding:
     name = quoted(training_logs.optimizer_name(context, steps), "the optimizer")
     story = Story(
         Explanation(
             f"some gradients are zeroed before {name} can use them",
-            f"Before {lost.steps} of the {counted(steps.steps, 'step')} that were checked, the "
+            f"Before {_share(lost, steps)}, the "
             "result of a backward pass was thrown away. The step applied only what came after that.",
             "Zero the gradients only after the step.",
         ),
@@ -71,7 +76,7 @@ def _mixed(context: RunContext, steps: OptimizerLog, mixed: Recurring) -> Findin
         Explanation(
             f"{name} also applies the gradients of another optimizer's loss",
             "Backward gives a gradient to every weight that its loss depends on. Nothing zeroed "
-            f"them before {mixed.steps} of the {counted(steps.steps, 'step')} that were checked.",
+            f"them before {_share(mixed, steps)}.",
             f"Zero the gradients of {name} between the two backward passes.",
         ),
         "leftovers",

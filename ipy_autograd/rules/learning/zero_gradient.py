@@ -91,7 +91,7 @@ def _zeros_finding(
             Act(
                 "needed",
                 "backward",
-                "this backward brings it that far",
+                "the gradient comes from this backward pass",
                 context.site(blockage.needed),
             ),
         ],
