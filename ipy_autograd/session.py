@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import time
 import weakref
@@ -229,6 +230,9 @@ class Session:
                 self._publish(replayer, fixes)
         finally:
             self._steps, self.monitor.step = [], None
+            if replayer is not None:
+                replayer = None
+                gc.collect()  # the plans and the trials hold the user's tensors in cycles
 
     def _say_what_next(self) -> None:
         if not self.wants_recording:

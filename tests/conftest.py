@@ -15,7 +15,6 @@ NO_BROWSER = (
 )
 
 RESET = """
-__import__("gc").freeze()  # or each collection walks all that earlier tests have imported
 get_ipython().run_line_magic("unload_ext", "ipy_autograd")
 get_ipython().reset(new_session=True)
 import gc, os, random, sys, numpy, torch

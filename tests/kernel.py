@@ -7,7 +7,6 @@ import subprocess
 import textwrap
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from jupyter_client.manager import KernelManager
 
@@ -123,15 +122,6 @@ class Kernel:
         reply.finding = reply.report["findings"][0]
         reply.replay = reply.report["replay"]
         return reply
-
-    def untrue_pictures(self, cells):
-        """What the last report's pictures get wrong about these cells, which have just run."""
-        module = (
-            f"__import__('runpy').run_path({str(Path(__file__).with_name('true_pictures.py'))!r})"
-        )
-        report = "__import__('ipy_autograd').last_report()"
-        history = "get_ipython().history_manager.input_hist_raw"
-        return self.value(f"{module}['problems']({report}, globals(), {cells!r}, {history})")
 
     def report(self):
         return self.value("__import__('ipy_autograd').last_report().to_dict()")

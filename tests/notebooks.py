@@ -1,6 +1,7 @@
 """The cases: notebooks in percent format whose true cause is marked (model-labelled)."""
 
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import nbformat
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
-SILENT = "clean silent-write missing-gradient optimizer-mismatch step-order graph-retained".split()  # noqa: SIM905
+SILENT = {"clean", "silent-write", "missing-gradient", "optimizer-mismatch", "step-order"}
+SILENT |= {"graph-retained", "no-update", "loss-misuse", "diverging"}
 
 
 @dataclass
@@ -44,3 +46,9 @@ def as_notebook(cells):
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     made = [nbformat.v4.new_code_cell(cell.strip("\n"), metadata=tags) for cell in cells]
     return nbformat.v4.new_notebook(cells=made, metadata={"kernelspec": kernel})
+
+
+def in_step(code):
+    """A cell with an in-place fault, in which no replay can leave `code` out."""
+    body = f"{code}\ny = torch.ones(3, requires_grad=True).exp()"
+    return f"if True:\n{textwrap.indent(body, '    ')}\ny += 1\ny.sum().backward()"

@@ -7,10 +7,8 @@ import argparse
 import collections
 import contextlib
 import faulthandler
-import gc
 import importlib.util
 import io
-import json
 import os
 import platform
 import random
@@ -25,7 +23,6 @@ from traitlets.config import Config
 
 from ipy_autograd import last_report
 
-from . import golden
 from .notebooks import all_cases
 
 QUIET = ("clean", "not-autograd")
@@ -41,6 +38,8 @@ class Run:
     state: dict
     report: dict | None
     printed: str
+    seen: object = None
+    """What `look` returned."""
 
 
 def _fingerprint(value):
@@ -59,12 +58,11 @@ def _shell():
     config = Config()
     config.HistoryManager.enabled = False
     config.InteractiveShell.xmode = "Minimal"
-    config.AutogradCheck.time_budget = 300.0  # so that a busy machine gives the same reports
     return InteractiveShell.instance(config=config)
 
 
-def play(cells, settings=None, device=None):
-    """Without `settings`, the extension is not loaded."""
+def play(cells, settings=None, device=None, look=None):
+    """Without `settings`, the extension is not loaded. `look` is given the shell at the end."""
     shell, shown, error, earlier = _shell(), io.StringIO(), None, last_report()
     shell.reset(new_session=True)
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
@@ -78,7 +76,9 @@ def play(cells, settings=None, device=None):
         if device:
             undo.enter_context(torch.device(device))
         if settings is not None:
-            shell.config.AutogradCheck.update(settings)
+            shell.config.AutogradCheck = Config(
+                {"time_budget": 300.0, **settings}
+            )  # it may be busy
             shell.run_line_magic("load_ext", "ipy_autograd")
             undo.callback(shell.run_line_magic, "unload_ext", "ipy_autograd")
         for number, cell in enumerate(cells, 1):
@@ -87,8 +87,10 @@ def play(cells, settings=None, device=None):
                 error = number, type(result.error_in_exec or result.error_before_exec).__name__
                 break
         state = {k: _fingerprint(v) for k, v in shell.user_ns.items() if k[0] != "_"}
-    report = last_report()
-    return Run(error, state, None if report is earlier else report.to_dict(), shown.getvalue())
+        report, seen = last_report(), look and look(shell)
+    return Run(
+        error, state, None if report is earlier else report.to_dict(), shown.getvalue(), seen
+    )
 
 
 def _tidy_up(shell):
@@ -101,29 +103,15 @@ def _tidy_up(shell):
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
     shell.reset(new_session=True)
-    gc.collect()
-    gc.freeze()  # or each collection walks all that has been imported
-
-
-def _stated(case, way):
-    """The golden report, if there is one."""
-    path = golden.GOLDEN / "reports" / f"{case.name}.{way.replace('checked', 'magic')}.json"
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
-
-
-def stated_error(case):
-    """As `Run.error`, on the development stack."""
-    report = _stated(case, "checked")
-    return (len(case.cells), report["error"]["type"]) if "error" in report else None
 
 
 def ways_to_run(case):
     """By name, the cells: as they are if they raise, and with the last one checked."""
     checked = {"checked": [*case.cells[:-1], "%%autograd_check\n" + case.cells[-1]]}
-    return {"hook": case.cells} | checked if stated_error(case) else checked
+    return {"hook": case.cells} | checked if case.raises else checked
 
 
-def _judge(case, way, plain, run):
+def judge(case, way, plain, run):
     """A verdict, and the reason for any but "right"."""
     if "Error in callback" in run.printed or "a bug of its own" in run.printed:
         return "wrong", f"a bug of our own\n{run.printed}"
@@ -153,12 +141,12 @@ def _judge(case, way, plain, run):
 def check_case(case, fixes, device):
     """The worst verdict of the ways to run it, with its reason."""
     plain = play(case.cells, device=device)
-    if plain.error != stated_error(case) and case.kind != "not-autograd":
+    if (plain.error and plain.error[0]) != (len(case.cells) if case.raises else None):
         return "not applicable", f"without the extension: {plain.error or 'no error'}"
     found = []
     for way, cells in ways_to_run(case).items():
         run = play(cells, {"try_fixes": fixes and way == "hook"}, device)
-        verdict, reason = _judge(case, way, plain, run)
+        verdict, reason = judge(case, way, plain, run)
         found.append((verdict, reason and f"{way}: {reason}"))
     return max(found, key=lambda pair: VERDICTS.index(pair[0]))
 
@@ -169,20 +157,26 @@ def compare_threads(case, fixes, device):
 
     def outcome(cells, settings):
         run = play(cells, settings, device)
-        return run.error, golden.portable(run.report or {})
+        return run.error, _steady(run.report or {})
 
     for way, cells in ways_to_run(case).items():
         settings = {"try_fixes": fixes and way == "hook"}
-        cells = ["pass", "pass", *cells]  # numbered as in test_cases.py
         with device_thread():
             there = outcome(cells, settings)
-        error = stated_error(case)
-        stated = error and (len(cells), error[1]), _stated(case, way)
-        if golden.IS_DEVELOPMENT_STACK and there == stated:
-            continue
         if there != (here := outcome(cells, settings)):
             return "wrong", f"{way}: {_difference(here, there)}"
     return "right", ""
+
+
+def _steady(value):
+    """Without what differs from run to run."""
+    if isinstance(value, dict):
+        return {
+            k: _steady(v)
+            for k, v in value.items()
+            if k not in ("seconds", "anomaly_warning", "file")
+        }
+    return list(map(_steady, value)) if isinstance(value, list) else value
 
 
 def _difference(one, other, path="report"):
@@ -201,6 +195,7 @@ def main():
     parser.add_argument("--device-thread", action="store_true", help=compare_threads.__doc__)
     parser.add_argument("--fixes", action="store_true", help="try the fixes too")
     parser.add_argument("--core", action="store_true", help="only cases that need no other library")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth case")
     options = parser.parse_args()
     faulthandler.enable()
     os.environ["IPY_AUTOGRAD_STRICT"] = "1"
@@ -210,7 +205,7 @@ def main():
 
         install()
     counts = collections.Counter()
-    for case in all_cases():
+    for case in all_cases()[:: options.every]:
         if options.words and not any(word in case.name for word in options.words):
             continue
         if case.needs and (options.core or not all(map(importlib.util.find_spec, case.needs))):

@@ -63,14 +63,14 @@ FOLLOWED = {
     ),
     "max_norm": (
         "e = nn.Embedding(4, 3, max_norm=1)\ny = e.weight @ w\n(y.sum() + e(torch.arange(2)).sum()).backward()",
-        "Give `matmul` a clone",
+        "passed to `matmul`",
         ("e.weight", "e.weight.clone()"),
     ),
     "a weight clamped in forward": (
         "class Clamped(nn.Linear):\n    def forward(self, v):\n        with torch.no_grad():\n"
         "            self.weight.clamp_(min=0)\n        return v @ self.weight\n"
         "m = Clamped(3, 3)\nm(m(w)).sum().backward()",
-        "Give `matmul` a clone",
+        "passed to `matmul`",
         ("@ self.weight", "@ self.weight.clone()"),
     ),
     "gradcheck": ("torch.autograd.gradcheck(torch.exp, w)", ".double()", (", w)", ", w.double())")),
@@ -111,8 +111,8 @@ def test_the_differentiable_all_gather():
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     try:
-        assert "distributed.nn.functional.all_gather" in run(source, SETUP)[0].findings[0].advice
-        followed = "from torch.distributed.nn.functional import all_gather\nall_gather(w * 2)[0].sum().backward()"
+        assert "outputs[dist.get_rank()] = tensor" in run(source, SETUP)[0].findings[0].advice
+        followed = source.replace("\nparts[0].", "\nparts[0] = w * 2\nparts[0].")
         assert run(followed, SETUP)[1]["w"].grad.tolist() == [2, 2, 2]
     finally:
         torch.distributed.destroy_process_group()

@@ -1,12 +1,10 @@
 """The live panel in real JupyterLab and Notebook 7, in Chromium. The tests share one notebook."""
 
-import subprocess
-
 import nbformat
 import pytest
 
 from .frontend import assert_interactive, command, expect, run_all, use_theme
-from .notebooks import ROOT
+from .notebooks import ROOT, in_step
 from .test_render import AWKWARD
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
@@ -153,6 +151,20 @@ def test_folds_unfold(page, panel):
     expect(nodes).to_have_count(before)
 
 
+def test_fit_shows_all_of_a_large_graph_in_a_narrow_window(page):
+    page.set_viewport_size({"width": 700, "height": 900})
+    residual = page.locator(".ag-panel").nth(3)
+    residual.get_by_role("button", name="Backward graph").click()
+    residual.locator(".node.ag-folded:visible").click()
+    canvas = residual.locator(".ag-canvas:visible")
+    overflow = "e => Math.max(e.scrollWidth - e.clientWidth, e.scrollHeight - e.clientHeight)"
+    assert canvas.evaluate(overflow) > 50
+    residual.get_by_role("button", name="Fit").click()
+    assert canvas.evaluate(overflow) <= 1
+    residual.get_by_role("button", name="Chain").click()
+    page.set_viewport_size({"width": 1400, "height": 900})
+
+
 def test_by_keyboard(page, panel):
     keys, cells = page.keyboard, page.locator(".jp-Cell").count()
     panel.locator(".ag-canvas:visible").focus()
@@ -196,7 +208,9 @@ def test_zoom_drag_and_copy(page, panel):
     assert picture.bounding_box()["width"] == pytest.approx(before["width"] * 1.3, rel=0.01)
     for _ in range(3):
         panel.get_by_label("Zoom out").click()
-    assert panel.evaluate(MEASURE)["smallest"] >= 11
+    assert picture.bounding_box()["width"] < 0.7 * before["width"]
+    expect(panel.locator(".ag-legend:visible")).to_contain_text("op")
+    expect(panel.locator(".ag-legend:visible")).not_to_contain_text("needed")
     panel.locator(".ag-canvas:visible").hover(position={"x": 5, "y": 5})
     before = picture.bounding_box()
     page.mouse.down()
@@ -215,7 +229,7 @@ def test_the_replay_button_and_reopening(server, browser, app):
     settings = "%config AutogradCheck.auto_replay = False\n%config AutogradCheck.record_cells = 0\nimport time\nn = 0"
     slow = "n += 1\nwhile n > 1 and open('slow').read(): time.sleep(0.05)\n"
     (server.folder / "slow").write_text("yes")
-    server.write(name, [START, settings, BUG, slow + BUG])
+    server.write(name, [START, settings, BUG, in_step(slow)])
     page = server.open(browser, name, app)
     run_all(page)
     expect(page.locator(".ag-panel")).to_have_count(2)
@@ -231,6 +245,7 @@ def test_the_replay_button_and_reopening(server, browser, app):
     page.get_by_role("button", name="Replay").click()
     expect(panel).to_contain_text("written here")
     expect(panel).to_contain_text("same result")
+    expect(page.locator(".widget-html-content:visible")).to_have_count(0)
 
     command(page, "docmanager:save")
     page.context.close()
@@ -241,6 +256,35 @@ def test_the_replay_button_and_reopening(server, browser, app):
     expect(page.get_by_text("model not found")).to_have_count(1)
     expect(page.get_by_text("model not found")).to_be_hidden()
     expect(page.locator(".jp-OutputArea img:visible")).to_have_count(0)
+    page.context.close()
+
+
+def test_the_buttons_after_a_reload_and_a_restart(server, browser):
+    server.write("reload.ipynb", [START, "%config AutogradCheck.auto_replay = False", BUG])
+    page = server.open(browser, "reload.ipynb")
+    run_all(page)
+    replay = page.get_by_role("button", name="Replay")
+    expect(replay).to_be_visible()
+    command(page, "docmanager:save")
+    page.reload()
+    replay.click()
+    expect(page.locator(".widget-html-content:visible")).to_contain_text("written here")
+
+    run_all(page)
+    expect(replay).to_be_visible()
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(page.locator(".jp-OutputArea .jupyter-button:visible")).to_have_count(0)
+
+    command(page, "docmanager:save")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.route(
+        "**/api/sessions*",
+        lambda route: route.abort() if route.request.method == "POST" else route.continue_(),
+    )
+    page.reload()
+    expect(page.locator(".ag-panel")).to_be_visible()
+    expect(page.get_by_text("Loading widget")).to_have_count(1)
+    expect(page.get_by_text("Loading widget")).to_be_hidden()
     page.context.close()
 
 
@@ -281,9 +325,9 @@ def test_following_a_fix_gives_a_clean_run_and_keeps_the_training(server, browse
     expect(page.locator(".jp-CodeCell")).to_have_count(6)
     expect(panel.locator(".ag-grade").first).to_have_text("same result")
     if where == "file":
-        panel.get_by_role("button", name="Copy the patch").first.click()
-        patch = page.evaluate("navigator.clipboard.readText()")
-        subprocess.run(["git", "apply"], input=patch, text=True, cwd=server.folder, check=True)
+        expect(panel).to_contain_text("First save this edit in model.py")
+        page.get_by_role("button", name="Save fix 1 in model.py").click()
+        expect(page.get_by_text("Saved. To go on")).to_be_visible()
         assert "y = y * 2" in (server.folder / "model.py").read_text()
     page.locator(".jp-CodeCell .jp-InputPrompt").last.click()
     command(page, "notebook:run-cell")

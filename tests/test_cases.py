@@ -1,44 +1,58 @@
-"""Every case, through a real kernel: the kind, the blamed lines, and an untouched session."""
+"""Every case: the kind, the blamed lines, true pictures and an untouched session."""
 
 import pytest
 
-from . import golden
+from ipy_autograd import last_report
+
+from . import sweep, true_pictures
 from .kernel import place_of
 from .notebooks import all_cases
 
-QUIET = ("clean", "not-autograd")
-CASES = [
-    pytest.param(
-        case, way, id=f"{case.name}-{way}", marks=[pytest.mark.frameworks] * bool(case.needs)
-    )
-    for case in all_cases()
-    for way in (("hook", "magic") if case.raises else ("magic",))
-]
+CASES = all_cases()
+ONE_OF_EACH_KIND = {case.kind: case for case in CASES if not case.needs}
 
 
-@pytest.mark.parametrize(("case", "way"), CASES)
-def test_case(kernel, case, way):
-    magic = way == "magic"
-    kernel.ok("%config AutogradCheck.try_fixes = False\n%config AutogradCheck.time_budget = 100")
+def parameters(cases):
+    return [
+        pytest.param(c, id=c.name, marks=[pytest.mark.frameworks] * bool(c.needs)) for c in cases
+    ]
+
+
+@pytest.mark.parametrize("case", parameters(CASES))
+def test_in_process(case):
+    def untrue_pictures(shell):
+        history = shell.history_manager.input_hist_raw
+        if case.kind not in sweep.QUIET:
+            return true_pictures.problems(last_report(), shell.user_ns, case.cells, history)
+        return []
+
+    plain = sweep.play(case.cells)
+    assert bool(plain.error) == case.raises
+    for way, cells in sweep.ways_to_run(case).items():
+        run = sweep.play(cells, {"try_fixes": False}, look=untrue_pictures)
+        assert sweep.judge(case, way, plain, run) == ("right", ""), run.printed
+        assert run.seen == []
+        if case.kind not in sweep.QUIET:
+            (finding,) = run.report["findings"]
+            assert finding["why"] and 2 <= len(finding["chain"]["nodes"]) <= 12
+
+
+@pytest.mark.parametrize("case", parameters(ONE_OF_EACH_KIND.values()))
+def test_on_a_kernel(kernel, case):
+    checked = not case.raises
     numbers = [kernel.ok(cell).number for cell in case.cells[:-1]]
-    reply = kernel.run("%%autograd_check\n" * magic + case.cells[-1])
-    numbers.append(reply.number)
+    reply = kernel.run("%%autograd_check\n" * checked + case.cells[-1])
     assert reply.status == ("error" if case.raises else "ok")
-    report = kernel.report() if reply.panels else None
-    golden.compare_report(f"{case.name}.{way}", report)
-    if case.kind in QUIET:
+    if case.kind in sweep.QUIET:
         assert len(reply.panels) == (case.kind == "clean")
-        assert all("no faults found" in panel["text/plain"] for panel in reply.panels)
+        assert not reply.panels or not kernel.report()["findings"]
         return
-    finding, *others = report["findings"]
-    assert not others, reply.text
-    assert finding["kind"] == case.kind
-    assert " ".join(finding["headline"].split()) in reply.text
-    assert finding["why"] and 2 <= len(finding["chain"]["nodes"]) <= 12
+    (finding,) = kernel.report()["findings"]
+    assert finding["kind"] == case.kind and " ".join(finding["headline"].split()) in reply.text
     assert "<svg" in reply.panels[-1]["text/html"]
-    for role, marks in case.marks.items():
-        if marks:
-            last = len(numbers) - 1
-            wanted = {(numbers[cell], line + (magic and cell == last)) for cell, line in marks}
-            assert finding[role] and place_of(finding[role]) in wanted, reply.text
-    assert kernel.untrue_pictures(case.cells) == []
+    numbers.append(reply.number)
+    last = len(numbers) - 1
+    wanted = {
+        (numbers[cell], line + (checked and cell == last)) for cell, line in case.marks["culprit"]
+    }
+    assert place_of(finding["culprit"]) in wanted, reply.text

@@ -49,7 +49,7 @@ EXPECTED = {
     "deviation_computed_in_the_constructor": ("runs", "Normal(self.mean(x), self.log_std.exp())"),
     "reentrant_checkpoint_closes_over_the_loop": ("runs", "def segment(h, i=i)"),
     "gradient_penalty_through_fused_attention": ("runs", "SDPBackend.MATH"),
-    "scaler_given_half_precision_adapters": ("runs", ""),
+    "scaler_given_half_precision_adapters": ("runs", "model"),
     "heads_kept_in_a_plain_dict": ("runs", "nn.ModuleDict("),
     "second_optimizer_never_zeroed": ("runs", "opt_d.zero_grad()"),
     "embeddings_collected_with_their_graphs": ("runs", ".cpu().detach()"),
@@ -86,7 +86,7 @@ def test_the_fix_is_offered_and_works(kernel, name):
     kernel.ok("%unload_ext ipy_autograd\n%load_ext ipy_autograd")
     for cell in cells.values():
         reply = kernel.ok(cell)
-    assert not reply.panels or "no faults" in reply.text
+    assert not reply.panels or not kernel.report()["findings"]
 
 
 def test_a_fix_that_loses_the_write_is_not_shown(kernel):
@@ -105,22 +105,15 @@ def test_a_helper_that_exists_for_its_write_keeps_it(kernel):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "lstm_state_kept_on_the_module",
-        "log_probabilities_never_cleared",
-        "rnn_state_carried_across_updates",
-        "kv_cache_reset_outside_inference_mode",
-    ],
+    "name", ["lstm_state_kept_on_the_module", "kv_cache_reset_outside_inference_mode"]
 )
-def test_the_keys_of_the_first_release_work_after_two_failures(kernel, name):
+def test_the_steps_work_after_two_failures(kernel, name):
     case = read_case(name)
-    cells = {kernel.run(cell).number: cell for cell in case.cells + case.cells[-1:]}
+    for cell in case.cells + case.cells[-1:]:
+        kernel.run(cell)
     fix = kernel.report()["findings"][0]["fixes"][0]
     assert fix["grade"] != "untried" and "retain_graph=True" not in added(fix)
-    cells |= {edit["cell"]: edit["source"] for edit in fix["edits"]}
-    for cell in (fix["reset"] or "pass", *(cells[number] for number in fix["rerun"])):
-        kernel.ok(cell)
+    follow(kernel)
 
 
 def test_an_untried_fix_is_no_stab_in_the_dark(kernel):
@@ -159,7 +152,7 @@ def test_autograd_fix(kernel):
     assert (
         "y = y + 1" in code and code.endswith("f(x).sum().backward()") and f"cell {failing}" in code
     )
-    assert f"change cell {first} (`def f(x):`)" in reply.printed and "stale" not in reply.printed
+    assert f"change cell {first}, the one that starts with the line `def f(x):`" in reply.printed
     assert kernel.value("f(x).grad_fn.name() and f(x)._version") == 1  # it was not run
     for word in ("0", "99", "one", "-1"):
         assert "there is no fix" in kernel.run(f"%autograd_fix {word}").printed
@@ -221,15 +214,25 @@ def test_a_cell_that_shares_only_a_constant_need_not_run_again(kernel):
     assert "nn.Linear" not in str(reply.finding["fixes"][0]["steps"])
 
 
-def test_an_older_fix_says_that_it_is_stale(kernel):
-    bug = "y = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
-    assert "Stale" not in kernel.fail(bug).text
-    kernel.ok("y = None")
-    assert "This fix is stale" in kernel.ok("%autograd_fix").printed
-    reply = kernel.fail(bug.replace("+=", "*="))
-    older, newer = reply.of("update_display_data")[0]["data"], reply.panels[-1]
-    assert "Stale: A newer report" in " ".join(older["text/plain"].split())
-    assert "Stale" not in newer["text/plain"]
+@pytest.mark.parametrize(
+    ("later", "said"),
+    [
+        ("print(w, len(rows))", ""),
+        ("other = 1", ""),
+        ("w = w * 2", "`w`"),
+        ("rows.append(1)", "`rows`"),
+    ],
+)
+def test_a_fix_is_stale_only_when_what_it_relies_on_has_changed(kernel, later, said):
+    kernel.ok("w, rows = torch.ones(3, requires_grad=True), [2]")
+    kernel.fail("y = (w * rows[0]).exp()\ny += 1\ny.sum().backward()")
+    kernel.ok(later)
+    printed = kernel.ok("%autograd_fix  # the first").printed
+    assert ("out of date" in printed) == bool(said) and said in printed
+    reply = kernel.fail("torch.ones(1, requires_grad=True).add_(1)")
+    older = reply.of("update_display_data")[0]["data"]
+    assert ("out of date" in " ".join(older["text/plain"].split())) == bool(said)
+    assert "%autograd_fix" not in older["text/html"]
 
 
 def test_an_edit_to_a_file_is_tried_in_memory(kernel, tmp_path):

@@ -63,6 +63,6 @@ def test_the_culprit_is_the_users_line(kernel, tmp_path, setup, fit, pause):
     assert (
         any(frame["library"] for frame in culprit["frames"]) and "site-packages" not in reply.text
     )
-    assert not pause or "the last call" in report["replay"]["reason"]
+    assert not pause or "the last step" in report["replay"]["reason"]
     assert pause or report["findings"][0]["fixes"][0]["grade"] != "untried", reply.text
     assert before and files_in(tmp_path) == before and not reply.printed

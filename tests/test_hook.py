@@ -38,7 +38,9 @@ def test_unload_leaves_nothing_and_reload_does_not_double(bare):
     assert "showtraceback" not in bare.value(state)[0]
 
 
-@pytest.mark.parametrize("code", ["1 / 0", "torch.ones(2) @ torch.ones(3)", "print(3); 4", "def ("])
+@pytest.mark.parametrize(
+    "code", ["1 / 0", "torch.ones(2) @ torch.ones(3)", "display(3); 4", "def ("]
+)
 def test_other_cells_look_as_before(bare, code):
     def outputs():
         reply = bare.run(code)
@@ -99,7 +101,7 @@ def test_the_post_mortem_alone_names_every_stale_tensor(kernel):
     assert reply.replay["status"] == "skipped" and reply.finding["culprit"] is None
     if SEES_SAVED:
         names = [tensor["name"] for tensor in reply.finding["tensors"]]
-        assert names == [f"model.{index}.weight" for index in range(24, 0, -1)]
+        assert names == [f"model[{index}].weight" for index in range(24, 0, -1)]
         assert reply.finding["tensors"][0]["views"] == ["t"]
         assert "`optimizer.step()` is one thing" in reply.text
     kernel.ok("%autograd_replay")
@@ -201,7 +203,7 @@ def test_our_own_bug_costs_one_line(kernel):
     kernel.ok("""
         from unittest import mock
         import ipy_autograd.rules
-        broken = mock.patch("ipy_autograd.rules.diagnose", side_effect=KeyError("oops"))
+        broken = mock.patch("ipy_autograd.rules.survey", side_effect=KeyError("oops"))
         lenient = mock.patch.dict(os.environ, IPY_AUTOGRAD_STRICT="")
         broken.start(), lenient.start()
         """)
@@ -228,9 +230,8 @@ def test_a_bug_in_a_library_is_pinned_to_its_line(kernel, tmp_path):
         True,
     )
     assert "shelf.py, in scale" in reply.text
-    workaround, in_library = reply.finding["fixes"][0], reply.finding["fixes"][-1]
-    assert workaround["grade"] == "same-result" and in_library["grade"] == "untried"
-    assert "+    t = t * 2" in in_library["edits"][0]["diff"]
+    assert reply.finding["fixes"][0]["grade"] == "same-result"
+    assert not [edit for fix in reply.finding["fixes"] for edit in fix["edits"] if edit["file"]]
 
 
 def test_run_of_a_script(kernel, tmp_path):
@@ -267,3 +268,48 @@ def test_example_notebook(bare, path):
                 panels += 1
                 assert findings[0]["culprit"]
     assert panels
+
+
+def test_a_refused_setting_does_not_stop_the_extension_from_loading(kernel):
+    kernel.run('%config AutogradCheck.time_budget = "90s"')
+    assert "default is used" in kernel.ok("%reload_ext ipy_autograd").printed
+    assert kernel.fail(BUG).finding["culprit"]
+
+
+def test_reloading_keeps_the_watch_on(kernel):
+    kernel.ok("%autograd_watch on  # for the night")
+    kernel.ok("%reload_ext ipy_autograd")
+    assert "is on" in kernel.ok("%autograd_watch").printed
+
+
+def test_a_trailing_comment_is_no_argument(kernel, tmp_path):
+    kernel.fail(BUG)
+    for line in (
+        "replay",
+        "report",
+        "fix 1",
+        "report 'a # b.md'",
+        "probe torch.tanh(torch.ones(2, 2))",
+    ):
+        assert "UsageError" not in kernel.ok(f"%autograd_{line}  # a note").printed
+    assert (tmp_path / "a # b.md").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("net(x[:1])", "one sample"),
+        ("--casual net(x)", "no option --casual"),
+        ("--batch-axis one net(x)", "whole number"),
+        ("net(", "%autograd_probe [--causal]"),
+        ("net", "calls nothing"),
+        ("nets(x)", "NameError"),
+        ("net(**{'input': x - x.mean(0)})", "No output depends"),
+        ("--batch-axis=1 net(x[None])", "No output depends"),
+        ("net(x).softmax(0)", "another sample's values enter here"),
+    ],
+)
+def test_the_probe_magic(kernel, line, said):
+    kernel.ok("net, x = nn.Linear(3, 2), torch.randn(4, 3)")
+    reply = kernel.run(f"%autograd_probe {line}")
+    assert said in (reply.text if reply.panels else reply.printed)

@@ -38,6 +38,10 @@ def test_skipped(): pytest.skip()
 def test_off(): silent()
 @pytest.mark.autograd_check
 def test_on(): silent()
+@pytest.mark.xfail(strict=True)
+def test_known(): silent()
+def test_parts(subtests):
+    with subtests.test(): loud()
 class Old(unittest.TestCase):
     def test_unit(self): loud()
 """
@@ -53,8 +57,10 @@ def pytest_in(folder, *arguments):
 def test_the_plugin(tmp_path, flags):
     (tmp_path / "test_it.py").write_text(SUITE)
     output, failed = pytest_in(tmp_path, *flags)
-    assert failed == {"silent", "loud", "on", "unit"} and "3 passed, 1 skipped" in output, output
-    assert output.count("`y` was overwritten") == 2 and "| w.data.mul_(2)" in output
+    assert failed == {"silent", "loud", "on", "unit", "parts"}, output
+    assert "3 passed, 1 skipped, 1 xfailed" in output
+    assert output.count("`y` was overwritten") == 3 and "| w.data.mul_(2)" in output
+    assert re.search(r"autograd hints =+\n\S+test_hint\n  Hint \[optimizer-mismatch\]", output)
     assert not re.search("_pytest|pluggy/|ipy_autograd/", output)
 
 
@@ -66,7 +72,7 @@ def test_without_the_flag_only_the_marker_checks(tmp_path):
         "1 passed" in pytest_in(tmp_path, "-p", "no:hypothesispytest", "-p", "no:hydra_pytest")[0]
     )
     (tmp_path / "test_a.py").write_text(SUITE)
-    assert pytest_in(tmp_path)[1] == {"loud", "on", "unit"}
+    assert pytest_in(tmp_path)[1] == {"loud", "on", "unit", "parts", "known"}
 
 
 NET = """
@@ -134,9 +140,10 @@ def fit(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.frameworks
-def test_a_healthy_run_is_quiet_and_the_same(fit):
+def test_a_healthy_run_is_quiet_and_the_same(fit, recwarn):
     plain = fit("")
     assert fit("AutogradCallback()") == plain and plain[1:] == (None, [])
+    assert not [warning for warning in recwarn if "optimizer.step()" in str(warning.message)]
 
 
 @pytest.mark.frameworks
@@ -150,6 +157,14 @@ def test_a_silent_fault_is_logged_once(fit):
 def test_a_late_error_is_explained_by_the_watch(fit, watch):
     _, error, logged = fit(f"AutogradCallback(steps=2, watch={watch})", "out *= 2", [6])
     assert "inplace" in str(error) and ["| out *= 2" in text for text in logged] == [True] * watch
+
+
+@pytest.mark.frameworks
+def test_a_late_nan_is_logged_with_its_line(fit):
+    _, error, (text,) = fit(
+        "AutogradCallback(steps=2)", "loss = loss + (out * 0).sum().sqrt()", [6]
+    )
+    assert error is None and "`sqrt` gives a non-finite gradient" in text
 
 
 @pytest.mark.frameworks

@@ -49,7 +49,7 @@ def test_a_comment_does_not_silence_an_error():
     [
         ("body(x)", "No backward pass ran"),
         ("body(x).sum().backward()", "No optimizer stepped"),
-        (LOOP.replace("CUT", "relu()"), "Not checked: whether the loss, the data"),
+        (LOOP.replace("CUT", "relu()"), "All 4 trainable tensors got a gradient and moved, over 3"),
     ],
 )
 def test_a_clean_result_says_what_it_could_not_see(source, said):
@@ -245,6 +245,6 @@ def test_why_folds_a_thousand_tensors(kernel):
         ids = torch.arange(6)[None]
         model(input_ids=ids, labels=ids).loss.backward()
         """)
-    assert "layers.{0–47}" in kernel.ok("%autograd_why").text
+    assert "layers[0–47]" in kernel.ok("%autograd_why").text
     found = rows(kernel).values()
     assert sum(row["tensors"] for row in found) > 1000 and len(found) <= 24

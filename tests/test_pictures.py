@@ -1,7 +1,10 @@
 """What the graphs and the iteration counts say, beyond the cases."""
 
+import re
+
 import pytest
 
+from ipy_autograd.render import memory
 from ipy_autograd.torchapi.internals import SEES_SAVED
 
 from . import true_pictures
@@ -102,13 +105,55 @@ def test_an_iteration_that_is_replayed_twice_gives_no_counts_but_the_real_one(ke
         for step in range(9):
             h = one(h)
         """)
-    assert "iteration twice" in reply.replay["reason"]
+    assert "two iterations" in reply.replay["reason"]
     assert "(step=" not in reply.text and "Your run failed at step=1." in reply.text
 
 
 def test_a_long_way_to_the_loss_unfolds_in_part():
     source = "y = first = net(x)\nfor _ in range(40): y = y + 1\nfirst *= 2\ny.sum().backward()"
     nodes = run(source, SETUP)[0].findings[0].backward.nodes
-    summary, rest = (node.title for node in nodes if node.role == "folded")
+    summary, rest, *_ = (node.title for node in nodes if node.role == "folded")
     assert (summary, rest) == ("× 38 more ops", "14 ops not drawn")
     assert sum(node.fold == "detail" and node.site is not None for node in nodes) == 24
+
+
+def test_an_augmented_write_through_data_is_one_write():
+    source = "loss = net.weight_ih.square().sum()\nnet.weight_ih.data *= 0.5\nloss.backward()"
+    (finding,) = run(source, SETUP)[0].findings
+    assert [node.role for node in finding.chain.nodes if node.role in ("written", "folded")] == [
+        "written"
+    ]
+
+
+@pytest.mark.parametrize("mode", ["contextlib.nullcontext()", "torch.autograd.detect_anomaly()"])
+@pytest.mark.parametrize(
+    ("line", "title"),
+    [("(p * p.log()).sum().backward()", "log"), ("net(x / 0 * 0).sum().backward()", "truediv|div")],
+)
+def test_the_op_that_made_a_nan_is_the_cause_in_each_graph(mode, line, title):
+    setup = SETUP + "\nimport contextlib\np = nn.Parameter(torch.tensor([0.0, 1.0]))"
+    (finding,) = run(f"with {mode}:\n    {line}", setup)[0].findings
+    for graph in filter(lambda graph: graph.nodes, (finding.chain, finding.backward)):
+        (cause,) = (node for node in graph.nodes if node.label == 0)
+        assert cause.title in title.split("|")
+
+
+def test_nan_in_the_data_does_not_blame_the_layer():
+    (finding,) = run("net(x).sum().backward()", SETUP + "\nx[1, 2] = torch.nan")[0].findings
+    assert [node.title for node in finding.chain.nodes if node.label == 0] == ["bad data enters"]
+
+
+@pytest.mark.parametrize(
+    ("source", "said", "is_crossed"),
+    [
+        ("grid = torch.zeros(3).expand(4, 3)\ngrid += 1", "several indices", True),
+        (
+            "big = torch.ones(90, 100, requires_grad=True) * 1\nloss = big[:, ::2].square().sum()\nbig[:, 1::2] += 1\nloss.backward()",
+            "first 512 of the 9,000 elements.* a row of the tensor has 100.*disjoint",
+            False,
+        ),
+    ],
+)
+def test_the_memory_map_crosses_only_what_is_shared(source, said, is_crossed):
+    picture = run(source)[0].findings[0].memory
+    assert re.search(said, memory.caption(picture)) and bool(picture.crossed) == is_crossed

@@ -56,6 +56,12 @@ def _within(old, new):
 def test_a_report_saved_by_the_first_release_opens_whole(path):
     data = json.loads(path.read_text())
     report = Report.from_dict(data)
+    for finding, loaded in zip(data["findings"], report.findings, strict=True):
+        for fix, migrated in zip(finding["fixes"], loaded.fixes, strict=True):
+            steps = " ".join(f"{step.source} {step.note}" for step in migrated.steps)
+            assert all(f"cell {cell} " in steps for cell in fix.pop("rerun"))
+            assert fix.pop("reset", "") in steps and fix.pop("zero_grad") == ("Zero the" in steps)
+            assert all(name in migrated.loses for name in fix.pop("remakes", ()))
     assert _within(data, report.to_dict())
     for finding in report.findings:
         assert finding.culprit.user_frame.source.strip()[:40] in str(report)

@@ -3,6 +3,7 @@
 import pytest
 
 from .kernel import line_of
+from .notebooks import in_step
 from .test_replay_guard import files_in
 from .test_replay_state import BUG
 
@@ -85,7 +86,7 @@ def test_an_ordinary_notebook_replays_unasked(kernel, tmp_path, name):
     setup, use = ORDINARY[name]
     kernel.ok("%config AutogradCheck.try_fixes = False\n%config AutogradCheck.time_budget = 60")
     kernel.ok(setup)
-    reply = kernel.fail(use + BUG)
+    reply = kernel.fail(in_step(use))
     assert line_of(reply.finding["culprit"]) == "y += 1", reply.text
     assert "as the error left them" in reply.text
 
@@ -115,7 +116,7 @@ def test_an_unknown_call_is_named_and_not_made(kernel, tmp_path, name):
         if package in setup:
             pytest.importorskip(package)
     kernel.ok(f"n = 0\n{setup}", silent=True)
-    reply = kernel.fail(f"n += 1\n{use}{BUG}")
+    reply = kernel.fail(in_step(f"n += 1\n{use}"))
     assert reply.replay["status"] == "stopped" and named in reply.replay["reason"], reply.text
     assert "%autograd_replay" in reply.text
     assert not [path for path in tmp_path.iterdir() if path.name.startswith("2")]
@@ -125,7 +126,7 @@ def test_an_unknown_call_is_named_and_not_made(kernel, tmp_path, name):
 @frameworks
 def test_an_asked_replay_makes_the_call_and_says_so(kernel):
     kernel.ok(TOKENIZER, silent=True)
-    kernel.fail("tok.add_tokens([str(tok.get_vocab_size())])" + BUG)
+    kernel.fail(in_step("tok.add_tokens([str(tok.get_vocab_size())])"))
     reply = kernel.ok("%autograd_replay")
     assert line_of(kernel.report()["findings"][0]["culprit"]) == "y += 1"
     assert "It did call `tokenizers.Tokenizer.add_tokens`." in reply.text
@@ -206,7 +207,7 @@ def test_weights_come_back_when_comparing_runs_out_of_memory(kernel):
         "full = mock.patch('torch.equal', equal); full.start()",
         silent=True,
     )
-    reply = kernel.fail("w += 1" + BUG)
+    reply = kernel.fail(in_step("w += 1"))
     kernel.ok("full.stop()")
     assert kernel.value("[w.min().item(), w.max().item(), max(sizes)]") == [1, 1, 16 << 20]
     assert "as the error left them" in reply.text
@@ -228,7 +229,7 @@ def test_a_failed_undo_is_told_and_the_others_still_run(kernel, run):
         """,
         silent=True,
     )
-    reply = kernel.fail("w += 1; items.append(1); array += 1" + BUG)
+    reply = kernel.fail(in_step("w += 1; items.append(1); array += 1"))
     kernel.ok("broken.stop()")
     assert f"After the {run}, the values of a [7] tensor could not be put back" in reply.text
     assert "as the error left them" not in reply.text and not reply.replay["restored"]

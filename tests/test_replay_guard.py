@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from .kernel import line_of
+from .notebooks import in_step
 from .test_replay_state import BUG
 
 # In each, `n` counts the runs: whatever a second run wrote would say 2.
@@ -93,12 +94,12 @@ def files_in(folder):
 def test_an_effect_is_not_repeated_and_the_culprit_is_found(kernel, tmp_path, name):
     setup, effect = EFFECTS[name]
     kernel.ok(f"%config AutogradCheck.auto_replay = False\nn = 0\n{setup}")
-    kernel.fail(f"n += 1\n{effect}{BUG}")
+    kernel.fail(in_step(f"n += 1\n{effect}"))
     before = files_in(tmp_path)
     reply = kernel.ok("%autograd_replay")
     assert line_of(kernel.report()["findings"][0]["culprit"]) == "y += 1", reply.text
     assert files_in(tmp_path) == before
-    ours = re.compile(r"[0-9a-f]{32}-(report|companion|bar)")
+    ours = re.compile(r"[0-9a-f]{32}-(report|companion|sheet|bar)")
     shown = ((m, m["content"].get("transient", {}).get("display_id", "")) for m in reply.messages)
     others = [message for message, key in shown if not ours.fullmatch(key)]
     assert [m["content"] for m in others if m["msg_type"] != "comm_close"] == []
@@ -107,7 +108,7 @@ def test_an_effect_is_not_repeated_and_the_culprit_is_found(kernel, tmp_path, na
 
 def test_rows_are_inserted_once(kernel, tmp_path):
     kernel.ok(EFFECTS["database"][0] + "\nn = 1")
-    assert kernel.fail(EFFECTS["database"][1] + BUG).replay["status"] == "reproduced"
+    assert kernel.fail(in_step(EFFECTS["database"][1])).replay["status"] == "reproduced"
     assert sqlite3.connect(tmp_path / "t.db").execute("select count(*) from t").fetchone() == (1,)
 
 
@@ -116,7 +117,7 @@ def test_a_tracker_logs_one_run(kernel, tmp_path):
         "calls = []\ndef init(): calls.append('init')\ndef log(x): calls.append(x)\n"
     )
     kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})\nimport wandb\nfrom wandb import log")
-    reply = kernel.fail("wandb.init(); log(1)" + BUG)
+    reply = kernel.fail(in_step("wandb.init(); log(1)"))
     assert kernel.value("[sys.path.pop(0), sys.modules.pop('wandb').calls][1]") == ["init", 1]
     assert reply.replay["status"] == "reproduced"
 
@@ -124,7 +125,7 @@ def test_a_tracker_logs_one_run(kernel, tmp_path):
 def test_no_second_connection(kernel):
     with socket.create_server(("127.0.0.1", 0)) as server:
         kernel.ok("import socket")
-        reply = kernel.fail(f"socket.create_connection({server.getsockname()}).close()" + BUG)
+        reply = kernel.fail(in_step(f"socket.create_connection({server.getsockname()}).close()"))
         server.settimeout(0.2)
         server.accept()[0].close()
         with pytest.raises(TimeoutError):
@@ -146,7 +147,7 @@ def test_no_second_connection(kernel):
     ],
 )
 def test_it_stops_before_what_it_cannot_divert(kernel, code, reason):
-    reply = kernel.fail(code + BUG, answer="yes")
+    reply = kernel.fail(in_step(code), answer="yes")
     assert reply.replay["status"] == "stopped" and reason in reply.replay["reason"]
     assert len(reply.of("input_request")) == ("input" in code)
     assert reply.finding["culprit"] is None and "it will be recorded" in reply.text
@@ -176,7 +177,7 @@ def test_it_stops_before_what_it_cannot_divert(kernel, code, reason):
 )
 def test_what_cannot_be_put_back_is_touched_only_when_asked(kernel, make, use, look):
     kernel.ok(make, silent=True)  # outside the history, so that no replay can make it afresh
-    reply = kernel.fail(use + BUG)
+    reply = kernel.fail(in_step(use))
     assert reply.replay["status"] == "stopped" and "`source`" in reply.replay["reason"]
     assert "%autograd_replay" in reply.text and "saved at version 0" in reply.text
     assert kernel.value(look) == 1
@@ -188,7 +189,7 @@ def test_an_asked_replay_says_what_it_risks(bare):
         store_history=False,
     )
     bare.ok("%load_ext ipy_autograd")
-    assert bare.fail("next(source)" + BUG).replay["status"] == "stopped"
+    assert bare.fail(in_step("next(source)")).replay["status"] == "stopped"
     reply = bare.ok("%autograd_replay")
     assert any("will advance `source`" in " ".join(p["text/plain"].split()) for p in reply.panels)
     assert line_of(bare.report()["findings"][0]["culprit"]) == "y += 1"
@@ -208,8 +209,8 @@ def test_a_large_tensor_that_is_only_read_is_not_copied(kernel):
     kernel.ok(
         "%config AutogradCheck.memory_budget = 8\ndata = torch.empty(500_000_000); table = np.empty(50_000_000)"
     )
-    assert kernel.fail("data[:4].sum(), table[:4].sum()" + BUG).replay["status"] == "reproduced"
-    reply = kernel.fail("data[0] = 1" + BUG)
+    assert kernel.fail(in_step("data[:4].sum(), table[:4].sum()")).replay["status"] == "reproduced"
+    reply = kernel.fail(in_step("data[0] = 1"))
     kernel.ok("del data, table")
     assert reply.replay["status"] == "stopped"
     assert "would need 1.9 GB, over the memory budget of 8 MB" in reply.replay["reason"]
@@ -222,7 +223,7 @@ def test_a_snapshot_must_fit_in_free_memory(kernel):
         scarce = mock.patch("ipy_autograd.replay.snapshot.budget.free_memory", lambda device: 2**20)
         scarce.start()
         """)
-    reply = kernel.fail("data += 1" + BUG)
+    reply = kernel.fail(in_step("data += 1"))
     kernel.ok("scarce.stop()")
     assert "cpu has only 1 MB free" in reply.replay["reason"]
     assert kernel.value("data[0].item()") == 1
@@ -233,7 +234,7 @@ ENDLESS = "n += 1; t += 1\nwhile n > 1:\n    pass"
 
 def test_the_time_budget_ends_a_loop_without_torch_calls(kernel):
     kernel.ok("%config AutogradCheck.time_budget = 2.5\nn, t = 0, torch.zeros(1)")
-    reply = kernel.fail(ENDLESS + BUG)
+    reply = kernel.fail(in_step(ENDLESS))
     assert (reply.replay["status"], reply.replay["reason"]) == ("stopped", "it ran out of time")
     assert any("s so far" in panel["text/plain"] for panel in reply.panels)
     assert kernel.value("[n, t.item()]") == [1, 1]
@@ -241,7 +242,7 @@ def test_the_time_budget_ends_a_loop_without_torch_calls(kernel):
 
 def test_an_interrupt_rolls_back(kernel):
     kernel.ok("%config AutogradCheck.time_budget = 200\nn, t = 0, torch.zeros(1)")
-    reply = kernel.fail(ENDLESS + BUG, interrupt_at="s so far")
+    reply = kernel.fail(in_step(ENDLESS), interrupt_at="s so far")
     assert reply.replay["reason"] == "you interrupted it"
     assert reply.content["ename"] == "RuntimeError" and len(reply.of("error")) == 1
     assert kernel.value("[n, t.item()]") == [1, 1]
@@ -264,7 +265,7 @@ def test_the_time_budget_ends_a_wait_inside_a_call_of_ours(kernel, wait):
         from concurrent.futures import ThreadPoolExecutor
         n = 0
         """)
-    reply = kernel.fail(f"n += 1\nwith ThreadPoolExecutor() as pool:\n    {wait}{BUG}")
+    reply = kernel.fail(in_step(f"n += 1\nwith ThreadPoolExecutor() as pool:\n    {wait}"))
     assert (reply.replay["status"], reply.replay["reason"]) == ("stopped", "it ran out of time")
     assert kernel.value("n") == 1
 
@@ -281,7 +282,7 @@ def test_a_trial_does_not_import_what_the_user_has_not(kernel, tmp_path):
 @pytest.mark.parametrize("write", ["np.add.at(mapped, [0], 1)", "mapped[0] += 1", "plain[0] += 1"])
 def test_a_file_behind_an_array_is_not_written(kernel, tmp_path, write):
     kernel.ok("mapped = np.memmap('counts', 'uint8', 'w+', shape=2); plain = np.asarray(mapped)")
-    reply = kernel.fail(f"{write}\n{BUG}")
+    reply = kernel.fail(in_step(write))
     assert reply.finding["culprit"] or "file-backed" in reply.replay["reason"]
     assert (tmp_path / "counts").read_bytes() == b"\x01\x00"
 
@@ -299,5 +300,5 @@ def test_a_torchscript_object_is_left_as_it_was(kernel, tmp_path, name, status):
     )
     kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})\nfrom scripted_{name} import {name}")
     kernel.ok(f"counter = torch.jit.script({name}())")
-    assert kernel.fail("counter.forward()" + BUG).replay["status"] == status
+    assert kernel.fail(in_step("counter.forward()")).replay["status"] == status
     assert kernel.value("counter.forward()") == 2

@@ -106,7 +106,7 @@ def test_a_late_failure_is_found_from_its_last_iteration(kernel, cell):
     assert line_of(reply.finding["culprit"]) == "out *= 2"
     assert reply.finding["culprit"]["frames"][0]["cell"] == reply.number
     assert "Replayed the last iteration of the loop" in reply.text and "(step=28)" in reply.text
-    assert {fix["grade"] for fix in reply.finding["fixes"]} == {"untried"}
+    assert {fix["grade"] for fix in reply.finding["fixes"]} == {"same-result"}
 
 
 @pytest.mark.parametrize(
@@ -192,13 +192,13 @@ def test_a_file_that_changed_after_its_import_is_not_quoted(kernel, tmp_path):
     assert (frame["line"], frame["source"]) == (2, "# this file has changed since it was imported")
 
 
-def test_it_says_when_the_replay_failed_in_another_iteration(kernel):
+def test_the_replay_fails_in_the_same_iteration(kernel):
     kernel.ok(LEAF + "; buffer = []")
     reply = kernel.fail(
         "for t in range(9):\n    buffer.append(t)\n    if len(buffer) > 3:\n"
         "        y = x.exp()\n        y += 1\n        y.sum().backward()"
     )
-    assert "the replay, which failed at t=0; your run failed at t=3" in reply.text
+    assert "(t=3)" in reply.text and "t=0" not in reply.text
 
 
 def test_a_branch_that_the_failed_run_never_took_is_not_the_origin(kernel):

@@ -3,6 +3,7 @@
 import pytest
 
 from .kernel import line_of
+from .notebooks import in_step
 
 BUG = "\ny = torch.ones(3, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
 
@@ -226,7 +227,7 @@ def test_state_is_as_without_the_extension(bare, tmp_path, name):
         bare.ok(RESET.format(folder=str(tmp_path)), silent=True)
         bare.ok(f"{loading}\nimport numpy as np\nfrom torch import nn")
         bare.ok(setup)
-        reply = bare.run(change + BUG)
+        reply = bare.run(in_step(change))
         assert "inplace operation" in reply.traceback
         seen.append(bare.value(look))
     assert seen[0] == seen[1]
@@ -244,7 +245,7 @@ def test_state_is_restored_when_our_code_crashes_in_the_replay(kernel):
         lenient = mock.patch.dict(os.environ, IPY_AUTOGRAD_STRICT="")
         broken.start(), lenient.start()
         """)
-    reply = kernel.run("t += 1; items.append(1)" + BUG)
+    reply = kernel.run(in_step("t += 1; items.append(1)"))
     kernel.ok("broken.stop(), lenient.stop()")
     assert "hit a bug of its own" in reply.printed and reply.panels
     assert kernel.value("[t.tolist(), items, torch._C._len_torch_function_stack()]") == [
@@ -312,7 +313,7 @@ def test_a_flag_that_an_interrupted_compilation_left_on_does_not_lift_the_guard(
     kernel.ok("import torch.fx.traceback as fx\nw = torch.ones(1_000_000, requires_grad=True)")
     kernel.ok("w.sum().backward()\nfx.should_preserve_node_meta = True")
     try:
-        assert kernel.fail("w.sum().backward()" + BUG).replay["status"] == "reproduced"
+        assert kernel.fail(in_step("w.sum().backward()")).replay["status"] == "reproduced"
     finally:
         kernel.ok("fx.should_preserve_node_meta = False")
     assert kernel.value("w.grad.max().item()") == 2

@@ -65,10 +65,10 @@ def saved():
     return notebook
 
 
-def exported(browser, cells, **options):
+def exported(browser, cells, scripts=True, **options):
     notebook = nbformat.v4.new_notebook(cells=cells)
     markup = nbconvert.HTMLExporter(**options).from_notebook_node(notebook)[0]
-    page = browser.new_page()
+    page = browser.new_page(java_script_enabled=scripts)
     page.route("**/*", lambda route: route.abort())
     page.on("dialog", lambda dialog: pytest.fail("the user's source ran as script"))
     page.set_content(markup)
@@ -121,9 +121,18 @@ def test_an_export_is_live_offline_and_no_release_restyles_the_other(browser, sa
         styles = [page.locator(selector).first.evaluate(STYLES) for page in (both, alone)]
         assert styles[0] == styles[1]
     assert_interactive(both.locator(".ag-panel").first)
+    expect(only_new.locator("img:visible")).to_have_count(0)
     assert_whole(both.inner_text("body"))
     for page in pages:
         page.close()
+
+
+@pytest.mark.parametrize("options", [{"scripts": False}, {"sanitize_html": True}], ids=str)
+def test_an_export_without_scripts_has_its_pictures(browser, saved, options):
+    page = exported(browser, saved.cells[:2], **options)
+    expect(page.locator("img:visible")).to_have_count(1)
+    assert page.locator("img:visible").bounding_box()["height"] > 150
+    page.close()
 
 
 def test_a_sanitised_export_is_a_clean_report(browser, saved):

@@ -79,7 +79,7 @@ def test_an_operand_gets_brackets_only_where_it_needs_them():
 
 @pytest.fixture
 def ledger():
-    return Ledger(Timeline(Sources()), Containment(fatal=False))
+    return Ledger(Timeline(Sources()), Containment())
 
 
 def test_the_ledger_follows_views_and_keeps_no_storage_alive(ledger):
@@ -118,6 +118,6 @@ def test_a_weight_is_named_through_its_model_and_no_property_runs():
         "holder": holder,
     }
     names = Names([(scope, True)])
-    assert names.of(model[0].weight).path == "model.0.weight"
+    assert names.of(model[0].weight).path == "model[0].weight"
     assert names.of(holder.batch["x"]).path == "holder.batch['x']"
     assert names.variables_reaching([model[0].weight]) == {"o", "p", "model"}

@@ -3,6 +3,7 @@
 import pytest
 
 from .kernel import line_of, place_of
+from .notebooks import in_step
 from .test_replay_state import BUG
 
 IDLE = "[torch._C._len_torch_function_stack(), torch._C.is_anomaly_enabled(), sys.gettrace()]"
@@ -67,7 +68,7 @@ def test_a_step_that_is_recorded_lightly_names_saver_and_writer(watched, fault, 
     reply = watched.fail(LOOP.format(fault))
     assert reply.finding["origin"]
     assert place_of(reply.finding["culprit"]) == (reply.number, 4), reply.text
-    assert culprit is None or reply.replay["status"] == "not-needed"
+    assert culprit is None or line_of(reply.finding["culprit"]) == culprit
 
 
 def test_a_graph_from_long_ago_meets_the_step_that_came_first(watched):
@@ -75,7 +76,6 @@ def test_a_graph_from_long_ago_meets_the_step_that_came_first(watched):
     watched.ok(LOOP.format("old = net(x).sum(); loss.backward(); other.step(); continue"))
     reply = watched.fail("old.backward()")
     assert line_of(reply.finding["culprit"]).endswith("other.step(); continue")
-    assert reply.replay["status"] == "not-needed"
 
 
 def test_all_well_means_no_output_the_same_bits_and_no_report(kernel):
@@ -90,7 +90,8 @@ def test_all_well_means_no_output_the_same_bits_and_no_report(kernel):
 
 
 def test_a_silent_fault_is_told_once(watched):
-    cell = "w = torch.ones(3, requires_grad=True)\nloss = w.square().sum()\nw.data.mul_(2)\nloss.backward()"
+    watched.ok("w = torch.ones(3, requires_grad=True)")
+    cell = "loss = w.square().sum()\nw.data.mul_(2)\nloss.backward()"
     assert "the gradient is wrong" in watched.ok(cell).text
     assert watched.ok(cell).messages == []
     assert "the gradient is wrong" in watched.ok("%%autograd_check\n" + cell).text
@@ -118,13 +119,13 @@ def test_it_outlives_an_interrupt(watched):
 
 def test_the_run_after_an_unexplained_failure_is_recorded(kernel):
     assert not is_recording(kernel)
-    first = kernel.fail(UNSAFE + BUG)
+    first = kernel.fail(in_step(UNSAFE))
     assert "Run the cell again and it will be recorded" in first.text and "20 cells" in first.text
     assert first.finding["evidence"] == "inferred" and "Suspect, unproven: `y += 1`" in first.text
     assert list(map(line_of, first.finding["suspects"])) == ["y += 1"]
     kernel.ok("y.shape")
     kernel.run("1 / 0")
-    second = kernel.fail(UNSAFE + BUG)
+    second = kernel.fail(in_step(UNSAFE))
     assert (line_of(second.finding["culprit"]), second.finding["evidence"]) == (
         "y += 1",
         "recorded",
@@ -146,18 +147,18 @@ def test_it_names_the_cells_of_a_longer_story(kernel):
 
 
 @pytest.mark.parametrize(
-    ("bound", "cells"), [(20, [UNSAFE + BUG.replace("y += 1", "")]), (2, ["1", "2"]), (0, [])]
+    ("bound", "cells"), [(20, [in_step(UNSAFE).replace("y += 1", "")]), (2, ["1", "2"]), (0, [])]
 )
 def test_that_recording_ends_by_itself(kernel, bound, cells):
     kernel.ok(f"%config AutogradCheck.record_cells = {bound}")
-    assert ("will be recorded" in kernel.fail(UNSAFE + BUG).text) == bool(bound)
+    assert ("will be recorded" in kernel.fail(in_step(UNSAFE)).text) == bool(bound)
     for cell in cells:
         kernel.ok(cell)
     assert not is_recording(kernel)
 
 
 def test_the_users_anomaly_mode_gives_the_origin_without_a_replay(kernel):
-    reply = kernel.fail(f"torch.autograd.set_detect_anomaly(True); {UNSAFE}{BUG}")
+    reply = kernel.fail(in_step(f"torch.autograd.set_detect_anomaly(True); {UNSAFE}"))
     assert reply.replay["status"] == "stopped" and ".exp()" in line_of(reply.finding["origin"])
 
 

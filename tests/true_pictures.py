@@ -1,7 +1,4 @@
-"""Whether a report's pictures agree with its text, and with the real tensors.
-
-`problems` runs in the kernel in which the case has just run.
-"""
+"""Whether a report's pictures agree with its text, and with the real tensors."""
 
 import ast
 import contextlib
@@ -20,10 +17,8 @@ def _layout(tensor):
 
 
 def _value(name, variables):
-    """Names are as torch spells them: `model.0.weight`."""
-    code = re.sub(r"\.(\d+)(?![^\[]*\])", r"._modules['\1']", name)
     with contextlib.suppress(Exception):
-        if isinstance(value := eval(code, dict(variables)), torch.Tensor):
+        if isinstance(value := eval(name, dict(variables)), torch.Tensor):
             return value
     return None
 
@@ -117,6 +112,27 @@ def _lines(finding, text_of):
         yield f"labels {unshown} have no node"
 
 
+def _causes(finding):
+    guilty = {index for index, label in enumerate(finding.labels) if label.primary}
+    for name in ("chain", "backward"):
+        nodes = getattr(finding, name).nodes
+        if finding.culprit and nodes and not any(n.label in guilty and not n.fold for n in nodes):
+            yield f"the {name} graph does not mark the cause"
+    fed = {edge.target for edge in finding.backward.edges}
+    for node in finding.backward.nodes:
+        if node.title == "t" and node.id not in fed:
+            yield "a transpose hangs in the air"
+
+
+def _memory(picture):
+    if picture is not None:
+        is_disjoint = "disjoint" in picture.note
+        if is_disjoint and picture.crossed:
+            yield "disjoint tensors have crossed cells"
+        if len(picture.regions) == 1 and not picture.crossed:
+            yield "the map of one tensor shows no overlap"
+
+
 def problems(report, variables, cells, history):
     def text_of(frame):
         return history[frame.cell].split("\n")[frame.line - 1]
@@ -124,6 +140,7 @@ def problems(report, variables, cells, history):
     found = []
     for finding in report.findings:
         found += _lines(finding, text_of)
+        found += (*_causes(finding), *_memory(finding.memory))
         found += _versions(report, finding, variables)
         found += _shapes((*finding.chain.nodes, *finding.backward.nodes), variables, cells)
     return found

@@ -66,18 +66,20 @@ class Bar:
         )
         self._box = ipywidgets.VBox([self._row, self._echo])
         self._echo.layout.display = "none"
-        self._buttons: list[Any] = []
+        self._buttons: dict[str, Any] = {}
+        self._actions: dict[str, Action] = {}
         self._echo_class = ""
 
     def offer(self, actions: dict[str, Action]) -> None:
         import ipywidgets
 
-        old, self._buttons = self._buttons, []
-        for caption, action in actions.items():
-            self._buttons.append(ipywidgets.Button(description=caption, layout={"width": "auto"}))
-            self._buttons[-1].on_click(functools.partial(self._clicked, action))
-        self._row.children = [*self._buttons, self._status]
-        _close(old)
+        for caption in actions.keys() - self._buttons.keys():
+            button = self._buttons[caption] = ipywidgets.Button(
+                description=caption, layout={"width": "auto"}
+            )
+            button.on_click(self._clicked)
+        self._actions = actions
+        self._row.children = [*(self._buttons[caption] for caption in actions), self._status]
 
     def echo(self, html: str, name: str) -> None:
         """A reloaded page no longer updates the outputs that it had, but it does update widgets.
@@ -94,10 +96,14 @@ class Bar:
         }
 
     def close(self) -> None:
-        _close([*self._buttons, self._status, self._echo, self._row, self._box])
-        self._buttons.clear()
+        self._actions = {}
+        for widget in (*self._buttons.values(), self._status, self._echo, self._row, self._box):
+            for part in (widget.layout, getattr(widget, "style", None), widget):
+                if part is not None:
+                    part.close()
 
-    def _clicked(self, action: Action, button: object) -> None:
+    def _clicked(self, button: Any) -> None:
+        action = self._actions.get(button.description, str)
         # Some kernels deliver clicks on another thread, and torch's modes are per thread.
         if threading.current_thread() is threading.main_thread():
             self._run(action)
@@ -122,12 +128,5 @@ class Bar:
             self._disable(False)
 
     def _disable(self, is_disabled: bool) -> None:
-        for button in self._buttons:
+        for button in self._buttons.values():
             button.disabled = is_disabled
-
-
-def _close(widgets: list[Any]) -> None:
-    for widget in widgets:
-        for part in (widget.layout, getattr(widget, "style", None), widget):
-            if part is not None:
-                part.close()

@@ -127,9 +127,8 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str, direction: str = "LR") -
             text = (("✗ " if edge.broken else "") + edge.text).strip()
             broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
             look = broken if edge.broken else {}
-            lines.append(
-                f"{keys[edge.source]} -> {keys[edge.target]} {_attributes(text and f' {_text(text)} ', **look)}"
-            )
+            label = text and f" {_text(text)} "
+            lines.append(f"{keys[edge.source]} -> {keys[edge.target]} {_attributes(label, **look)}")
     return "digraph {\n" + "\n".join(lines) + "\n}\n"
 
 

@@ -39,7 +39,7 @@ def verbatim(text: str) -> Markup:
 
 def prose(text: str) -> Markup:
     """A sentence, with what it has between backticks as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", verbatim(words.printable(text))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(verbatim(words.printable(text)))))
 
 
 def in_base64(text: str) -> str:

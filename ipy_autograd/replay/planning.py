@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import types
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -96,7 +97,23 @@ class Planner:
                 ):
                     found += scopes_in(unit, node, owner + code.co_name)
                     break
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys([*found, *self._definitions_behind(step)]))
+
+    def _definitions_behind(self, step: TrainingStep) -> Iterator[Scope]:
+        """The cells' functions and classes that went into the step's variables. The failed run may
+        have used one that those no longer lead to, as after `layers.pop()`."""
+        names = set(self.usage(self.last).reads)
+        for index in range(self.last, -1, -1):
+            unit = self.cells[index].unit
+            words = set(re.findall(r"\w+", unit.text))
+            if names.isdisjoint(words) or names.isdisjoint(self.usage(index).affects):
+                continue
+            names |= self.usage(index).reads | (words & self.usage(index).binds)
+            for node in unit.tree.body if unit.tree else ():
+                if isinstance(node, syntax.DEFINITIONS) and node.name in names:
+                    yield from scopes_in(unit, node, node.name)
+            defined = {getattr(node, "name", "") for node in (unit.tree.body if unit.tree else ())}
+            names -= defined  # older versions of these were out of use
 
     def is_built_earlier(self) -> bool:
         """Whether an earlier cell built a part of the failing graph."""

@@ -94,6 +94,7 @@ def _settings() -> Iterator[Setting]:
     )
     yield torch.get_default_dtype, torch.set_default_dtype
     yield lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal
+    yield torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled
     yield torch.get_num_threads, torch.set_num_threads
     yield from internals.fp32_precisions()
     yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision

@@ -109,10 +109,13 @@ def explain(context: RunContext) -> list[Finding]:
     built = builder.event("saved", f"saved by {op}", f"`{op}` saves its values here", origin)
     first = builder.event("freed", "freed", "this backward frees them", culprit, primary=True)
     bridge = _bridge(context, freed) if freed and situation in ("", "carried-state") else None
+    onward = None
     if bridge and bridge.user_frame.place not in [
         s.user_frame.place for s in (origin, needed) if s
     ]:
-        builder.label("carried", "the next pass builds on the old graph here", bridge)
+        onward = builder.event(
+            "made", "carried on", "the next pass builds on the old graph here", bridge
+        )
     second = builder.event(
         "needed", "backward", "needed again here" + loops.later(context, culprit, needed), needed
     )
@@ -122,7 +125,7 @@ def explain(context: RunContext) -> list[Finding]:
         if carriers
         else None
     )
-    builder.sequence(built, carrier, second)
+    builder.sequence(built, carrier, onward, second)
     builder.link(first, second, "values are gone", broken=True)
     words = {"carriers": loops.listed(carriers)}
     headline, why, advice = filled(_EXPLANATIONS[situation], **words)

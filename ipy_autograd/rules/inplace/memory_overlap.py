@@ -119,6 +119,8 @@ def _overlapping_view(
     for record in target.lineage() if target else ():
         if record.layout.overlaps_itself():
             return record
+    if read and not read.event and target and read.layout != target.lineage()[0].layout:
+        return None  # the operand is a view that is older than the recording
     return next((record for record in (read, target) if record and record.parent), None)
 
 

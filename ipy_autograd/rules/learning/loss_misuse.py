@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy
@@ -10,6 +11,7 @@ from ...fixes.editing import Candidate, Document, Documents, cst, keyword, metho
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.losses import LossObserver, Misuse
+from ...record.observers.training import TrainingObserver
 from ...report import Facts, Finding
 from ..builder import Explanation, filled, op_words
 from ..rule import Rule
@@ -69,7 +71,11 @@ _LOSS_NAMES = {"logsumexp": "Categorical(logits=...)"}
 
 def detect(context: RunContext) -> list[Finding]:
     found: dict[object, Finding] = {}
+    training = context.observed(TrainingObserver)
+    has_stepped = bool(training and (training.optimizers or training.by_hand))
     for misuse in context.incidents(Misuse):
+        if not has_stepped and not re.search("loss|entropy|kl_div", misuse.loss.op):
+            continue  # without an update, a sum of products need not be a loss
         cause, loss = context.site(misuse.cause), context.site(misuse.loss)
         if cause and loss and not (cause.frames[-1].library and loss.frames[-1].library):
             found.setdefault(cause.user_frame.place, _finding(context, misuse))
@@ -183,7 +189,7 @@ RULE = Rule(
     "A loss function computes a number from whatever it is given. It cannot tell logits from "
     "probabilities, or a broadcast from the shape that was meant, and the loss may still fall.",
     detect=detect,
-    observers=(LossObserver,),
+    observers=(LossObserver, TrainingObserver),
     fixing=FixPolicy(
         (
             only(give_it_what_it_takes, "probabilities", "not-logarithms", "logits"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -237,7 +238,8 @@ def _blaming(context: RunContext, change: Change) -> _Cause:
 def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
     """Whether the optimizer holds one that got no gradient, and that no model has any more."""
     reached = {log.mark for log in steps.leaves if log.was_reached}
-    owned = {id(name.value) for name in context.names.tensors if name.detour < 3}
+    layers = (attributes(name.value).values() for name in context.names.modules.values())
+    owned = {*map(id, itertools.chain.from_iterable(layers)), *map(id, context.namespace.values())}
     held = (p for p in parameters_of(steps.optimizer()) if isinstance(p, nn.Parameter))
     return any(mark_of(p) not in reached and id(p) not in owned for p in held)
 

@@ -121,6 +121,8 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
     weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
     if found or not weights or any(steps.leaves or not steps.frozen for steps in logs):
         return found
+    if any(log.is_parameter for log in training.orphans()):
+        return []  # other weights get the gradients, which is `optimizer-mismatch`
     sites = [
         context.site(record.flagged) if (record := context.record(p)) else None for p in weights
     ]

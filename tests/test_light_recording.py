@@ -1,0 +1,170 @@
+"""The watch between its full steps: it tests every pass, and leaves torch as it is."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import ipy_autograd
+from ipy_autograd.rules.story import told
+
+from .kernel import line_of
+
+SETUP = """
+import torch.nn.functional as F
+net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+X, Y = torch.randn(16, 4), torch.randint(3, (16,))
+opt = torch.optim.SGD(net.parameters(), 0.01)
+"""
+LOOP = """for step in range(90):
+    opt.zero_grad()
+    x, y = X.clone(), Y.clone()
+    {}
+    out = net(x)
+    {}
+    loss = F.cross_entropy(out, y)
+    loss.backward()
+    opt.step()
+    if step == 75: print("later")
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "line", "said"),
+    [
+        ("pass", "out = out + (x.abs() + 69.5 - step).log().mean() * 0", "log()", "step=70"),
+        (
+            "pass",
+            "out = out + (out * (step - 70)).norm().pow(0.5) * 1e-6",
+            "pow(0.5)",
+            "non-finite gradient",
+        ),
+        (
+            "if step == 70: y.fill_(-100)",
+            "pass",
+            "cross_entropy",
+            "Every label in this batch is -100",
+        ),
+        ("if step == 70: x[5, 1] = torch.nan", "pass", "net(x)", "row 5"),
+        (
+            "pass",
+            "out = out + F.dropout(out).mul(step == 70).mul(1e4).exp().mean()",
+            "exp()",
+            "inf",
+        ),
+    ],
+)
+def test_a_late_nan_is_told_at_once_and_the_run_goes_on_unchanged(
+    kernel, before, after, line, said
+):
+    states = []
+    for switch in ("off", "on"):
+        kernel.ok(
+            f"%config AutogradCheck.try_fixes = False\n%autograd_watch {switch}\ntorch.manual_seed(0){SETUP}"
+        )
+        reply = kernel.ok(LOOP.format(before, after))
+        states.append(kernel.value("repr([net.state_dict(), torch.rand(2), step])"))
+    assert states[0] == states[1]
+    (finding,) = kernel.report()["findings"]
+    assert line in line_of(finding["culprit"]) and said in reply.text, reply.text
+    assert finding["history"][-1]["step"] == 71 and "Backward passes" in reply.text
+    kinds = [message["msg_type"] for message in reply.messages]
+    assert kinds.index("display_data") < kinds.index("stream")
+
+
+def test_adams_eps_in_float16_is_named(kernel):
+    kernel.ok(
+        f"%autograd_watch on{SETUP}net.half(); X = X.half() * 1e-3; opt = torch.optim.Adam(net.parameters())"
+    )
+    assert "eps of 1e-08 is zero in float16" in kernel.ok(LOOP.format("pass", "pass")).text
+
+
+def test_an_overflow_that_a_scaler_skips_is_healthy(kernel):
+    kernel.ok(f"%autograd_watch on{SETUP}scaler = torch.amp.GradScaler('cpu', growth_interval=3)")
+    reply = kernel.ok("""
+        scales = []
+        for step in range(120):
+            opt.zero_grad()
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = F.cross_entropy(net(X), Y)
+            scaler.scale(loss).backward(); scaler.step(opt); scaler.update()
+            scales.append(scaler.get_scale())
+        assert any(b < a for a, b in zip(scales[30:], scales[31:]))
+        """)
+    assert reply.messages == []
+
+
+def test_a_write_that_slips_past_is_not_blamed_on_another_line(kernel):
+    kernel.ok(f"%config AutogradCheck.auto_replay = False\n%autograd_watch on{SETUP}")
+    write = "h = out.exp(); out = h * 1\n    if step == 70: torch.add(h.detach(), 1, out=h.detach()); h.detach().mul_(1)"
+    assert kernel.fail(LOOP.format("pass", write)).finding["culprit"] is None
+
+
+def test_check_with_watch_tells_of_a_late_nan(capsys):
+    w = nn.Parameter(torch.ones(2))
+    with ipy_autograd.check(watch=True) as run:
+        for step in range(80):
+            w.grad = None
+            (w * (step - 70)).square().sum().sqrt().backward()
+            told = step == 70 and capsys.readouterr().err or step > 70 and told
+    assert "`sqrt` gives a non-finite gradient" in told and run.report.findings[0].culprit
+
+
+class Tagged(torch.Tensor):
+    seen = []
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        cls.seen.append(func)
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def scripted(x):
+    return x.add_(1).mul_(2)
+
+
+def compiled_graphs():
+    torch._dynamo.reset()
+    graphs = []
+
+    def f(x):
+        y = x * 2
+        y += 1
+        y[0] = 0
+        return y.relu_() + x.data
+
+    fast = torch.compile(f, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True)
+    return [fast(torch.ones(2)).tolist() for _ in range(2)], graphs
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_compilation_torchscript_pickling_and_subclasses_are_as_they_were():
+    def behaviour():
+        Tagged.seen.clear()
+        tagged = torch.ones(2).as_subclass(Tagged)
+        tagged += 1
+        tagged.mul_(2)[0] = tagged.data[1]
+        model = pickle.loads(pickle.dumps(copy.deepcopy(nn.Linear(2, 2).requires_grad_(False))))
+        with torch.device("cpu"):
+            written = torch.ones(2).add_(1)
+        return (
+            list(Tagged.seen),
+            type(model.weight),
+            written.tolist(),
+            pickle.dumps(torch.Tensor.add_),
+            torch.jit.script(scripted)(torch.ones(1)).tolist(),
+            compiled_graphs(),
+        )
+
+    plain, members = behaviour(), dict(vars(torch.Tensor))
+    w = nn.Parameter(torch.ones(2))
+    with ipy_autograd.check(watch=True):
+        for _ in range(40):
+            w.sum().backward()
+        assert not torch._C._len_torch_function_stack()
+        assert behaviour() == plain
+    gc.collect()
+    assert dict(vars(torch.Tensor)) == members
