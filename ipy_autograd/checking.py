@@ -70,8 +70,8 @@ class CheckedRun:
             self.session.monitor.stop()
             budget = Budget(_SECONDS_FOR_FIXES + 10 * seconds)
             self.session.investigate(error, budget, True, [nothing] * 3)
-        replay = dataclasses.replace(self.session.report.replay, cells=(), offer="")
-        return self.session.update(replay=replay, next_step="")
+            replay = dataclasses.replace(self.session.report.replay, cells=(), offer="")
+            return self.session.update(replay=replay, next_step="")
         return None
 
     def stop(self) -> None:
@@ -100,11 +100,17 @@ class check:
         self._watch = watch
 
     def __enter__(self) -> check:
+        from .record.recorder import current_recorder
+
+        if (outer := current_recorder()) and outer.ledger.is_replay:
+            return self  # a replay of the block is recorded already
         self._earlier = id(getattr(sys, "last_value", None))
         self._run = CheckedRun(self._watch, lambda report: print(report, file=sys.stderr))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if "_run" not in vars(self):
+            return
         caught = getattr(sys, "last_value", None)  # pytest tells its fixtures of no error
         if error is None and id(caught) != self._earlier and classify(caught):
             error = caught

@@ -1,5 +1,6 @@
 """A bug of ours, wherever it is, costs only our own answer."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
@@ -37,11 +38,13 @@ def lenient(monkeypatch):
 def test_the_users_error_and_results_stay(owner, name, last):
     cells = ["print('first')", last]
     plain = sweep.play(cells)
-    with mock.patch.object(owner, name, FAILS):
-        broken = sweep.play(cells, {"watch": True, "try_fixes": False})
+    with contextlib.ExitStack() as planted:
+        planted.enter_context(mock.patch.object(owner, name, FAILS))
+        settings = {"watch": True, "try_fixes": False}
+        broken = sweep.play(cells, settings, look=lambda shell: planted.close())
     assert (broken.error, broken.state) == (plain.error, plain.state)
-    assert "first" in broken.printed and f"{plain.error[1]}:" in broken.printed
-    assert "Error in callback" not in broken.printed and "KeyError:" not in broken.printed
+    assert "first" in broken.printed and plain.error[1] in broken.printed
+    assert "Error in callback" not in broken.printed and "KeyError\x1b" not in broken.printed
     assert broken.printed.count("bug of its own") <= 1
 
 

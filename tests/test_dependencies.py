@@ -143,12 +143,14 @@ nets = [Net(2, 2), Net(2, 2)]
     gpu = mock.MagicMock(wraps=torch, amp=torch.amp, Tensor=torch.Tensor)
     gpu.cuda, gpu.accelerator = mock.MagicMock(), mock.MagicMock()
     gpu.accelerator.current_accelerator.return_value = torch.device("cpu")
+    gpu.device = torch.device
     with (
         mock.patch.object(module, "torch", gpu),
         mock.patch.object(module, "_get_device_index", lambda *a, **k: 0),
     ):
         played = sweep.play([setup, "%%autograd_check\n" + cell], {"try_fixes": False})
-    assert culprit(played) == "h += 1", played.printed
+    assert played.report["findings"], played.printed
+    assert culprit(played) == "h += 1"
 
 
 def test_nothing_is_read_from_the_device_while_a_cuda_graph_is_captured():

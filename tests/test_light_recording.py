@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import ipy_autograd
-from ipy_autograd.rules.story import told
 
 from .kernel import line_of
 
@@ -104,13 +103,15 @@ def test_a_write_that_slips_past_is_not_blamed_on_another_line(kernel):
 
 
 def test_check_with_watch_tells_of_a_late_nan(capsys):
-    w = nn.Parameter(torch.ones(2))
+    w, said = nn.Parameter(torch.ones(2)), []
     with ipy_autograd.check(watch=True) as run:
         for step in range(80):
             w.grad = None
             (w * (step - 70)).square().sum().sqrt().backward()
-            told = step == 70 and capsys.readouterr().err or step > 70 and told
-    assert "`sqrt` gives a non-finite gradient" in told and run.report.findings[0].culprit
+            said.append(capsys.readouterr().err)
+    assert [step for step, text in enumerate(said) if text] == [70]
+    assert "`sqrt` gives a non-finite gradient" in said[70], said[70]
+    assert run.report.findings[0].culprit
 
 
 class Tagged(torch.Tensor):

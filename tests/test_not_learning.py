@@ -176,7 +176,7 @@ def test_why_tells_zero_from_cleared_and_names_the_lines(notebook):
         "%%autograd_check\ntrain(lambda: F.cross_entropy(net(x), labels) + head.weight.sum())\nnet.zero_grad()"
     )
     said = notebook.ok("%autograd_why net").text
-    assert "net[0][0] 2 yes was zero" in said and "net[1].weight 1 yes yes, then cleared" in said
+    assert "net[0] 2 yes was zero" in said and "net[1].weight 1 yes yes, then cleared" in said
     assert "It is frozen: `head.bias.requires_grad = False`" in said
     assert "Its optimizer steps here: `opt.step()`" in said and "update / weight" in said
 

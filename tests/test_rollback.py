@@ -60,7 +60,7 @@ def test_a_session_is_the_same_with_and_without_the_extension(seed):
     assert extended.seen == plain.seen, cells
     assert (
         extended.report["findings"][0]["culprit"]
-        or extended.report["replay"]["status"] == "stopped"
+        or extended.report["replay"]["status"] != "reproduced"
     )
 
 

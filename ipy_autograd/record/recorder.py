@@ -61,8 +61,12 @@ _GRAD = Call("autograd.grad", False, None, "", True, True)
 _STEP = Call("step", False, None, "", True, False)
 _FUSED_STEP = Call("step", False, None, "fused", True, False)
 _PARAMETER = Call("nn.Parameter", False, None, "", True, True)
-FULL_PASSES, FULL_CALLS, LIGHT_PASSES = 3, 5000, 200
-"""Light recording observes this many backward passes or calls in full, then none of this many."""
+FULL_PASSES, LIGHT_PASSES = 3, 200
+"""Light recording observes this many backward passes in full, then none of this many."""
+FIRST_STEPS, FIRST_PASSES = 8, 40
+"""When training starts, it observes this many optimizer steps in full, within this many passes."""
+FULL_CALLS = 5000
+"""It stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
 COMPILED_CODE = "Ops inside torch.compile were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
@@ -111,7 +115,8 @@ class Recorder(TorchFunctionMode):
         """Most steps are recorded without the observers."""
         self.light_steps = 0
         self._window = 0, 0
-        """The counts of passes and calls when the observers last came or went."""
+        """The count of passes when the observers last came or went, and of calls at the last pass."""
+        self._steps_to_observe = FIRST_STEPS
         self._stepping = False
         self._owes_interrupt = False
         """Python has dropped one in a finalizer of ours, so the next call raises it."""
@@ -146,7 +151,7 @@ class Recorder(TorchFunctionMode):
         """After `stop`, this goes on with the same recording, in a new cell."""
         if self._is_light:
             self.set_mode(Mode.FULL)
-        self._window = self.timeline.passes, self.calls
+        self._window, self._steps_to_observe = (self.timeline.passes, self.calls), FIRST_STEPS
         self.ledger.health.restart()
         for notify in self.observers.calling(Observer.on_start):
             notify()
@@ -236,7 +241,9 @@ class Recorder(TorchFunctionMode):
     def _alternate(self, slack: int) -> None:
         """Between two steps of the watch: is it time for the observers to come or go?"""
         passes = self.timeline.passes - self._window[0] - slack
-        if self.light and not self._is_light and passes >= FULL_PASSES:
+        enough = FIRST_PASSES if self._steps_to_observe > 0 else FULL_PASSES
+        if self.light and not self._is_light and passes >= enough:
+            self._steps_to_observe = 0
             self.set_mode(Mode.LIGHT)
         elif self._is_light and passes >= LIGHT_PASSES and not torch_hooks.is_inside_a_mode():
             self.set_mode(Mode.FULL)
@@ -482,6 +489,7 @@ class Recorder(TorchFunctionMode):
                 raise
         if not internals.in_backward():
             self.after_pass()
+            self._window = self._window[0], self.calls
             self._alternate(slack=FULL_PASSES)  # it waits that long for an optimizer's step
         return result
 
@@ -515,6 +523,8 @@ class Recorder(TorchFunctionMode):
             self._optimizers[id(optimizer)] = optimizer
             if self._is_light:  # another model starts to train, so its first steps are observed
                 self._window = self._window[0] - LIGHT_PASSES, self._window[1]
+            self._steps_to_observe = FIRST_STEPS
+        self._steps_to_observe -= 1
         self._alternate(slack=0)
 
     def _come_back(self) -> None:

@@ -217,6 +217,9 @@ def _ended_early(report: Report) -> str:
     return f"{ended} Only what ran before it was checked: {report.checked}."
 
 
+NOTHING_LEARNED = "No weight both got a gradient and moved"
+
+
 def clean_line(report: Report) -> str:
     """What a report without findings says."""
     if report.ended_by:
@@ -225,11 +228,11 @@ def clean_line(report: Report) -> str:
         return "nothing was checked."
     first = f"no faults found in {report.checked}."
     if report.hints:
-        count, verb = (
-            counted(len(report.hints), "hint"),
-            "needs" if len(report.hints) == 1 else "need",
-        )
+        verb = "needs" if len(report.hints) == 1 else "need"
+        count = counted(len(report.hints), "hint")
         first = f"{count} {verb} your judgement, from {report.checked}."
+    elif report.unchecked.startswith(NOTHING_LEARNED):
+        first = f"nothing was learned, and no cause was found in {report.checked}."
     return " ".join(filter(None, (first, report.unchecked, *_silenced(report))))
 
 

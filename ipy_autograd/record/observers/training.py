@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ...objects import attributes, parameters_of
 from ...torchapi import internals
-from ...torchapi.calls import Args, Call
+from ...torchapi.calls import Args, Call, tensors_in
 from ..ledger import Ledger
 from ..observer import BackwardPass, Observer, Observers, Op
 from ..probes import can_be_nan, norms
@@ -108,8 +108,11 @@ class OptimizerLog:
     scaled_at: Event | None = None
 
 
+@dataclass
 class Unsettled:
     """An incident: the logs hold something that the rules should look at."""
+
+    optimizer: Optimizer | None = None
 
 
 class TrainingObserver(Observer):
@@ -199,7 +202,7 @@ class TrainingObserver(Observer):
         if internals.in_backward():
             self._tracker.open[-1].is_read = True
         elif "norm" not in op.call.name and not internals.in_transform():
-            for tensor in op.inputs[op.wrote and not op.call.name.startswith("_") :]:
+            for tensor in op.inputs[len(tensors_in(op.args[:1])) if op.wrote else 0 :]:
                 is_plain = not tensor.requires_grad and internals.is_dense(tensor)
                 if is_plain and (log := self._gradients.get(tensor.data_ptr())):
                     self._tracker.read(log)

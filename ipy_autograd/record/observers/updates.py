@@ -63,6 +63,11 @@ class UpdateLog:
                 self.has_moved.update(log for log, one in step.movements.items() if one.ratio)
         return [step.movements for step in self.measured if step.movements]
 
+    def is_stalled(self) -> bool:
+        """Whether the latest steps changed less than half of the elements that had a gradient."""
+        moves = [one for step in self.movements() for one in step.values()]
+        return not moves or 2 * sum(one.changed for one in moves) < sum(one.fed for one in moves)
+
 
 def rates_of(optimizer: object) -> list[float | None]:
     """None for a group without a learning rate, or with one that lies on a device."""
@@ -111,9 +116,14 @@ class UpdateObserver(Observer):
             return
         for leaf, parameter in self._weights(optimizer):
             step.samples.get(leaf, []).append(spread(parameter, _SAMPLE))
-        if len(log.measured) >= KEPT_STEPS:
-            log.movements()
         log.measured = [*log.measured[1 - KEPT_STEPS :], step]
+        if len(log.measured) < KEPT_STEPS:
+            return
+        # The rules need the optimizer, which may be a local variable. Only one is kept alive.
+        if log.is_stalled():
+            self.ledger.add_incident(UpdateLog, Unsettled(optimizer))
+        elif self.ledger.incidents.get(UpdateLog) == Unsettled(optimizer):
+            del self.ledger.incidents[UpdateLog]
 
     def _weights(self, optimizer: Optimizer) -> list[tuple[LeafLog, torch.Tensor]]:
         found = ((self._training.leaves.get(id(p)), p) for p in parameters_of(optimizer))
@@ -121,8 +131,7 @@ class UpdateObserver(Observer):
 
     def conclude(self) -> None:
         for log in self.logs.values() if self._training.is_current else ():
-            moves = [one for step in log.movements() for one in step.values()]
-            if log.idle or 2 * sum(one.changed for one in moves) < sum(one.fed for one in moves):
+            if log.idle or log.is_stalled():
                 self.ledger.add_incident(Unsettled, Unsettled())
 
 

@@ -13,7 +13,7 @@ from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...record.observers.updates import UpdateObserver
 from ...record.records import Cut
-from ...render.words import counted
+from ...render.words import NOTHING_LEARNED, counted
 from . import cutting
 
 
@@ -89,6 +89,8 @@ def summary(context: RunContext) -> str:
     share = "All" if learned == len(held) > 1 else f"{learned:,} of"
     tensors = counted(len(held), "trainable tensor")
     text = f"{share} {tensors} got a gradient and moved, over {counted(steps, 'step')}."
+    if not learned:
+        text = f"{NOTHING_LEARNED}, over {counted(steps, 'step')}."
     if learned < len(held):
         text += " `%autograd_why` shows the others." if any(True for _ in context.cells()) else ""
     if steps < 3:
