@@ -23,23 +23,23 @@ ANOMALY = TIMED.replace(
 )
 CHECK = "%%autograd_check\n"
 SMALL_BUG = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())\ny = model(torch.ones(2, 4))\ny += 1\ny.sum().backward()"
-LATE = """
-model = nn.Sequential(nn.Linear(32, 32), nn.Tanh())
+FIT = """
+model, loss_of = workloads.{model}
 optimizer = torch.optim.Adam(model.parameters())
-def train(seconds):
-    end = time.time() + seconds
-    for step in range(10**9):
-        odd = time.time() > end
-        yield step, odd
-def fit():
-    for step, odd in train(60):
+def fit(steps, fails):
+    for step in range(steps):
         optimizer.zero_grad()
-        y = model(torch.randn(8, 32))
-        if odd:
-            y *= 2
-        y.sum().backward()
+        buffer.append((step, [0.5]))
+        loss_of(fails and step == steps - 1, buffer[step % 2]).backward()
         optimizer.step()
+buffer = [(i, [0.5]) for i in range({entries})]
+globals().update({{f"v{{i}}": torch.ones(2) for i in range({variables})}})
+fit(1, False)
+started = time.perf_counter()
+fit(2, False)
+seconds = (time.perf_counter() - started) / 2
 """
+PEAK = "__import__('resource').getrusage(0).ru_maxrss / 1024"
 
 
 @contextlib.contextmanager
@@ -107,7 +107,11 @@ def idle():
 
 def check():
     with kernel() as k:
-        for name, steps, target in (("mlp", 600, 1.5), ("rnn", 50, 1.9), ("transformer", 20, 1.08)):
+        for name, steps, target in (
+            ("mlp", 2000, 1.25),
+            ("rnn", 400, 1.4),
+            ("transformer", 30, 1.04),
+        ):
             k.ok(f"step = workloads.{name}()")
             timed = TIMED.format(steps)
             variants = [
@@ -140,36 +144,15 @@ def growth():
         for what, (size, cells) in jobs.items():
             small, large = medians(k, [cells(size), cells(10 * size)], 3)
             row(f"Check: {10 * size:,} {what}, against {size:,}", f"{large / small:.1f}x", "10x")
-    notebooks = {
-        "earlier cells": (30, lambda n: [f"value{i} = torch.ones(2) * {i}" for i in range(n)]),
-        "variables": (
-            1000,
-            lambda n: [f"globals().update({{f'v{{i}}': torch.ones(2) for i in range({n})}})"],
-        ),
-        "samples in a list": (100_000, lambda n: [f"data = [{{'x': [i]}} for i in range({n})]"]),
-    }
-    for what, (size, cells) in notebooks.items():
-        times = []
-        for count in (size, 10 * size):
-            with kernel() as k:
-                for cell in ("data = [{'x': [0]}]", *cells(count)):
-                    k.ok(cell)
-                times.append(seconds_to(k.fail("data[0]\n" + SMALL_BUG), "written here"))
-        row(
-            f"Diagnosis: {10 * size:,} {what}, against {size:,}",
-            f"{times[1] / times[0]:.1f}x",
-            "10x",
-        )
 
 
 def memory():
-    peak = "__import__('resource').getrusage(0).ru_maxrss"
     peaks = []
     for head in ("", CHECK):
         with kernel() as k:
             k.ok("step = workloads.transformer()")
             k.ok(head + TIMED.format(10))
-            peaks.append(k.value(peak))
+            peaks.append(k.value(PEAK))
     row("Check: peak memory, transformer", f"{peaks[1] / peaks[0]:.2f}x plain", "1.15x plain")
     for name, head, steps in (("Check", CHECK, 20_000), ("Watch", "%autograd_watch on\n", 100_000)):
         with kernel() as k:
@@ -209,19 +192,62 @@ def answer():
     row("A kernel's first error: tried fixes", f"{fixes:.2f} s", "")
 
 
-def late():
+def wait_for_line(model="faulty(16, 2)", cells=30, variables=1000, entries=10_000, steps=100):
+    """In a new kernel: the seconds from the error to the line, and those of a plain step."""
     with kernel() as k:
-        k.ok(LATE)
+        for i in range(cells):
+            k.ok(f"value{i} = torch.ones(2) * {i}")
+        k.ok("%config AutogradCheck.try_fixes = False")
+        k.ok(FIT.format(model=model, variables=variables, entries=entries), timeout=600)
+        reply = k.fail(f"fit({steps}, True)", timeout=600)
+        return seconds_to(reply, "written here"), k.value("seconds")
+
+
+def replay():
+    def median(**sizes):
+        return [
+            statistics.median(x)
+            for x in zip(*(wait_for_line(**sizes) for _ in range(3)), strict=True)
+        ]
+
+    usual, step = median()
+    row("Line, toy model", f"{usual:.2f} s, of {3 * step + 1:.2f} allowed", "3 steps + 1 s")
+    for what, size in {
+        "cells": 300,
+        "variables": 10_000,
+        "entries": 100_000,
+        "steps": 1000,
+    }.items():
         row(
-            "Culprit after 60 s of training",
-            f"{seconds_to(k.fail('fit()'), 'written here'):.2f} s",
-            "3 s",
+            f"Line with {size:,} {what}, against a tenth",
+            f"{median(**{what: size})[0] / usual:.2f}x",
+            "1.5x",
         )
+    wait, step = median(model="faulty(768, 12)", steps=2)
+    row("Line, 85M weights", f"{wait:.1f} s, {wait / step:.1f} steps", "3 steps + 1 s")
+
+
+def replay_memory():
+    """The peak of a failing run, with and without its replay."""
+    peaks = []
+    for setting in (False, True):
+        with kernel() as k:
+            k.ok(f"%config AutogradCheck.auto_replay = {setting}")
+            k.ok("%config AutogradCheck.try_fixes = False")
+            k.ok(FIT.format(model="faulty(768, 12)", variables=0, entries=2), timeout=600)
+            k.fail("fit(2, True)", timeout=600)
+            peaks.append(k.value(PEAK))
+            allowed = (
+                k.value("workloads.bytes_of_step(model, lambda: loss_of(False, None))") / 2**20
+            )
+    measured = f"{peaks[1] - peaks[0]:.0f} MB, of {allowed:.0f} allowed"
+    row("Replay: extra peak memory, 85M weights", measured, "a step's activations and gradients")
 
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    parts = {part.__name__: part for part in (idle, check, growth, memory, answer, late)}
+    every = idle, check, growth, memory, answer, replay, replay_memory
+    parts = {part.__name__: part for part in every}
     print(f"{platform.platform()}, {os.cpu_count()} cores, {time.strftime('%Y-%m-%d')}\n")
     print("| figure | measured | target |\n|---|---|---|")
     for name in sys.argv[1:] or parts:

@@ -52,6 +52,34 @@ def transformer():
     return _trainer(model, lambda: model(x).square().mean())
 
 
+def faulty(width, depth):
+    """A transformer and its loss, which overwrites a saved tensor when it is told to fail."""
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, depth), torch.randn(4, 128, width)
+
+    def loss_of(fails, sample):
+        y = model(x).tanh()
+        if fails:
+            y *= 2
+        return y.square().mean()
+
+    return model, loss_of
+
+
+def bytes_of_step(model, loss_of):
+    """The activations that a step saves, and the gradients that it writes."""
+    weights = {p.untyped_storage().data_ptr(): p.nbytes for p in model.parameters()}
+    saved = dict(weights)
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss_of()
+    return sum(saved.values())
+
+
 def chain(nodes):
     def step():
         value = torch.ones(2, requires_grad=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import itertools
 import time
 import weakref
@@ -29,7 +28,7 @@ from .record.observers.nonfinite import BadGradient
 from .record.recorder import COMPILED_CODE, OTHER_THREADS, RuleSet
 from .render.words import cells_text, counted
 from .replay.agreement import RunSummary
-from .replay.frames import frames_of_error
+from .replay.frames import FrameState, frames_of_error
 from .replay.guard import effects
 from .replay.planning import Planner
 from .replay.rivals import suspects
@@ -79,6 +78,7 @@ class Session:
         self._shift, self._restored = "", True
         self._told_early: list[Finding] = []
         self._steps: list[Plan] = []
+        self._frames: list[FrameState] = []
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
 
     def tell_at_once(self, show: Show, budget: Callable[[], Budget | None]) -> None:
@@ -229,10 +229,10 @@ class Session:
             finally:
                 self._publish(replayer, fixes)
         finally:
-            self._steps, self.monitor.step = [], None
-            if replayer is not None:
-                replayer = None
-                gc.collect()  # the plans and the trials hold the user's tensors in cycles
+            # The plans and the trials are cycles, and must not keep the user's tensors alive.
+            for frame in self._frames:
+                frame.variables.clear()
+            self._frames, self._steps, self.monitor.step = [], [], None
 
     def _say_what_next(self) -> None:
         if not self.wants_recording:
@@ -281,6 +281,7 @@ class Session:
             frames, prepare = captured.frames, captured.prepare  # type: ignore[assignment]
         else:
             return
+        self._frames += frames
         for step in steps_in(frames, self.workspace.sources, self._first.hints.spans_steps):
             yield Plan([], step=step, prepare=prepare)
 

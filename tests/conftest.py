@@ -16,7 +16,7 @@ NO_BROWSER = (
 
 RESET = """
 get_ipython().run_line_magic("unload_ext", "ipy_autograd")
-get_ipython().reset(new_session=True)
+with __import__("unittest.mock").mock.patch("gc.collect"): get_ipython().reset(new_session=True)
 import gc, os, random, sys, numpy, torch
 sys.last_value = sys.last_traceback = sys.last_exc = None
 torch.set_grad_enabled(True)

@@ -15,6 +15,7 @@ import random
 import sys
 import tempfile
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy
 import torch
@@ -64,7 +65,7 @@ def _shell():
 def play(cells, settings=None, device=None, look=None):
     """Without `settings`, the extension is not loaded. `look` is given the shell at the end."""
     shell, shown, error, earlier = _shell(), io.StringIO(), None, last_report()
-    shell.reset(new_session=True)
+    _empty(shell)
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
     with contextlib.ExitStack() as undo:
         folder = undo.enter_context(tempfile.TemporaryDirectory())
@@ -102,7 +103,12 @@ def _tidy_up(shell):
         torch.distributed.destroy_process_group()
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
-    shell.reset(new_session=True)
+    _empty(shell)
+
+
+def _empty(shell):
+    with mock.patch("gc.collect"):  # a collection takes longer than most cases
+        shell.reset(new_session=True)
 
 
 def ways_to_run(case):

@@ -297,7 +297,13 @@ def test_the_failed_graph_is_not_kept(kernel):
     assert kernel.value("ref() is None")
 
 
-def test_memory_is_flat_over_80_failures(fresh):
+@pytest.fixture
+def no_fragmentation(monkeypatch):
+    """glibc then returns each large block to the system, so the resident size shows only leaks."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+
+
+def test_memory_is_flat_over_80_failures(no_fragmentation, fresh):
     fresh.ok("%load_ext ipy_autograd\nimport gc, psutil, torch")
     fresh.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal")
     cell = "y = torch.ones(250_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -117,8 +118,8 @@ class Follower:
     def _run(
         self, route: Route, router: Router, point: FailurePoint | None
     ) -> tuple[Run | None, SessionChanges]:
-        seen = SessionChanges(self.runner.live)
-        return self.runner.run(self._plan(route, router, point), observers=[seen]), seen
+        with contextlib.closing(SessionChanges(self.runner.live)) as seen:
+            return self.runner.run(self._plan(route, router, point), observers=[seen]), seen
 
     def _plan(self, route: Route, router: Router, point: FailurePoint | None) -> Plan:
         pieces = list(route.pieces)

@@ -69,6 +69,9 @@ class SessionChanges(Observer):
         for table in (self._harmless, self._gradients, self._new):
             patches.callback(table.clear)
 
+    def close(self) -> None:
+        self._tensors, self._reusable = [], []
+
     def _made(self, module: object, name: str, parameter: torch.Tensor) -> None:
         self._new[id(parameter)] = parameter
 

@@ -333,8 +333,9 @@ class Transaction:
             self.recorder.stop()
             with self.watchdog.released(), torch.no_grad():
                 self.state.run()
-            for release in (self.recorder.close, self.tensors.release, self.snapshot.release):
-                release()
+            self.recorder.close()
+            for part in (self.tensors, self.snapshot, self.libraries):
+                part.release()
             with self.calls.watching():
                 self._drop_garbage()
 

@@ -17,7 +17,7 @@ from .python_objects import Snapshot, names_used
 from .standins import call_tripwire
 from .undo import UndoLog
 
-_NOT_LIBRARIES = {"torch", "numpy", "__main__", *sys.stdlib_module_names}
+_NOT_LIBRARIES = {"torch", "numpy", "__main__", "__mp_main__", *sys.stdlib_module_names}
 _SWITCH_TYPES = (bool, int, str)
 
 
@@ -124,6 +124,9 @@ class LibraryState:
             return load(name, *args)
         finally:
             self._start()
+
+    def release(self) -> None:
+        self._globals.clear()
 
 
 def is_installed(package: str) -> bool:

@@ -496,6 +496,7 @@ class Snapshot:
             seen.update(map(id, routes))
 
     def release(self) -> None:
+        self._seen.clear()  # the snapshots of `for_data` share it
         vars(self).clear()
 
 
