@@ -125,11 +125,11 @@ class Session:
             self.parameters = why.remember(context) if self.workspace.cells else {}
             self._optimizers, self.model = training_logs.trained(context)
             environment = environment_of(context, __version__)
-        self._rules = self._rules._replace(probes_every_op=self._first.hints.needs_same_values)
+        self._rules = self._rules._replace(probes_every_op=self._first.needs.same_values_matter)
         self._has_compiled_code = COMPILED_CODE in monitor.unseen
-        is_hidden = self._first.hints.compiled or (self._has_compiled_code and error is None)
+        is_hidden = self._first.needs.compiled or (self._has_compiled_code and error is None)
         self._is_complete = monitor.is_complete and not is_hidden
-        self._planner = Planner(self.workspace, self._first.hints)
+        self._planner = Planner(self.workspace, self._first.needs)
         self._notes = dict.fromkeys([*monitor.unseen, *internals.missing()])
         self._shift, self._restored = "", True
         of_error, early = found.findings[: bool(self._message)], self._told_early
@@ -241,7 +241,7 @@ class Session:
         first, *others = self.report.findings
         story, bound = self._planner.story(), self.workspace.record_cells
         if not first.suspects:
-            found = suspects(self._planner.scopes(story), self._first.hints, self.workspace.sources)
+            found = suspects(self._planner.scopes(story), self._first.needs, self.workspace.sources)
             failing = self._first.failure and self._first.failure.user_frame.place
             found = [site for site in found if site.user_frame.place != failing or len(found) == 1]
             first = dataclasses.replace(
@@ -282,7 +282,7 @@ class Session:
         else:
             return
         self._frames += frames
-        for step in steps_in(frames, self.workspace.sources, self._first.hints.spans_steps):
+        for step in steps_in(frames, self.workspace.sources, self._first.needs.spans_steps):
             yield Plan([], step=step, prepare=prepare)
 
     def _replay(

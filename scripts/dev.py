@@ -19,7 +19,6 @@ ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch==2.13.0"
 OLD_IPYTHON = ["ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1"]
 PYTHON_FOR_TORCH = {
-    "2.1": "3.10",
     "2.3": "3.10",
     **dict.fromkeys(("2.4", "2.5", "2.6", "2.7", "2.8", "2.9", "2.10", "2.12"), "3.11"),
     "2.13": "3.12",

@@ -17,7 +17,7 @@ from ipy_autograd.replay.progress import FailurePoint
 from ipy_autograd.replay.running import Plan
 from ipy_autograd.replay.transaction import Replayer
 from ipy_autograd.replay.workspace import Budget, CellRun, Workspace
-from ipy_autograd.torchapi import internals
+from ipy_autograd.torchapi import internals, patch_points
 
 CELL = "old.mul_(2)\nbox.hidden.mul_(2)\nwith torch.no_grad():\n    w.add_(1)\n(old.exp() * w).sum().backward()"
 OBSERVERS = [kind for rule in rules.by_kind().values() for kind in rule.observers]
@@ -27,7 +27,7 @@ def state(variables):
     old, w, hidden = variables["old"], variables["w"], variables["box"].hidden
     return {
         "event loop": asyncio._get_running_loop(),
-        "engine": (getattr(*internals.ENGINE), torch._C._is_multithreading_enabled()),
+        "engine": (getattr(*patch_points.ENGINE), torch._C._is_multithreading_enabled()),
         "imports": SourceFileLoader.get_code,
         "hooks": (sys.gettrace(), sys.getprofile(), internals.modes()),
         "modes": (torch.is_grad_enabled(), torch.is_anomaly_enabled()),

@@ -250,7 +250,7 @@ def test_the_replay_button_and_reopening(server, browser, app):
     command(page, "docmanager:save")
     page.context.close()
     server.stop_kernels(name)
-    assert (server.folder / name).read_text().count("widget-view+json") == 1  # no older bar
+    assert (server.folder / name).read_text().count('widget-view+json": {') == 1  # no older bar
     page = server.open(browser, name, app)
     assert_interactive(page.locator(".ag-panel").last)
     expect(page.get_by_text("model not found")).to_have_count(1)

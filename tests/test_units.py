@@ -9,7 +9,7 @@ from ipy_autograd.fixes.editing import Documents, cst
 from ipy_autograd.fixes.live import Live
 from ipy_autograd.objects import Names
 from ipy_autograd.record.containment import Containment
-from ipy_autograd.record.context import ReplayHints
+from ipy_autograd.record.context import ReplayNeeds
 from ipy_autograd.record.ledger import Ledger
 from ipy_autograd.record.records import TensorRecord, Write
 from ipy_autograd.record.timeline import Timeline
@@ -28,10 +28,10 @@ CELLS = [
 ]
 
 
-def planner(**hints):
+def planner(**needs):
     cells = [CellRun(Unit(n, None, text), sequence_nr=10 * n) for n, text in enumerate(CELLS, 1)]
     namespace = {"torch": torch, "w": torch.ones(2), "h": torch.ones(2), "other": [1]}
-    return Planner(Workspace(namespace, Sources(), cells), ReplayHints(**hints))
+    return Planner(Workspace(namespace, Sources(), cells), ReplayNeeds(**needs))
 
 
 def test_plans_grow_from_the_cell_that_built_the_node_and_skip_bystanders():

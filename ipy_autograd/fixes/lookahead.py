@@ -12,6 +12,7 @@ import re
 
 from ..code import syntax
 from ..code.source import Unit
+from ..libraries import tqdm
 from ..report import Frame
 
 _MATTERS = re.compile(r"backward|step|zero_grad|fit|train|eval|append|extend|\w+_|set_\w*grad\w*")
@@ -25,12 +26,8 @@ def without_reporting(unit: Unit, frame: Frame, bars: set[str]) -> Unit | None:
     statement = path[-1]
     if isinstance(statement, ast.For):
         for node in ast.walk(statement.iter):
-            if isinstance(node, ast.Name) and node.id in bars:
-                return _replaced(unit, node, f"{node.id}.iterable")
-            if isinstance(node, ast.Call) and syntax.callee(node) in ("tqdm", "trange"):
-                given = [ast.unparse(argument) for argument in node.args]
-                plain = f"range({', '.join(given)})" if syntax.callee(node) == "trange" else None
-                return _replaced(unit, node, plain or given[0]) if given else None
+            if isinstance(node, ast.expr) and (plain := tqdm.without_bar(node, bars)):
+                return _replaced(unit, node, plain)
     call = statement.value if isinstance(statement, ast.Expr) else None
     if isinstance(call, ast.Call) and not _MATTERS.fullmatch(syntax.callee(call)):
         return _replaced(unit, call, "None")

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..patches import Function, Patches
 from ..record.observer import BackwardPass, Observer
-from ..torchapi import internals
-from ..torchapi.calls import METADATA_WRITES, Args, Kwargs, describe, targets_of, tensors_in
+from ..torchapi import internals, ops, patch_points
+from ..torchapi.calls import Args, Kwargs, describe, targets_of, tensors_in
 from ..torchapi.layout import Layout
 
 
@@ -50,7 +50,7 @@ class _AsWritten(TorchFunctionMode):
         if call.passive or call.special:
             return func(*args, **kwargs)
         with internals.unobserved():
-            targets = [] if call.name in METADATA_WRITES else targets_of(call, args, kwargs)
+            targets = [] if call.name in ops.METADATA_WRITES else targets_of(call, args, kwargs)
         writes = bool(targets and args) and targets[0] is args[0]
         if self.ordinary_views and torch.is_grad_enabled():
             args = tuple(_ordinary(a, writes and index == 0) for index, a in enumerate(args))
@@ -161,19 +161,19 @@ def as_written(meaning: Meaning, situation: str, copies_weights: bool = True) ->
             return tensor.detach().clone(), None
 
     with Patches() as patches:
-        for name in ("__enter__", "__exit__"):
-            patches.wrap(torch.inference_mode, name, no_grad_instead, lambda: True)
-        for name in ("setup_input_hook", "setup_output_hook"):
-            patches.wrap(torch.utils.hooks.BackwardHook, name, _own_memory, lambda: True)
+        for point in (patch_points.ENTER_INFERENCE, patch_points.EXIT_INFERENCE):
+            patches.wrap(*point, no_grad_instead, lambda: True)
+        for point in patch_points.BACKWARD_HOOK_SETUPS:
+            patches.wrap(*point, _own_memory, lambda: True)
         if situation in meaning.own_outputs:
             apply = vars(torch.autograd.Function)["apply"]  # in Python or, from torch 2.14, in C
 
             def own(kind: type, *args: object, **kwargs: object) -> object:
                 return _own_memory(apply.__get__(None, kind), *args, **kwargs)
 
-            patches.set(torch.autograd.Function, "apply", classmethod(own))
+            patches.set(*patch_points.CUSTOM_FORWARD, classmethod(own))
         patches.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, _unpack))
-        patches.wrap(*internals.PUSH_SAVED_HOOKS, _pushing_copies, lambda: True)
+        patches.wrap(*patch_points.PUSH_SAVED_HOOKS, _pushing_copies, lambda: True)
         mode = _AsWritten(meaning, situation)
         internals.push_mode(mode)
         patches.callback(internals.remove_mode, mode)

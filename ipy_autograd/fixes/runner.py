@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..code import syntax
+from ..libraries import tqdm
 from ..record.context import RunContext
 from ..record.observer import Observer
 from ..replay.planning import RUNS_PER_TRIAL, Planner
@@ -29,7 +30,7 @@ NO_TIME = "There was no time left for its trial."
 
 
 @dataclass
-class Run:
+class TrialRun:
     """What a trial came to."""
 
     failed: bool
@@ -84,7 +85,7 @@ class Runner:
         setup: Setup = contextlib.nullcontext,
         diagnose: bool = True,
         observers: Sequence[Observer] = (),
-    ) -> Run | None:
+    ) -> TrialRun | None:
         """None if it was stopped, or there is no time or memory for it."""
         outcomes: list[Outcome] = []
 
@@ -92,14 +93,14 @@ class Runner:
             outcomes.append(Outcome())
             return [outcomes[-1], *observers]
 
-        def observe(context: RunContext) -> Run:
+        def observe(context: RunContext) -> TrialRun:
             if context.error is None:
                 outcomes[-1].note_variables(context, plan.step is not None)
             for observer in observers:
                 if isinstance(observer, SessionChanges):
                     observer.compare(context)
             found = self.diagnose(context) if diagnose else ()
-            run = Run(
+            run = TrialRun(
                 context.error is not None, tuple(f for f in found if not f.is_hint), outcomes[-1]
             )
             run.hints = tuple(finding for finding in found if finding.is_hint)
@@ -138,10 +139,10 @@ class Runner:
         path = syntax.path_in_scope(tree, frame.line)[1] if tree else []
         return any(isinstance(statement, syntax.Loop) for statement in path)
 
-    def look_ahead(self, plan: Plan, run: Run) -> Run:
+    def look_ahead(self, plan: Plan, run: TrialRun) -> TrialRun:
         """For a trial that ended in a loop: a run that finds a fault further on, or else `run`."""
-        bars = {root for root in self.live.roots if _is_bar(self.live.namespace[root])}
-        latest: Run | None = run
+        bars = {root for root in self.live.roots if tqdm.is_bar(self.live.namespace[root])}
+        latest: TrialRun | None = run
         for _ in range(_MAX_LEFT_OUT):
             if not (latest and latest.in_loop and latest.ended and not latest.ended.raised):
                 break
@@ -156,10 +157,6 @@ class Runner:
                 run.further = max(latest.outcome.count - run.outcome.count, 0)
                 run.lines |= latest.lines
         return run
-
-
-def _is_bar(value: object) -> bool:
-    return type(value).__module__.startswith("tqdm")
 
 
 def _quieter(plan: Plan, frame: Frame, bars: set[str]) -> Plan | None:

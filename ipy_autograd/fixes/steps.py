@@ -46,7 +46,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Route:
+class Procedure:
     """One way to follow a fix."""
 
     pieces: tuple[Piece, ...]
@@ -66,17 +66,17 @@ class Route:
     def steps(self) -> tuple[Step, ...]:
         return tuple(Step(piece.source, piece.note) for piece in self.pieces)
 
-    def zeroing(self, lines: Sequence[str]) -> Route:
+    def zeroing(self, lines: Sequence[str]) -> Procedure:
         piece = Piece("\n".join(lines), "Zero the gradients that the failed run left.")
         return dataclasses.replace(self, pieces=(piece, *self.pieces))
 
-    def losing(self, sentence: str) -> Route:
+    def losing(self, sentence: str) -> Procedure:
         return dataclasses.replace(self, loses=f"{self.loses} {sentence}".strip())
 
 
 @dataclass
 class _Choice:
-    """The statements of a route."""
+    """The statements of a procedure."""
 
     stale: set[str]
     """Variables whose value today will not do."""
@@ -87,14 +87,14 @@ class _Choice:
     """The count at which the failed training loop goes on, if it can."""
 
 
-class Router:
-    """Finds the routes for one candidate, from the least disturbing to the most."""
+class ProcedureWriter:
+    """Finds the procedures for one candidate, from the least disturbing to the most."""
 
     def __init__(
         self, candidate: Candidate, planner: Planner, versions: Versions, live: Live
     ) -> None:
         self.candidate, self.planner, self.live = candidate, planner, live
-        self.has_trained = planner.hints.had_progress
+        self.has_trained = planner.needs.had_progress
         self.units = {cell: cell.unit for cell in versions.current}
         self.statements: list[Statement] = []
         self.removed: list[Statement] = []
@@ -155,7 +155,7 @@ class Router:
         note = f"Run `{shown}`{more}, so that the objects in memory match the edit."
         return [Piece("\n".join(lines), note)] if lines else []
 
-    def routes(self, replayed: Sequence[int]) -> Iterator[Route]:
+    def procedures(self, replayed: Sequence[int]) -> Iterator[Procedure]:
         edited = [s for s in (*self.statements, *self.removed) if not s.is_definition]
         edited = [s for s in edited if s in self.removed or self._must_run(s)]
         changed = {
@@ -168,7 +168,7 @@ class Router:
         narrow = self._affected = self._downstream(changed)
         story = (s for s in self.earlier if s.cell.number in replayed or s in users)
         wide = self._downstream(narrow | {name for s in story for name in s.binds})
-        wide |= self.planner.hints.variables
+        wide |= self.planner.needs.variables
         rebuilt = self._outdated()
         options = [(narrow, set[str](), True), (wide, set[str](), True)]
         if rebuilt and self._changes_how_it_is_built():
@@ -181,10 +181,10 @@ class Router:
             options = [(narrow, self._with_dependents(spoilt), False), options[-1]]
         seen = []
         for stale, anew, carry in options:
-            route = self._route(self._choose(stale, anew), carry)
-            if route.steps not in seen:
-                seen.append(route.steps)
-                yield route
+            procedure = self._procedure(self._choose(stale, anew), carry)
+            if procedure.steps not in seen:
+                seen.append(procedure.steps)
+                yield procedure
 
     def _must_run(self, statement: Statement) -> bool:
         lines = {line.strip() for line in statement.text.splitlines()}
@@ -338,7 +338,7 @@ class Router:
             for name in affected
         )
 
-    def _route(self, choice: _Choice, carry: bool) -> Route:
+    def _procedure(self, choice: _Choice, carry: bool) -> Procedure:
         chosen = choice.statements
         is_cut = any(s not in chosen for s in self.last)
         hoisted = [s for s in self.definitions if is_cut or s.cell is not self.failing]
@@ -365,7 +365,7 @@ class Router:
         recomputed = {name for s in looping for name in s.usage.affects} | self._affected
         unreached = chosen[chosen.index(self.failed) + 1 :] if self.failed in chosen else []
         losses = _losses(sorted(lost), sorted(choice.restarted - set(anew)))
-        return Route(
+        return Procedure(
             tuple(pieces),
             tuple(sorted({*anew, *lost})),
             " ".join(filter(None, (losses, "" if lost else self._restart(chosen, choice)))),

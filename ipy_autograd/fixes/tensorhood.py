@@ -11,16 +11,11 @@ import torch
 from ..code import syntax
 from ..code.index import Scope, scope_at
 from ..code.source import Unit, modules_from
-from ..code.syntax import name_set
 from ..report import Finding, Span
-from ..torchapi import internals
+from ..torchapi import internals, ops
 from .live import Live
 
 _FUNCTIONS = ("torch", "F")
-_NOT_ONE_TENSOR = name_set("""
-    max min sort topk split chunk unbind median mode kthvalue svd qr eig eigh slogdet std_mean
-    var_mean meshgrid broadcast_tensors grad item tolist numpy size dim numel unique where
-    values get pop copy""")
 _SHARED_WITH_OTHERS = ("values", "data", "index", "count", "sort", "add", "type", "shape", "size")
 
 
@@ -114,7 +109,7 @@ def _gives_one_tensor(call: ast.Call) -> bool:
     name = syntax.callee(call)
     owner = ast.unparse(call.func.value) if isinstance(call.func, ast.Attribute) else None
     is_torchs = owner in _FUNCTIONS or (owner not in (None, "np") and hasattr(torch.Tensor, name))
-    return name == "log_prob" or (is_torchs and name not in _NOT_ONE_TENSOR)
+    return name == "log_prob" or (is_torchs and name not in ops.NOT_ONE_TENSOR)
 
 
 def _by_use(node: ast.expr, scope: Scope) -> bool | None:

@@ -23,8 +23,8 @@ from .editing import Candidate, Documents
 from .following import Follower
 from .outdated import latest_code
 from .policy import FixPolicy
-from .runner import NO_TIME, Cells, Run, Runner
-from .steps import Route, Router
+from .runner import NO_TIME, Cells, Runner, TrialRun
+from .steps import Procedure, ProcedureWriter
 from .versions import Versions, carried
 
 _MAX_SHOWN = 3
@@ -59,9 +59,9 @@ class Baseline:
     """A run of the original code that meets the fault. Without one, a trial proves nothing."""
 
     plan: Plan
-    route: Route | None = None
+    procedure: Procedure | None = None
     """Its steps, if it starts from the session's objects rather than from scratch."""
-    references: list[Run | None] = field(default_factory=list)
+    references: list[TrialRun | None] = field(default_factory=list)
     """Runs of the code as written, with torch's refusals lifted."""
 
 
@@ -141,13 +141,13 @@ class Trials:
         if not self.versions.current:
             return self._untried(candidate, "", with_steps=False)
         with internals.unobserved():
-            router = Router(candidate, self.planner, self.versions, self.runner.live)
+            writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
         self._count += 1
-        baseline, route, run = None, None, None
+        baseline, procedure, run = None, None, None
         for baseline in (
-            self._baselines_for(candidate, router) if self._count <= _MAX_TRIALS else ()
+            self._baselines_for(candidate, writer) if self._count <= _MAX_TRIALS else ()
         ):
-            route, run = self._try(candidate, router, baseline)
+            procedure, run = self._try(candidate, writer, baseline)
             is_unseen = run and candidate.new_lines and not candidate.new_lines & run.lines
             if not (baseline.plan.step and (run is None or is_unseen)):
                 break
@@ -159,27 +159,27 @@ class Trials:
         if run.error and not candidate.new_lines & run.lines and candidate.new_lines:
             excuse = f"Its trial raised {run.error} before it came to the edit."
             return self._untried(candidate, excuse) if depth == 1 else None
-        if run.failed or (baseline.route and route is None):
+        if run.failed or (baseline.procedure and procedure is None):
             return None
-        fix = self._grade(candidate, baseline, run, route)
+        fix = self._grade(candidate, baseline, run, procedure)
         if fix is None or any(_adds_nothing(fix, other) for other in self._found):
             return fix
         if not self.planner.has_session:
             return fix
-        if route is None:
-            return self._with_steps(fix, candidate, router, baseline, run, depth)
-        return self._follower.with_steps(fix, route)
+        if procedure is None:
+            return self._with_steps(fix, candidate, writer, baseline, run, depth)
+        return self._follower.with_steps(fix, procedure)
 
     def _try(
-        self, candidate: Candidate, router: Router, baseline: Baseline
-    ) -> tuple[Route | None, Run | None]:
+        self, candidate: Candidate, writer: ProcedureWriter, baseline: Baseline
+    ) -> tuple[Procedure | None, TrialRun | None]:
         self._follower.is_brief = baseline.plan.step is not None
-        if baseline.route is not None:
-            return self._follower.follow(router, baseline.plan.point, None)
-        plan = self._edited(baseline.plan, candidate, router)
+        if baseline.procedure is not None:
+            return self._follower.follow(writer, baseline.plan.point, None)
+        plan = self._edited(baseline.plan, candidate, writer)
         run = self.runner.run(plan)
         if run is not None and plan.step is not None:
-            self._is_costly |= run.seconds > _QUICK or plan.step.unit.library or bool(router.files)
+            self._is_costly |= run.seconds > _QUICK or plan.step.unit.library or bool(writer.files)
         elif run is not None and not self._left(run):
             self._is_costly |= run.seconds > _QUICK
             run = self.runner.look_ahead(plan, run)
@@ -189,21 +189,21 @@ class Trials:
         self,
         fix: Fix,
         candidate: Candidate,
-        router: Router,
+        writer: ProcedureWriter,
         baseline: Baseline,
-        run: Run,
+        run: TrialRun,
         depth: int,
     ) -> Fix | None:
         """Find and measure the steps of an edit that has passed its trial."""
         with internals.unobserved():
-            likeliest = self._follower.likeliest(router)
+            likeliest = self._follower.likeliest(writer)
         is_plain = baseline.plan.step is not None and likeliest.is_plain
         followed = None
-        if not (is_plain and run.seconds > _QUICK and not any(s.ran for s in router.last)):
+        if not (is_plain and run.seconds > _QUICK and not any(s.ran for s in writer.last)):
             is_same = fix.grade == "same-result"
-            route, followed = self._follower.follow(router, baseline.plan.point, run, is_same)
-            if route is not None:
-                return self._follower.with_steps(fix, route)
+            procedure, followed = self._follower.follow(writer, baseline.plan.point, run, is_same)
+            if procedure is not None:
+                return self._follower.with_steps(fix, procedure)
         if is_plain and followed is None:  # the trial has run all that the steps add to the cell
             note = f"{fix.note} The rest of the cell was not run again."
             return self._follower.with_steps(dataclasses.replace(fix, note=note), likeliest)
@@ -219,7 +219,7 @@ class Trials:
             return NO_TIME
         return "The original code did not meet the fault again, so a trial would prove nothing."
 
-    def _left(self, run: Run) -> list[Finding]:
+    def _left(self, run: TrialRun) -> list[Finding]:
         """The faults of a run that are the candidate's to mend."""
         found = [
             f for f in run.findings if run.failed or self._identity(f) not in self._independent
@@ -254,21 +254,21 @@ class Trials:
         sites = finding.culprit, origin
         return finding.kind, *(site.user_frame.source.strip() if site else None for site in sites)
 
-    def _baselines_for(self, candidate: Candidate, router: Router) -> Iterator[Baseline]:
+    def _baselines_for(self, candidate: Candidate, writer: ProcedureWriter) -> Iterator[Baseline]:
         """Quick cells are tried from scratch. Anything else is tried on the training step first."""
         sites = (label.site for label in self.finding.labels)
         has_trainer = any(
             f.library for site in sites for f in site.frames[: site.frames.index(site.user_frame)]
         )
-        is_long = self.planner.hints.iterations > _FEW_ITERATIONS
+        is_long = self.planner.needs.iterations > _FEW_ITERATIONS
         is_slow = is_long or self.planner.cells[-1].seconds > _QUICK
-        is_step_first = bool(router.files or has_trainer or is_slow)
-        if is_step_first and router.swaps_only and (baseline := self._baseline("step")):
+        is_step_first = bool(writer.files or has_trainer or is_slow)
+        if is_step_first and writer.swaps_only and (baseline := self._baseline("step")):
             yield baseline
         baseline = self._from_scratch(candidate)
         if baseline is None and self.planner.has_session:
             baseline = self._baseline("session")
-        if baseline is None and not is_step_first and router.swaps_only:
+        if baseline is None and not is_step_first and writer.swaps_only:
             baseline = self._baseline("step")
         if baseline is not None:
             yield baseline
@@ -309,7 +309,7 @@ class Trials:
                     return Baseline(found)
         return None
 
-    def _meets_fault(self, run: Run | None) -> bool:
+    def _meets_fault(self, run: TrialRun | None) -> bool:
         found = (*run.findings, *run.hints) if run else ()
         return self._identity(self.finding) in map(self._identity, found)
 
@@ -319,22 +319,24 @@ class Trials:
             options = [Baseline(Plan(cells, size=self.planner.size_of(start)))]
         else:
             with internals.unobserved():
-                router = Router(Candidate("", ()), self.planner, self.versions, self.runner.live)
-                routes = list(router.routes(self.report.replay.cells))
-            options = [Baseline(Plan([p.as_cell() for p in r.pieces]), r) for r in routes]
+                writer = ProcedureWriter(
+                    Candidate("", ()), self.planner, self.versions, self.runner.live
+                )
+                procedures = list(writer.procedures(self.report.replay.cells))
+            options = [Baseline(Plan([p.as_cell() for p in r.pieces]), r) for r in procedures]
         for baseline in options:
             plan = baseline.plan
             is_python = plan.cells and all(cell.unit.tree for cell in plan.cells)
             if not (is_python and self.runner.has_time(plan.seconds * _RUNS_IN_SESSION)):
                 break
-            plan.point = FailurePoint(self.planner.hints.in_backward) if self.report.error else None
+            plan.point = FailurePoint(self.planner.needs.in_backward) if self.report.error else None
             if (run := self.runner.run(plan)) is None:
                 break
             if self._meets_fault(run):
                 return baseline
         return None
 
-    def _edited(self, plan: Plan, candidate: Candidate, router: Router) -> Plan:
+    def _edited(self, plan: Plan, candidate: Candidate, writer: ProcedureWriter) -> Plan:
         """The same run with the edits. A repaired cell takes the place of its earlier versions too."""
         edits: dict[int | None, Unit] = {}
         for old, new in candidate.units:
@@ -342,17 +344,17 @@ class Trials:
             for earlier in self.versions.earlier(old) if old.cell else ():
                 edits[earlier.number] = dataclasses.replace(new, cell=earlier.number)
         if (step := plan.step) is not None:
-            unit = router.files.get(step.unit.file or "") or (
+            unit = writer.files.get(step.unit.file or "") or (
                 edits.get(step.unit.cell) if step.unit.cell else None
             )
             step = step.edited(unit, candidate.new_lines) if unit else step
-            cells = [piece.as_cell() for piece in router.preparation()]
-            return dataclasses.replace(plan, cells=cells, step=step, files=router.files)
+            cells = [piece.as_cell() for piece in writer.preparation()]
+            return dataclasses.replace(plan, cells=cells, step=step, files=writer.files)
         cells = [dataclasses.replace(c, unit=edits.get(c.number, c.unit)) for c in plan.cells]
-        cells = [piece.as_cell() for piece in router.reload] + cells
-        return dataclasses.replace(plan, cells=cells, files=router.files)
+        cells = [piece.as_cell() for piece in writer.reload] + cells
+        return dataclasses.replace(plan, cells=cells, files=writer.files)
 
-    def _reference(self, baseline: Baseline, index: int = 0) -> Run | None:
+    def _reference(self, baseline: Baseline, index: int = 0) -> TrialRun | None:
         """A run of the code as written. A second one shows how much two runs differ by chance."""
         if (meaning := self.policy.meaning) is None:
             return None
@@ -362,7 +364,7 @@ class Trials:
                 step is None
                 or step.turns > 1
                 or not self.report.error
-                or self.planner.hints.spans_steps
+                or self.planner.needs.spans_steps
             )
             setup = functools.partial(
                 reference.as_written, meaning, self.finding.situation, weights
@@ -372,9 +374,11 @@ class Trials:
         return baseline.references[index]
 
     def _grade(
-        self, candidate: Candidate, baseline: Baseline, run: Run, route: Route | None
+        self, candidate: Candidate, baseline: Baseline, run: TrialRun, procedure: Procedure | None
     ) -> Fix | None:
-        is_alike = not (route and baseline.route) or route.work == baseline.route.work
+        is_alike = (
+            not (procedure and baseline.procedure) or procedure.work == baseline.procedure.work
+        )
         wanted, differences, starves = self._reference(baseline) if is_alike else None, None, False
         if wanted and not wanted.failed and _place(wanted.ended) == _place(run.ended):
             differences = run.outcome.differences(wanted.outcome)
@@ -390,9 +394,9 @@ class Trials:
         reach = _reach(run, candidate)
         if baseline.plan.step is not None:
             reach += f" It was tried on {baseline.plan.step.description}."
-        if self.planner.hints.compiled:
+        if self.planner.needs.compiled:
             reach += " It was tried without compilation."
-        if route and candidate.covered:
+        if procedure and candidate.covered:
             reach += " It was tried through its steps, not from a fresh start."
         if differences == [] and (run.outcome.passes or not run.ended):
             start = "Up to there, its" if run.ended else "Its"
@@ -412,7 +416,7 @@ class Trials:
             note = "The code as written gives no result to compare it with."
         return Fix(candidate.title, "runs", candidate.edits(), " ".join(f"{note} {reach}".split()))
 
-    def _unfollowed(self, candidate: Candidate, run: Run | None) -> Fix | None:
+    def _unfollowed(self, candidate: Candidate, run: TrialRun | None) -> Fix | None:
         """The edit has passed its own trial, but its steps have not."""
         if run is None:
             note = f"The edit works, but its steps for this session were not tried. {self.runner.stopped}"
@@ -431,15 +435,15 @@ class Trials:
         if not (with_steps and self.planner.has_session):
             return fix
         with internals.unobserved():
-            router = Router(candidate, self.planner, self.versions, self.runner.live)
-            return self._follower.with_steps(fix, self._follower.likeliest(router))
+            writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
+            return self._follower.with_steps(fix, self._follower.likeliest(writer))
 
 
 def _place(ending: Ending | None) -> object:
     return ending and (ending.action, ending.frame and ending.frame.source.strip())
 
 
-def _reach(run: Run, candidate: Candidate) -> str:
+def _reach(run: TrialRun, candidate: Candidate) -> str:
     """Where a trial ended, and, after a line break, what it has not shown."""
     ending, lacks = "", ""
     if run.ended is not None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
+
+from ..report import Site
 
 CHECKPOINTING = "gradient_checkpointing_enable"
 WITHOUT_REENTRY = "gradient_checkpointing_kwargs", '{"use_reentrant": False}'
@@ -31,14 +33,16 @@ def only_changes_tokenizer(owner: object, method: str) -> bool:
     return type(owner).__module__ == "tokenizers" and method.startswith("add_")
 
 
+TRAINS = "train"
 TRAINER_RESTARTS = (
     "The Trainer starts the run and its schedule again, unless you give `train` a checkpoint to "
     "resume from."
 )
 
 
-def peft_situation(functions: Collection[str]) -> str:
+def peft_situation(site: Site) -> str:
     """Why peft has frozen a weight, from the names of its functions that were running."""
-    if {"from_pretrained", "load_adapter"} & set(functions):
+    called = {f.function.rpartition(".")[2] for f in site.frames if f.package == "peft"}
+    if {"from_pretrained", "load_adapter"} & called:
         return "adapter"
-    return "inactive-adapter" if "add_adapter" in functions else "frozen"
+    return "inactive-adapter" if "add_adapter" in called else "frozen"

@@ -16,7 +16,7 @@ from ..patches import Patches
 from ..record.ledger import Ledger
 from ..record.records import Event
 from ..replay.randomness import RandomState
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, patch_points
 from ..torchapi.calls import Args, Kwargs, tensors_in
 
 _MAX_CALLS = 12
@@ -70,7 +70,7 @@ class Functions:
                 self._ledger.containment.run(self._note, function, args, kwargs)
             return apply.__get__(None, function)(*args, **kwargs)
 
-        patches.set(torch.autograd.Function, "apply", classmethod(noted))
+        patches.set(*patch_points.CUSTOM_FORWARD, classmethod(noted))
 
     def _note(self, function: Any, args: Args, kwargs: Kwargs) -> None:
         event = self._ledger.timeline.now(sys._getframe(), "apply")

@@ -12,18 +12,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..code.syntax import name_set
 from ..objects import has_history
 from ..patches import Function
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, ops
 from ..torchapi.calls import Args, Kwargs, describe, tensors_in
-
-_MOVES = name_set("""
-    view reshape flatten unflatten squeeze unsqueeze t T mT transpose permute movedim __getitem__
-    narrow select expand repeat repeat_interleave roll flip unfold chunk split unbind cat concat stack
-    index_select gather __setitem__""")
-"""These move values without changing them, so the same call moves their coordinates."""
-_CASTS = name_set("float half bfloat16 double to type div __truediv__")
 
 
 @dataclass(eq=False)
@@ -139,7 +131,7 @@ class Inputs(TorchFunctionMode):
         ):
             return
         moved = [coordinates if one.shape == tensor.shape else None for one in outputs]
-        if name in _MOVES:
+        if name in ops.MOVING_CALLS:
             operands = [self._coordinates(args[0], given), *args[1:]]
             if name == "__setitem__":
                 operands[0], operands[2] = operands[0].clone(), self._coordinates(args[2], given)
@@ -169,7 +161,7 @@ def _is_lookup(name: str, args: Args, indices: torch.Tensor, result: Any) -> boo
         return False
     if name == "one_hot":
         return True
-    if name in _CASTS:  # of an image or of one-hot rows, and not of a mask
+    if name in ops.CASTS:  # of an image or of one-hot rows, and not of a mask
         return result.is_floating_point() and (indices.dtype is torch.uint8 or indices.dim() > 2)
     is_indexed = name == "__getitem__" and args[1] is indices and indices.dtype is not torch.bool
     return result.is_floating_point() and (name == "embedding" or is_indexed)

@@ -16,17 +16,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..code.syntax import name_set
 from ..record.ledger import Ledger
 from ..record.probes import can_be_nan
 from ..record.records import Event
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, ops
 from ..torchapi.internals import Node
-
-_ONLY_MOVES = name_set("""
-    view unsafe_view reshape_alias t transpose permute squeeze unsqueeze expand clone to_copy slice
-    select cat stack constant_pad_nd unfold as_strided split split_with_sizes unbind alias""")
-_BROADCASTS = name_set("add sub rsub mul div where expand")
 
 
 class Target(NamedTuple):
@@ -63,7 +57,7 @@ def leaking_op(
         arrived = {_reach(one, target) for one in received} - {Reach.NOWHERE}
         passed_on = [_reach(one, target) for one in given]
         size = max((one.numel() for one in received if one is not None), default=0)
-        broadcasts = graphs.op_name(node) in _BROADCASTS and arrived == {Reach.OWN}
+        broadcasts = graphs.op_name(node) in ops.BROADCASTS and arrived == {Reach.OWN}
         for index, (child, _) in enumerate(node.next_functions[: len(given)]):
             if passed_on[index] is Reach.SPREAD:
                 count = given[index].numel()
@@ -109,7 +103,7 @@ def _culprit(seen: dict[Node, tuple[set[Reach], list[Reach]]], ends: set[Node]) 
     if (
         first is None
         or seen[first][0] != {Reach.UNKNOWN}
-        or graphs.op_name(first) not in _ONLY_MOVES
+        or graphs.op_name(first) not in ops.MOVING_NODES
     ):
         return first
     # It has only changed the layout, as padding does. The mixing is in the first op that computes.
@@ -119,7 +113,7 @@ def _culprit(seen: dict[Node, tuple[set[Reach], list[Reach]]], ends: set[Node]) 
             any(child in zone for child, _ in node.next_functions)
             and Reach.UNKNOWN in seen[node][1]
         ):
-            if graphs.op_name(node) not in _ONLY_MOVES:
+            if graphs.op_name(node) not in ops.MOVING_NODES:
                 return node
             zone.append(node)
     return first

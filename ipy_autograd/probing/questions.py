@@ -26,7 +26,7 @@ from ..replay.transaction import Replayer
 from ..replay.workspace import Budget, Workspace
 from ..report import Replay, Report
 from ..rules.gradients.bad_custom_backward import ReturnObserver
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, patch_points
 from ..version import __version__
 from . import derivatives, findings
 from .dependence import Output, Tester, Untestable, Verdict
@@ -128,7 +128,7 @@ class _Probe:
             recorder.ledger, lambda t: any(t is s.zeros for s in inputs.sources)
         )
         with Patches() as patches, torch.inference_mode(False), torch.enable_grad():
-            patches.wrap(torch, "batch_norm", self._batch_norm, lambda: True)
+            patches.wrap(*patch_points.BATCH_NORM, self._batch_norm, lambda: True)
             with Patches() as forward, inputs:
                 functions.install(forward)
                 result = self._call(inputs.mark, variables)

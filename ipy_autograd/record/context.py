@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class ReplayHints:
+class ReplayNeeds:
     """Where a replay should look, and what it has to agree with. Plain data."""
 
     sequence_nrs: set[int] = field(default_factory=set)
@@ -51,7 +51,7 @@ class ReplayHints:
     """The run may have finished some training steps."""
     iterations: int = 0
     """About how many, as far as its loop counts and its recording show."""
-    needs_same_values: bool = False
+    same_values_matter: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
     in_backward: bool = False
     """The error came out of the engine, which may have refused the pass before any node ran."""
@@ -96,14 +96,14 @@ class RunContext:
         """Like `cells`, but in a replay also those that it leaves out."""
         self.first_message: Message | None = None
         """In a replay, the error that the user saw, whose version numbers are the ones to show."""
-        self.hints = ReplayHints()
+        self.needs = ReplayNeeds()
         self._sites: dict[Event, Site | None] = {}
         self.traceback = error.__traceback__ if error and self.message else None
         self.frames = [entry.tb_frame for entry in entries(self.traceback)]
         scopes = [namespace, *(f.f_globals for f in self.frames if is_users(f.f_code))]
         items = (item for scope in scopes for item in list(scope.items()))
-        self.hints.modules |= {k for k, v in items if issubclass(type(v), types.ModuleType)}
-        self.hints.in_backward = any(map(internals.is_engine, self.frames))
+        self.needs.modules |= {k for k, v in items if issubclass(type(v), types.ModuleType)}
+        self.needs.in_backward = any(map(internals.is_engine, self.frames))
 
     def close(self) -> None:
         vars(self).clear()
@@ -217,7 +217,7 @@ class RunContext:
 
     def target_text(self, site: Site | None) -> str | None:
         """What the source calls the tensor that a site writes."""
-        target = syntax.written_by(node := self.syntax_at(site), self.hints.modules)
+        target = syntax.written_by(node := self.syntax_at(site), self.needs.modules)
         if isinstance(target, ast.Subscript) and not isinstance(node, (ast.AugAssign, ast.Call)):
             target = target.value  # item assignment writes only to a tensor or an array
         while isinstance(target, ast.Subscript) and _indexes_a_tensor(target):
@@ -254,7 +254,7 @@ class RunContext:
             filename = frame.f_code.co_filename
             if role_of(filename) is not Role.NOISE:
                 if (node := self.syntax_at(self.failure)) is not None:
-                    parts = (syntax.written_by(node, self.hints.modules), *ast.walk(node))
+                    parts = (syntax.written_by(node, self.needs.modules), *ast.walk(node))
                     variables = variables_of(frame)
                     found += [look_up(part, variables) for part in parts if part is not None]
                 break
@@ -357,13 +357,13 @@ class RunContext:
         numbers = [
             n for near in graphs.walk([node], 16) if (n := internals.sequence_nr(near)) is not None
         ]
-        self.hints.sequence_nrs.update([max(numbers)] if numbers else [])
+        self.needs.sequence_nrs.update([max(numbers)] if numbers else [])
 
     def follow(self, subject: torch.Tensor | StorageRecord | int | None) -> None:
         """A replay has to include what was done to this storage."""
         key = subject if isinstance(subject, int) else id(_storage(subject))
         names = self.names.on_storage(key)
-        self.hints.variables |= self.names.variables_reaching(name.value for name in names)
+        self.needs.variables |= self.names.variables_reaching(name.value for name in names)
 
     def suspect_tensor(self, tensor: torch.Tensor | None) -> None:
         """This is the tensor at fault: a replay counts only if it finds the same one."""
@@ -371,24 +371,24 @@ class RunContext:
             return
         self.follow(tensor)
         names = self._names_of(tensor)
-        self.hints.subject = names[0].path if names and names[0].is_global else ""
+        self.needs.subject = names[0].path if names and names[0].is_global else ""
         if not (tensor.is_complex() or tensor.is_quantized):
-            self.hints.values = tuple(sample(tensor, 1024).cpu().double().tolist())
+            self.needs.values = tuple(sample(tensor, 1024).cpu().double().tolist())
 
     def suspect_writes_to(self, tensor: torch.Tensor | None) -> None:
         names = self._names_of(tensor)
-        self.hints.written_names = {"<tensor>", *(last_attribute(name.path) for name in names)}
+        self.needs.written_names = {"<tensor>", *(last_attribute(name.path) for name in names)}
         for name in names:
             owner, is_optimized, _ = name.path.partition(".param_groups[")
             if is_optimized:
-                self.hints.suspect_calls.add(f"{owner.rpartition('.')[2]}.step")
+                self.needs.suspect_calls.add(f"{owner.rpartition('.')[2]}.step")
 
     def digest_graph(self) -> None:
         """A replay counts only if its graph holds the same numbers."""
         kept = [saved.tensor for node in self.running_order[-50:] for saved in self.saved_by(node)]
         dense = [t for t in (*self.roots, *kept) if t is not None and internals.is_dense(t)]
         sums = [t.detach().nan_to_num(1, 2, 3).sum().item() for t in dense if t.is_floating_point()]
-        self.hints.values = tuple(sums) if len(sums) > len(self.roots) else None
+        self.needs.values = tuple(sums) if len(sums) > len(self.roots) else None
 
 
 def _knows_torch(frame: types.FrameType) -> bool:

@@ -7,8 +7,6 @@ code does, shows as a gap in the tensor's versions, so it is never blamed on ano
 
 from __future__ import annotations
 
-import functools
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -16,10 +14,9 @@ from typing import Any, cast
 
 import torch
 
-from ..code.syntax import is_inplace_name
 from ..patches import Patches
-from ..torchapi import internals
-from ..torchapi.calls import INPLACE_OPERATORS, Args
+from ..torchapi import internals, ops, patch_points
+from ..torchapi.calls import Args
 from ..torchapi.layout import Layout, packed_parameter
 from .ledger import Ledger
 from .records import TensorRecord, Write
@@ -95,9 +92,9 @@ class LightWrites:
         internals.never_compile(
             [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
         )
-        for name in _inplace_methods():
-            patches.set(torch.Tensor, name, _Method(name, self))
-        patches.set(torch.Tensor, "data", _Data(self))
+        for owner, name in patch_points.inplace_methods(ops.INPLACE_OPERATORS):
+            patches.set(owner, name, _Method(name, self))
+        patches.set(*patch_points.DATA, _Data(self))
 
     def note_data(self, data: torch.Tensor) -> None:
         if memory := self.ledger.memory(data):
@@ -123,10 +120,3 @@ class LightWrites:
             write.index = Layout.of(part)
         self.count += 1
         self.ledger.add_write(memory, write)
-
-
-@functools.cache
-def _inplace_methods() -> list[str]:
-    names = (n for n in dir(torch.Tensor) if is_inplace_name(n) or n in INPLACE_OPERATORS)
-    skipped = {"requires_grad_", "share_memory_", "detach_", "__setstate__"}
-    return [name for name in names if name not in skipped and not re.match(r"_[a-z]", name)]

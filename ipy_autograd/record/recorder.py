@@ -29,19 +29,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..code.source import Sources, is_ours
 from ..patches import Function, Patches, nothing
-from ..torchapi import internals
-from ..torchapi.calls import (
-    BACKWARDS,
-    ESCAPES,
-    FLAG_SETTERS,
-    Args,
-    Call,
-    Kwargs,
-    describe,
-    stays_in_graph,
-    targets_of,
-    tensors_in,
-)
+from ..torchapi import internals, ops, patch_points
+from ..torchapi.calls import Args, Call, Kwargs, describe, stays_in_graph, targets_of, tensors_in
 from ..torchapi.internals import is_compiling
 from ..torchapi.message import Message
 from . import torch_hooks
@@ -185,27 +174,26 @@ class Recorder(TorchFunctionMode):
             push(mode)
 
     def _install(self, patches: Patches) -> None:
-        owner = internals.format_stack_owner()
-        self._format_stack: Callable[[], list[str]] = owner.format_stack
-        patches.set(owner, "format_stack", self._stamp)
+        self._format_stack: Callable[[], list[str]] = getattr(*patch_points.FORMAT_STACK)
+        patches.set(*patch_points.FORMAT_STACK, self._stamp)
         internals.never_compile([Recorder._stamp, Recorder._observe])
         self.anomaly.install(patches)
         patches.callback(self._light_patches.close)
         patches.callback(setattr, self, "_is_installed", False)
-        patches.wrap(*internals.MODE_RETURNS, self._return_mode, lambda: self._is_light)
-        patches.wrap(torch.amp.GradScaler, "scale", self._scale, self.is_mine)
+        patches.wrap(*patch_points.MODE_RETURNS, self._return_mode, lambda: self._is_light)
+        patches.wrap(*patch_points.SCALE_LOSS, self._scale, self.is_mine)
         torch_hooks.place_warnings(patches)
         torch_hooks.run_replicas_in_turn(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
         torch_hooks.show_item_assignment(patches, self.is_mine)
-        patches.wrap(*internals.ENGINE, self._run_backward, lambda: not is_compiling())
-        patches.wrap(torch.nn.Parameter, "__new__", self._new_parameter, self.is_mine)
-        patches.wrap(torch.inference_mode, "__enter__", self._enter_inference_mode, self.is_mine)
-        patches.wrap(torch.inference_mode, "__exit__", self._exit_inference_mode, self.is_mine)
-        for module, name in internals.optimizer_kernels():
+        patches.wrap(*patch_points.ENGINE, self._run_backward, lambda: not is_compiling())
+        patches.wrap(*patch_points.NEW_PARAMETER, self._new_parameter, self.is_mine)
+        patches.wrap(*patch_points.ENTER_INFERENCE, self._enter_inference_mode, self.is_mine)
+        patches.wrap(*patch_points.EXIT_INFERENCE, self._exit_inference_mode, self.is_mine)
+        for module, name in patch_points.optimizer_kernels():
             patches.wrap(module, name, self._optimizer_step, self.is_mine)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
-            patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad, self.is_mine)
+            patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
             torch_hooks.spare_compiled_code(self, patches, self._switch_compiled, self.is_mine)
@@ -352,7 +340,7 @@ class Recorder(TorchFunctionMode):
         if self._owes_interrupt:
             self._owes_interrupt = False
             raise KeyboardInterrupt
-        if call.special and call.name in BACKWARDS:
+        if call.special and call.name in ops.BACKWARDS:
             was_lent, self._is_lent = self._is_lent, True
             try:
                 result = func(*args, **kwargs)
@@ -399,7 +387,7 @@ class Recorder(TorchFunctionMode):
     def _before(self, call: Call, args: Args, kwargs: Kwargs) -> list[PendingWrite] | None:
         if targets := targets_of(call, args, kwargs):
             self._note_change(call, targets, args)
-            if call.name != "grad=" and call.name not in FLAG_SETTERS:
+            if call.name != "grad=" and call.name not in ops.FLAG_SETTERS:
                 return self.writes.begin(call, targets, args, kwargs)
         return None
 
@@ -442,9 +430,9 @@ class Recorder(TorchFunctionMode):
                 notify(call, args, result, made)
             return
         if call.special and call.name != "data=":
-            if call.name in FLAG_SETTERS:
+            if call.name in ops.FLAG_SETTERS:
                 self._note_flag(args[0])
-            for notify in self._on_escape if call.name in ESCAPES else ():
+            for notify in self._on_escape if call.name in ops.ESCAPES else ():
                 notify(call.name, args[0], result)
             return
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)

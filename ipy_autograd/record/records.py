@@ -115,7 +115,7 @@ class Cut:
     discrete: bool = False
     """What comes out is a mask or indices."""
     upstream: set[int] = field(default_factory=set)
-    """Marks of the nodes and leaves that fed the tensors that were cut here."""
+    """Ids of the graph upstream of this cut: a node's sequence number, or minus a leaf's address."""
     walks: int = 0
     inherited: tuple[Cut, ...] = ()
     """For an escape of data that had been cut already, those cuts."""

@@ -15,16 +15,11 @@ import torch
 
 from ..code.source import is_ours
 from ..patches import Function, Patches, nothing
-from ..torchapi import internals
+from ..torchapi import internals, patch_points
 from ..torchapi.calls import Args, Kwargs
 from .containment import Containment
 
 __tracebackhide__ = True  # for pytest
-_FAST_PATHS = (
-    torch.nn.TransformerEncoder,
-    torch.nn.TransformerEncoderLayer,
-    torch.nn.MultiheadAttention,
-)
 
 
 def call_without(mode: object, function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -60,12 +55,12 @@ class AnomalySwitch:
 
         switch(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
         patches.callback(lambda: turn(self.enabled, self.check_nan))
-        for name, stand_in in (
-            ("set_anomaly_enabled", lambda _, *args, **kwargs: switch(*args, **kwargs)),
-            ("is_anomaly_enabled", lambda _: self.enabled),
-            ("is_anomaly_check_nan_enabled", lambda _: self.check_nan),
+        for point, stand_in in (
+            (patch_points.SET_ANOMALY, lambda _, *args, **kwargs: switch(*args, **kwargs)),
+            (patch_points.IS_ANOMALY, lambda _: self.enabled),
+            (patch_points.IS_ANOMALY_NAN, lambda _: self.check_nan),
         ):
-            patches.wrap(torch, name, stand_in, lambda: True)
+            patches.wrap(*point, stand_in, lambda: True)
 
 
 def keep_interrupts(patches: Patches, keep: Callable[[], None]) -> None:
@@ -109,7 +104,7 @@ def show_item_assignment(patches: Patches, when: Callable[[], bool]) -> None:
         return torch.overrides.handle_torch_function(original, args[:1], *args)
 
     if not internals.MODES_SEE_INDEXING:
-        patches.wrap(torch.Tensor, "__setitem__", assign, when)
+        patches.wrap(*patch_points.SET_ITEM, assign, when)
 
 
 def _learns(module: torch.nn.Module) -> bool:
@@ -129,8 +124,8 @@ def spare_fast_paths(
         containment.unseen["Ops inside Transformer layers in eval mode were not seen."] = None
         return call_without(mode, original, (module, *args), kwargs)
 
-    for layer in _FAST_PATHS:
-        patches.wrap(layer, "__call__", call, when)
+    for point in patch_points.FAST_PATHS:
+        patches.wrap(*point, call, when)
 
 
 def spare_compiled_code(
@@ -154,16 +149,16 @@ def spare_compiled_code(
         return original(callback)
 
     def first_compile(original: Function, *args: object, **kwargs: object) -> object:
-        loading = internals.compiled_region_switch() is None
+        loading = patch_points.compiled_region_switch() is None
         compiled = original(*args, **kwargs)
-        if loading and (target := internals.compiled_region_switch()):
+        if loading and (target := patch_points.compiled_region_switch()):
             patches.wrap(*target, switch, when)
         return compiled
 
-    if target := internals.compiled_region_switch():
+    if target := patch_points.compiled_region_switch():
         patches.wrap(*target, switch, when)
     else:
-        patches.wrap(torch, "compile", first_compile, when)
+        patches.wrap(*patch_points.COMPILE, first_compile, when)
 
 
 def is_inside_a_mode() -> bool:
@@ -185,7 +180,7 @@ class _InTurn:
 def run_replicas_in_turn(patches: Patches) -> None:
     """`DataParallel` gives each replica a thread, which no function mode and no guard reaches."""
     threads = types.SimpleNamespace(**{**vars(threading), "Thread": _InTurn})
-    patches.set(internals.PARALLEL_APPLY, "threading", threads)
+    patches.set(*patch_points.REPLICA_THREADS, threads)
 
 
 def spare_graph_capture(patches: Patches, pause: Callable[[], Callable[[], None]]) -> None:
@@ -207,5 +202,5 @@ def spare_graph_capture(patches: Patches, pause: Callable[[], Callable[[], None]
             while paused:
                 paused.pop()()
 
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", begin, lambda: True)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_end", end, lambda: True)
+    patches.wrap(*patch_points.CAPTURE_BEGIN, begin, lambda: True)
+    patches.wrap(*patch_points.CAPTURE_END, end, lambda: True)

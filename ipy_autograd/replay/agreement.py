@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..code.index import Scope
 from ..code.source import Sources
-from ..record.context import ReplayHints, RunContext
+from ..record.context import ReplayNeeds, RunContext
 from ..report import Error, Finding, Site
 from .rivals import RanLine, branches_within, rivals
 
@@ -21,7 +21,7 @@ class RunSummary:
     gist: str
     failure: Site | None
     findings: tuple[Finding, ...]
-    hints: ReplayHints
+    needs: ReplayNeeds
 
     @classmethod
     def of(cls, context: RunContext, findings: tuple[Finding, ...]) -> RunSummary:
@@ -35,13 +35,13 @@ class RunSummary:
             for f in (context.failure.frames if context.failure else ())
             for _, value in f.loop
         ]
-        context.hints.had_progress = not counts or any(count != "0" for count in counts)
+        context.needs.had_progress = not counts or any(count != "0" for count in counts)
         passes = context.recorder.timeline.passes if context.recorder else 0
-        context.hints.iterations = max(passes, math.prod(int(c) + 1 for c in counts if c.isdigit()))
-        if findings and not context.hints.layer_classes:
+        context.needs.iterations = max(passes, math.prod(int(c) + 1 for c in counts if c.isdigit()))
+        if findings and not context.needs.layer_classes:
             layers = (type(name.value).__mro__ for name in context.names.modules.values())
-            context.hints.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
-        return cls(error, gist, context.failure, findings, context.hints)
+            context.needs.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
+        return cls(error, gist, context.failure, findings, context.needs)
 
 
 def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
@@ -57,7 +57,7 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
     if replay.gist and not replay.findings:
         return "its diagnosis failed"
     is_alike = [f.kind for f in replay.findings[:1]] == [f.kind for f in first.findings[:1]]
-    if first.hints.while_compiling and is_alike:
+    if first.needs.while_compiling and is_alike:
         return None
     if replay.error is None:
         return "it ran without an error"
@@ -65,7 +65,7 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
         return f"it raised {replay.error.type} instead"
     if not is_alike:
         return "it raised a different autograd error"
-    is_reworded = first.hints.compiled
+    is_reworded = first.needs.compiled
     if not (is_reworded or replay.gist == first.gist) or not _same_line(
         first.failure, replay.failure
     ):
@@ -73,10 +73,10 @@ def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
     recorded = [f.culprit for f in first.findings[:1] if f.evidence == "recorded" and f.culprit]
     if recorded and not is_reworded and not _same_line(recorded[0], replay.findings[0].culprit):
         return "another line caused it this time"
-    subjects = {first.hints.subject, replay.hints.subject}
+    subjects = {first.needs.subject, replay.needs.subject}
     if is_reworded:  # the first of several overwritten tensors may be another
         subjects -= {facts.name for facts in replay.findings[0].tensors}
-        subjects = subjects and {first.hints.subject, replay.hints.subject}
+        subjects = subjects and {first.needs.subject, replay.needs.subject}
     if len(subjects) > 1 and "" not in subjects:
         return "it failed on another tensor"
     return None
@@ -102,15 +102,15 @@ def doubts(
     """None if the failed run must have passed a site of the replay too; else where it may have been."""
     if site is None or _same_line(site, first.failure):
         return None
-    hints = ReplayHints(layer_classes=first.hints.layer_classes)
+    needs = ReplayNeeds(layer_classes=first.needs.layer_classes)
     if site is replay.findings[0].culprit:
-        hints = first.hints
-    same = same_values(first.hints, replay.hints)
-    others = rivals(site, scopes, ran, hints, same, sources)
+        needs = first.needs
+    same = same_values(first.needs, replay.needs)
+    others = rivals(site, scopes, ran, needs, same, sources)
     return others if others or (not same and branches_within(site.user_frame, sources)) else None
 
 
-def same_values(one: ReplayHints, other: ReplayHints) -> bool:
+def same_values(one: ReplayNeeds, other: ReplayNeeds) -> bool:
     if one.values is None or other.values is None or len(one.values) != len(other.values):
         return False
     return all(

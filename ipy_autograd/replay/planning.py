@@ -14,7 +14,7 @@ import torch
 from ..code import syntax
 from ..code.index import Scope, scope_at, scopes_in
 from ..code.source import Unit
-from ..record.context import ReplayHints
+from ..record.context import ReplayNeeds
 from ..torchapi import internals
 from .running import Plan
 from .step import TrainingStep
@@ -32,11 +32,11 @@ _SETTINGS = (int, float, str, types.ModuleType, torch.device)
 class Planner:
     """Cells are known by their index in the history. The last one is the failing cell."""
 
-    def __init__(self, workspace: Workspace, hints: ReplayHints) -> None:
+    def __init__(self, workspace: Workspace, needs: ReplayNeeds) -> None:
         self.cells = workspace.cells
         self.sources = workspace.sources
         self.namespace = workspace.namespace
-        self.hints = hints
+        self.needs = needs
         self.has_session = workspace.is_interactive
         self.last = len(self.cells) - 1
         self._sizes: dict[int, Counter[torch.device]] = {}
@@ -49,7 +49,7 @@ class Planner:
         return self._usages[unit.text]
 
     def plans(self) -> Iterator[Plan]:
-        """Each includes the one before. `hints` may grow between one and the next."""
+        """Each includes the one before. `needs` may grow between one and the next."""
         tried: list[set[int]] = []
         for choose in (self._involved, self._with_makers, self._with_makers, self._closure):
             chosen = choose(tried[-1] if tried else {self.last})
@@ -117,12 +117,12 @@ class Planner:
 
     def is_built_earlier(self) -> bool:
         """Whether an earlier cell built a part of the failing graph."""
-        return any(self._builder(number) < self.last for number in self.hints.sequence_nrs)
+        return any(self._builder(number) < self.last for number in self.needs.sequence_nrs)
 
     def starts_earlier(self) -> bool:
-        """Whether the hints point at anything from before the failing cell."""
-        uses_older = bool(self.hints.variables & self.usage(self.last).reads)
-        return self.is_built_earlier() or self.hints.earlier or uses_older
+        """Whether the needs point at anything from before the failing cell."""
+        uses_older = bool(self.needs.variables & self.usage(self.last).reads)
+        return self.is_built_earlier() or self.needs.earlier or uses_older
 
     def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
         """By number: the edited cells, the later ones that use their results, and the failing one."""
@@ -190,7 +190,7 @@ class Planner:
 
     def _involved(self, chosen: set[int]) -> set[int]:
         """The cells that built the failing graph, and those that touched it on the way."""
-        builders = {self._builder(number) for number in self.hints.sequence_nrs} - {-1}
+        builders = {self._builder(number) for number in self.needs.sequence_nrs} - {-1}
         chosen = chosen | set(sorted(builders)[-_MAX_BUILDERS:])
         if self.cells[self.last].grad_mode is False:
             on = [i for i, cell in enumerate(self.cells) if cell.grad_mode]
@@ -216,14 +216,14 @@ class Planner:
     def _bridged(self, chosen: set[int]) -> set[int]:
         """Add the cells in between that pass the story on."""
         between = [i for i in range(min(chosen), self.last) if i in chosen or self._usable(i)]
-        touched = set(self.hints.variables)
+        touched = set(self.needs.variables)
         downstream = set()
         for index in between:
             usage = self.usage(index)
             if index in chosen or touched & (usage.reads | usage.binds):
                 downstream.add(index)
                 touched |= usage.affects
-        needed = set(self.hints.variables | self.usage(self.last).reads)
+        needed = set(self.needs.variables | self.usage(self.last).reads)
         chosen = set(chosen)
         for index in reversed(between):
             usage = self.usage(index)
@@ -247,7 +247,7 @@ class Planner:
             for name in self.usage(index).reads:
                 if (
                     name in later
-                    or name in self.hints.variables
+                    or name in self.needs.variables
                     or _in_graph(self.namespace.get(name))
                 ):
                     makers.add(self._binder(name, index))

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from ..code import syntax
 from ..code.index import Scope
 from ..code.source import Sources, Unit
-from ..record.context import ReplayHints
+from ..record.context import ReplayNeeds
 from ..report import Frame, Site
 
 _BRANCH_WITH_BODY = re.compile(r"(if|elif|else|case|while|for|except)\b.*:\s*[^\s#]")
@@ -28,7 +28,7 @@ def rivals(
     site: Site,
     scopes: list[Scope],
     ran: Collection[RanLine],
-    hints: ReplayHints,
+    needs: ReplayNeeds,
     same_values: bool,
     sources: Sources,
 ) -> list[Site]:
@@ -43,8 +43,8 @@ def rivals(
     # By text, because a cell that was run twice has each of its lines twice.
     seen = {(u.file, u.line(number).strip()) for u, number in ran}
     seen = {line for line in seen if not _BRANCH_WITH_BODY.match(line[1])}
-    names = hints.written_names | {syntax.root_name(syntax.written_by(act, hints.modules)) or ""}
-    is_write = bool(hints.written_names) or syntax.written_by(act) is not None
+    names = needs.written_names | {syntax.root_name(syntax.written_by(act, needs.modules)) or ""}
+    is_write = bool(needs.written_names) or syntax.written_by(act) is not None
     results = _assigned(syntax.path_to(unit.tree, frame.line)[-1])
     found = []
     for scope in scopes:
@@ -56,15 +56,15 @@ def rivals(
             and (scope.unit.file, scope.unit.line(node.lineno).strip()) not in seen
         ]
         if not _can_have_run(
-            scope, hints, len(unrun) < sum(hasattr(n, "lineno") for n in scope.nodes)
+            scope, needs, len(unrun) < sum(hasattr(n, "lineno") for n in scope.nodes)
         ):
             continue
         aliases = _aliases(scope, names) if is_write else set()
         for node in unrun:
             is_alike = not same_values or _op(node) == _op(act)
-            if is_write and _may_write(node, aliases, hints):
+            if is_write and _may_write(node, aliases, needs):
                 is_rival = is_alike or not syntax.written_by(act)
-            elif _calls(node, hints.suspect_calls):
+            elif _calls(node, needs.suspect_calls):
                 is_rival = is_alike
             elif is_write:
                 is_rival = False
@@ -77,12 +77,12 @@ def rivals(
     return _distinct(found)
 
 
-def _can_have_run(scope: Scope, hints: ReplayHints, was_entered: bool) -> bool:
+def _can_have_run(scope: Scope, needs: ReplayNeeds, was_entered: bool) -> bool:
     """A model's file defines many layers. The failed run used only those that have an instance."""
     owner, is_method, method = scope.name.partition(".")
     if was_entered or not is_method or scope.unit.file is None:
         return True
-    return method != "__init__" and (method != "forward" or owner in hints.layer_classes)
+    return method != "__init__" and (method != "forward" or owner in needs.layer_classes)
 
 
 def branches_within(frame: Frame, sources: Sources) -> bool:
@@ -98,16 +98,16 @@ def branches_within(frame: Frame, sources: Sources) -> bool:
     return code is not None and any("_IF_" in i.opname for i in dis.get_instructions(code))
 
 
-def suspects(scopes: list[Scope], hints: ReplayHints, sources: Sources) -> list[Site]:
+def suspects(scopes: list[Scope], needs: ReplayNeeds, sources: Sources) -> list[Site]:
     """With no run to go by: every line that may be the culprit, judging by its text."""
     found = []
     for scope in scopes:
-        aliases = _aliases(scope, hints.written_names)
+        aliases = _aliases(scope, needs.written_names)
         for node in scope.nodes:
-            writes = hints.written_names and (
-                _may_write(node, aliases, hints) or _sets_inplace(node)
+            writes = needs.written_names and (
+                _may_write(node, aliases, needs) or _sets_inplace(node)
             )
-            if writes or _calls(node, hints.suspect_calls):
+            if writes or _calls(node, needs.suspect_calls):
                 found.append(scope.site(node, sources))
     return _distinct(found)
 
@@ -154,8 +154,8 @@ def _aliases(scope: Scope, names: Collection[str]) -> set[str]:
     return found
 
 
-def _may_write(node: ast.AST, aliases: set[str], hints: ReplayHints) -> bool:
-    target = syntax.written_by(node, hints.modules)
+def _may_write(node: ast.AST, aliases: set[str], needs: ReplayNeeds) -> bool:
+    target = syntax.written_by(node, needs.modules)
     if target is None or isinstance(node, ast.Assign) or syntax.callee(node) == "requires_grad_":
         return False  # an assignment is met again as its subscript
     return _base_name(target) in aliases

@@ -97,7 +97,7 @@ class ReplayLoop(asyncio.SelectorEventLoop):
         self.close()
 
 
-class Program:
+class CompiledPlan:
     """A plan, compiled."""
 
     def __init__(self, plan: Plan, namespace: dict[str, object], sources: Sources) -> None:

@@ -107,9 +107,9 @@ class ReplaySearch:
         assert seen is not None
         if reason := disagreement(first, seen):
             return Replay("not-reproduced", reason, cells, seconds)
-        findings, same = list(seen.findings), same_values(first.hints, seen.hints)
-        is_exact = plan.closed and not attempt.read_files and (same or first.hints.values is None)
-        if first.hints.needs_same_values and not (
+        findings, same = list(seen.findings), same_values(first.needs, seen.needs)
+        is_exact = plan.closed and not attempt.read_files and (same or first.needs.values is None)
+        if first.needs.same_values_matter and not (
             same or plan.closed or plan.prepare is not nothing
         ):
             return Replay(
@@ -133,7 +133,7 @@ class ReplaySearch:
             findings[0] = dataclasses.replace(
                 findings[0], origin=None, unknown=unknown, incomplete=True
             )
-        first.hints.variables |= seen.hints.variables
+        first.needs.variables |= seen.needs.variables
         self.iteration = seen.failure.iteration if seen.failure else ""
         # Take the replay's word on the fault that it was run for, and on nothing else.
         if _known_sites(findings[0]) >= _known_sites(self.findings[0]):

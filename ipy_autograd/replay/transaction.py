@@ -24,13 +24,13 @@ from ..record.observer import Observer
 from ..record.recorder import Recorder, RuleSet
 from ..render.words import counted
 from ..report import Frame, Site
-from ..torchapi import internals
+from ..torchapi import internals, patch_points
 from . import devices
 from .garbage import Heap
 from .guard import effects, muting, overlay
 from .guard.callguard import CallGuard
 from .progress import Progress
-from .running import Plan, Program
+from .running import CompiledPlan, Plan
 from .snapshot import arrays, bulk, process, restoring
 from .snapshot.budget import MemoryBudget
 from .snapshot.library_state import LibraryState
@@ -152,7 +152,7 @@ class Transaction:
         self.replayer = replayer
         self.workspace = workspace = replayer.workspace
         self.watchdog = watchdog
-        self.program = Program(plan, workspace.namespace, workspace.sources)
+        self.program = CompiledPlan(plan, workspace.namespace, workspace.sources)
         self.patches = Patches()
         self.budget = MemoryBudget(watchdog)
         # Tensors are put back first, then libraries, arrays and objects; the process comes last.
@@ -231,16 +231,16 @@ class Transaction:
             self.tensors.guard(snapshot.tensors)
             if any(word.startswith("DisableTorchFunction") for word in snapshot.words):
                 self.tensors.protect_all()
-        for target in internals.SCRIPT_CALLS:
+        for target in patch_points.SCRIPT_CALLS:
             patches.wrap(*target, _protecting(self.tensors, True), watchdog.applies)
-        for target in internals.collectives():
+        for target in patch_points.collectives():
             patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
-        for target in internals.STORAGE_WRITES:
+        for target in patch_points.STORAGE_WRITES:
             patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
         older = self.replayer.heap.functions
         patches.wrap(swapping, "live_functions", lambda find: [*older, *find()], watchdog.applies)
         patches.wrap(swapping, "assign", self._assign, watchdog.applies)
-        patches.wrap(torch.Tensor, "retain_grad", self.tensors.retain_grad, watchdog.applies)
+        patches.wrap(*patch_points.RETAIN_GRAD, self.tensors.retain_grad, watchdog.applies)
 
     def _assign(self, assign: Function, owner: object, name: str, value: object) -> None:
         """Swapped code is put back even in functions that the snapshot did not reach."""

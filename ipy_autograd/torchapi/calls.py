@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, float16
 
-from ..code.syntax import is_inplace_name, name_set
+from ..code.syntax import is_inplace_name
 from ..patches import Function
-from . import internals
+from . import internals, ops
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, object]
@@ -20,52 +20,6 @@ Targets = Callable[[Args, Kwargs], list[object]]
 
 _SCALARS = {int, float, bool, str, slice, type(None)}
 _USUAL_TENSORS = {torch.Tensor, torch.nn.Parameter}
-_QUERIES = internals.PRIVATE_QUERIES | name_set("""
-    dim size numel nelement ndimension stride storage_offset is_contiguous is_floating_point
-    is_complex element_size data_ptr untyped_storage __len__ __hash__ __repr__ __format__ __bool__
-    is_inference get_device is_conj is_neg has_names __dir__ device __index__ is_tensor equal allclose
-    """)
-_VIEW_PROPERTIES = name_set("T mT H mH real imag data")
-INPLACE_OPERATORS = name_set("""
-    __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__
-    __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setstate__
-    """)
-_STATISTICS = {internals.PRIVATE_BATCH_NORM} | name_set("""
-    batch_norm instance_norm native_batch_norm cudnn_batch_norm batch_norm_update_stats
-    fused_moving_avg_obs_fake_quant
-    """)
-_SETTERS = name_set("data= grad=")
-FLAG_SETTERS = name_set("requires_grad_ requires_grad=")
-LOOKUPS = ("embedding", "embedding_bag")
-"""They write to their table if they are given `max_norm`."""
-METADATA_WRITES = name_set("""
-    detach_ share_memory_ requires_grad_ requires_grad= data= grad= set_ resize_ resize_as_ t_
-    transpose_ squeeze_ unsqueeze_ as_strided_ swapaxes_ swapdims_ rename_
-    """)
-ESCAPES = name_set("item tolist numpy __array__ __dlpack__ __float__ __int__ __complex__")
-EXPORTS = name_set("numpy __array__ __dlpack__")
-MAY_ALIAS = name_set("""
-    detach data to cpu cuda float double half coalesce contiguous as_subclass as_tensor asarray t
-    transpose sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor
-    sparse_bsc_tensor sparse_compressed_tensor as_nested_tensor to_sparse to_sparse_csr
-    """)
-"""A sparse or wrapper tensor that these return may share the memory of their inputs."""
-GATHERS = name_set("all_gather all_gather_into_tensor all_gather_single")
-BACKWARDS = name_set("backward grad")
-FROM_PYTHON = name_set("tensor as_tensor asarray new_tensor full scalar_tensor")
-CUTTING_CALLS = name_set("detach data item numpy tolist no_grad inference_mode argmax argmin")
-"""The calls with which people most often cut a path."""
-GRAD_MODE_SWITCHES = name_set("no_grad inference_mode set_grad_enabled")
-MIXES_INFINITIES = name_set("mul sub")  # 0 × inf, inf - inf
-# These pass non-finite values on, but short of an overflow they never make one.
-_TAME = name_set("""
-    add sub rsub __rsub__ mul neg mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot
-    relu leaky_relu tanh sigmoid gelu silu dropout sum cat stack clone contiguous to float long t
-    T mT transpose permute view reshape flatten squeeze unsqueeze expand __getitem__
-    chunk split unbind narrow select detach data embedding max_pool2d avg_pool2d abs square copy
-    zero fill zeros ones zeros_like ones_like randn rand randint arange eq ne lt le gt ge argmax
-    layer_norm mse_loss addcmul lerp clamp unflatten pad roll sin cos
-    """)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,18 +41,21 @@ class Call:
 
 def describe(func: Function) -> Call:
     name = getattr(func, "__name__", "") or type(func).__name__
-    passive = name in _QUERIES
+    passive = name in ops.QUERIES
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(getattr(func, "__self__", None), "__name__", "")
-        passive = name == "__get__" and attribute not in _VIEW_PROPERTIES
+        passive = name == "__get__" and attribute not in ops.VIEW_PROPERTIES
         passive |= name == "__delete__" and attribute != "grad"
         name = attribute if name == "__get__" else attribute + "="
-    cause = "statistics" if name in _STATISTICS else ""
+    cause = "statistics" if name in ops.STATISTICS else ""
     cause = "fused" if name.startswith(internals.FUSED_PREFIX) else cause
-    tame = (name[:-1] if is_inplace_name(name) else name) in _TAME
-    special = name in FLAG_SETTERS | ESCAPES | BACKWARDS | {internals.SET_GRAD_MODE, *_SETTERS}
+    tame = (name[:-1] if is_inplace_name(name) else name) in ops.NAN_FREE_CALLS
+    special = name in ops.FLAG_SETTERS | ops.ESCAPES | ops.BACKWARDS | {
+        internals.SET_GRAD_MODE,
+        *ops.SETTERS,
+    }
     targets = _targets(func, name)
-    routine = tame and targets is None and name not in MIXES_INFINITIES
+    routine = tame and targets is None and name not in ops.MIXES_INFINITIES
     return Call(name, passive, targets, cause, tame, special, routine)
 
 
@@ -111,13 +68,13 @@ def _targets(func: Function, name: str) -> Targets | None:
         ]
     if name.startswith((internals.FUSED_PREFIX, internals.SCALER_PREFIX)) and is_inplace_name(name):
         return lambda args, kwargs: list(args)
-    if name in _STATISTICS:
+    if name in ops.STATISTICS:
         return _statistics
-    if name in GATHERS:
+    if name in ops.GATHERS:
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
-    if name in LOOKUPS:
+    if name in ops.LOOKUPS:
         return lambda args, kwargs: [args[1]] if kwargs.get("max_norm") is not None else []
-    if is_inplace_name(name) or name in INPLACE_OPERATORS or name.endswith("="):
+    if is_inplace_name(name) or name in ops.INPLACE_OPERATORS or name.endswith("="):
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
     return None
 

@@ -8,27 +8,11 @@ from typing import Any, ClassVar, cast
 
 import torch
 
-from . import internals
+from . import internals, ops
 from .internals import Node
 
 _DEEP = 1000
 _STRETCH = 128
-
-# For these nodes, a saved tensor is read only for the gradients of the listed inputs.
-_READ_FOR: dict[str, dict[str, tuple[int, ...]]] = {
-    "MmBackward0": {"self": (1,), "mat2": (0,)},
-    "BmmBackward0": {"self": (1,), "mat2": (0,)},
-    "MulBackward0": {"self": (1,), "other": (0,)},
-    "MvBackward0": {"self": (1,), "vec": (0,)},
-    "DotBackward0": {"self": (1,), "tensor": (0,)},
-    "DivBackward0": {"self": (1,)},
-    "AddmmBackward0": {"mat1": (2,), "mat2": (1,)},
-    "ConvolutionBackward0": {"input": (1,), "weight": (0,)},
-    "NativeLayerNormBackward0": {"weight": (0,), "bias": ()},
-    "NativeGroupNormBackward0": {"weight": (0,)},
-    "NativeBatchNormBackward0": {"weight": (0,)},
-    "CudnnBatchNormBackward0": {"weight": (0,)},
-}
 
 
 def node_of(value: object) -> Node | None:
@@ -141,7 +125,7 @@ def is_read(node: Node, slot: str, wanted: Collection[Node]) -> bool:
     """Whether a saved tensor enters a gradient that flows on to a node in `wanted`."""
     if slot.startswith("running_"):
         return not internals.trains(node)
-    edges = _READ_FOR.get(node.name(), {}).get(slot)
+    edges = ops.READ_FOR.get(node.name(), {}).get(slot)
     return edges is None or any(node.next_functions[index][0] in wanted for index in edges)
 
 

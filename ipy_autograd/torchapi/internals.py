@@ -1,4 +1,8 @@
-"""Every private torch API that we use, each behind a check that it exists."""
+"""Every private torch API that the package reads or calls. `patch_points` has those that it replaces.
+
+Importing the module looks up most of them, so a renamed one fails there, inside the error boundary
+of the caller. Those that some supported releases lack are tested for, and `missing` says what is lost.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,8 @@ import torch.utils.checkpoint
 from torch.fx import traceback as fx_traceback
 from torch.utils.hooks import RemovableHandle
 
-from ..patches import Function, Patches, loaded
+from ..patches import Function, Patches
+from . import patch_points
 from .message import Message
 
 T = TypeVar("T")
@@ -89,7 +94,7 @@ def in_backward() -> bool:
 
 def is_engine(frame: types.FrameType) -> bool:
     """Whether the frame hands a backward pass to the engine. Each pass has one."""
-    return frame.f_code.co_name == ENGINE[1]
+    return frame.f_code.co_name == patch_points.ENGINE[1]
 
 
 def roots_of_pass(frame: types.FrameType) -> list[torch.Tensor]:
@@ -407,7 +412,8 @@ class Saved:
 
 
 _NEEDS_NODE = Message("only the node can unpack it")
-"""So it is with a node's own output, and in some releases with every saved tensor."""
+"""Marks a saved tensor that must be read through `node._saved_*`, because `unpack` cannot read it.
+That is the case for a node's own output, and in some releases for every saved tensor."""
 
 
 @functools.cache
@@ -517,8 +523,8 @@ def saved_hooks_preserved() -> Iterator[None]:
         return around
 
     with Patches() as patches:
-        patches.wrap(_autograd, "_push_saved_tensors_default_hooks", count(1), lambda: True)
-        patches.wrap(_autograd, "_pop_saved_tensors_default_hooks", count(-1), lambda: True)
+        patches.wrap(*patch_points.PUSH_SAVED_HOOKS, count(1), lambda: True)
+        patches.wrap(*patch_points.POP_SAVED_HOOKS, count(-1), lambda: True)
         try:
             yield
         finally:
@@ -526,25 +532,12 @@ def saved_hooks_preserved() -> Iterator[None]:
                 _autograd._pop_saved_tensors_default_hooks()
 
 
-# Where torch can be intercepted: (owner, attribute), each looked up by torch at every use
+# Classes, frames and switches
 
 NATIVE: types.ModuleType = _C
-ENGINE = torch.autograd, "_engine_run_backward"
-MODE_RETURNS = torch.overrides, "_push_mode"
-"""With this, a function written in Python puts a mode back after the mode has handled it."""
-CUSTOM_BACKWARD = torch.autograd.function.BackwardCFunction, "apply"
 REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction
 RECOMPUTED = "outputs"
 """The variable in which its `backward` holds what the function returned when it ran again."""
-PUSH_SAVED_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
-POP_SAVED_HOOKS = _autograd, "_pop_saved_tensors_default_hooks"
-FILE_WRITER = _C, "PyTorchFileWriter"
-SCRIPT_CALLS = [(_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")]
-PARALLEL_APPLY = sys.modules["torch.nn.parallel.parallel_apply"]
-STORAGE_WRITES = [
-    (torch.UntypedStorage, name)
-    for name in ("copy_", "fill_", "resize_", "__setitem__", "_byteswap", "_set_from_file")
-]
 SCRIPT_INSTANCE = torch.jit._script.RecursiveScriptClass
 BATCH_NORM = torch.nn.modules.batchnorm._NormBase
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -554,32 +547,14 @@ BACKWARD_FRAMES = {"backward": "tensors", "grad": "outputs"}
 """The functions of `torch.autograd` that run a backward pass, and their names for its roots."""
 
 
-def format_stack_owner() -> types.ModuleType:
-    """The module whose `format_stack` anomaly mode calls for each new node."""
-    import torch.fx.traceback
-
-    return torch.fx.traceback
-
-
 def fx_is_tracing_stacks() -> bool:
     """While compiling, torch reads the stacks of nodes itself, and needs them as it made them."""
     return getattr(fx_traceback, "should_preserve_node_meta", False)
 
 
-def optimizer_kernels() -> list[tuple[types.ModuleType, str]]:
-    """The function of each built-in optimizer that updates the parameters, such as `adam`."""
-    names = (name for name in list(sys.modules) if name.startswith("torch.optim."))
-    return [(sys.modules[name], name.rpartition(".")[2]) for name in names if _has_kernel(name)]
-
-
-def _has_kernel(module: str) -> bool:
-    package, _, name = module.rpartition(".")
-    return package == "torch.optim" and callable(getattr(sys.modules[module], name, None))
-
-
 def writes_only_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `step` runs nothing of the user's, and changes parameters only in one of those."""
-    has_kernel = _has_kernel(type(optimizer).__module__)
+    has_kernel = patch_points.has_kernel(type(optimizer).__module__)
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return has_kernel and not (has_hooks or optimizer.defaults.get("differentiable"))
 
@@ -596,18 +571,9 @@ def never_compile(functions: Iterable[Function]) -> None:
             frames.skip_code(function.__code__)
 
 
-def compiled_region_switch() -> tuple[object, str] | None:
-    """What dynamo calls with its callback on entering compiled code, and without on leaving."""
-    module = loaded("torch._dynamo.eval_frame")
-    if module is None:
-        return None
-    name = "_maybe_set_eval_frame"
-    return module, name if hasattr(module, name) else "set_eval_frame"
-
-
 def eager_only() -> contextlib.AbstractContextManager[object]:
     """Run compiled functions uncompiled, so that their writes are seen and no cache changes."""
-    if (switch := compiled_region_switch()) and hasattr(torch.compiler, "set_stance"):
+    if (switch := patch_points.compiled_region_switch()) and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     patches = Patches()
     if switch:  # before torch 2.6
@@ -677,15 +643,6 @@ def fp32_precisions() -> Iterator[tuple[Callable[[], object], Callable[[str], ob
 def is_kernel_of_torch(filename: str) -> bool:
     """Whether a file holds one of torch's own ops that are written in Python, as with Triton."""
     return filename.startswith(os.path.join(os.path.dirname(torch.__file__), "_native", ""))
-
-
-def collectives() -> list[tuple[type, str]]:
-    """The methods of a process group that take tensors, if there is a group."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []
-    group = torch.distributed.ProcessGroup
-    members = vars(group).items()
-    return [(group, n) for n, m in members if callable(m) and "Tensor" in (m.__doc__ or "")]
 
 
 def script_attributes(module: torch.nn.Module) -> list[tuple[object, Callable[[object], None]]]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...patches import Function, Patches
-from ...torchapi import internals
+from ...torchapi import internals, patch_points
 from ..ledger import Ledger
 from ..observer import Observer, Observers
 from ..records import Event
@@ -35,8 +35,8 @@ class AssemblyObserver(Observer):
             if when():
                 self.ledger.containment.run(self._note_attribute, owner, name, new)
 
-        patches.wrap(Optimizer, "__init__", self._build, when)
-        patches.wrap(LRScheduler, "__init__", self._build, when)
+        patches.wrap(*patch_points.NEW_OPTIMIZER, self._build, when)
+        patches.wrap(*patch_points.NEW_SCHEDULER, self._build, when)
         hooks = torch.nn.modules.module
         patches.callback(hooks.register_module_module_registration_hook(register).remove)
         patches.callback(hooks.register_module_parameter_registration_hook(register).remove)

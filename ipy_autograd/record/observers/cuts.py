@@ -12,19 +12,14 @@ import torch
 
 from ...code.source import Role, role_of
 from ...patches import Function, Patches
-from ...torchapi import graphs, internals
-from ...torchapi.calls import FROM_PYTHON, Args, tensors_in
+from ...torchapi import graphs, internals, ops, patch_points
+from ...torchapi.calls import Args, tensors_in
 from ...torchapi.internals import Node
 from ..ledger import Ledger
 from ..observer import Observer, Observers, Op
 from ..records import Cut, Event
 
 _MAX_CUTS = 8
-_SHAPE_ONLY = ("new_zeros", "new_ones", "new_empty", "new_full")
-_FIRST_ONLY = ("to", "type_as", "view_as", "expand_as", "reshape_as")
-_ONE_FOR_EACH = ("broadcast_tensors", "meshgrid", "atleast_1d", "atleast_2d", "atleast_3d")
-"""Each output of these is a view of one input, and owes nothing to the others."""
-_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
 def mark(node: Node) -> int:
@@ -55,7 +50,7 @@ class CutObserver(Observer):
         self._cuts = {}  # a new cell may run the same lines on another model
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
-        patches.wrap(internals.REENTRANT_CHECKPOINT, "forward", self._run_checkpoint, when)
+        patches.wrap(*patch_points.CHECKPOINT_FORWARD, self._run_checkpoint, when)
 
     def _run_checkpoint(self, forward: Function, *args: object) -> object:
         """It turns grad mode off unseen, and keeps a graph only through its inputs."""
@@ -100,7 +95,7 @@ class CutObserver(Observer):
             if self.escapes and not op.event.from_python:
                 op.event.from_python = float in map(type, op.args)
         for output in op.outputs:
-            is_new_leaf = not op.has_node and op.call.name in FROM_PYTHON
+            is_new_leaf = not op.has_node and op.call.name in ops.FROM_PYTHON
             if not output.requires_grad or op.call.special or is_new_leaf:
                 self._mark(op, output)
 
@@ -161,15 +156,15 @@ class CutObserver(Observer):
         """The cuts behind an op's output, which does not require grad."""
         if not self.any and not any(map(_can_learn, inputs)):
             return ()
-        if name.endswith("_like") or name in _SHAPE_ONLY or internals.in_transform():
+        if name.endswith("_like") or name in ops.READS_ONLY_SHAPE or internals.in_transform():
             return ()
-        if name in _FIRST_ONLY:
+        if name in ops.READS_ONLY_FIRST:
             inputs = inputs[:1]
-        elif name in _ONE_FOR_EACH:
+        elif name in ops.ONE_OUTPUT_PER_INPUT:
             inputs = [t for t in inputs if self.ledger.find(t) is self.ledger.find(output)]
         elif name == "new_tensor":
             inputs = inputs[1:]
-        elif name.endswith(_LOSSES) and inputs[1:]:
+        elif name.endswith(ops.LOSS_ENDINGS) and inputs[1:]:
             first, rest = (
                 self.flow("", (), part, output, event) for part in (inputs[:1], inputs[1:])
             )
@@ -192,7 +187,7 @@ class CutObserver(Observer):
                     self.cut("mode", self._inferring_by if is_inferring else self.off_by, tracked)
                 )
                 found[0].first_op = found[0].first_op or event
-        foreign = name in FROM_PYTHON or any(type(value) is float for value in args)
+        foreign = name in ops.FROM_PYTHON or any(type(value) is float for value in args)
         for tensor in inputs:
             if not tensor.requires_grad:
                 record = self.ledger.find_record(tensor)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...code.syntax import name_set
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
 from ..ledger import Ledger
 from ..observer import BackwardPass, Observer, Observers
@@ -13,10 +12,6 @@ from ..records import Cut, Event
 from .cuts import CutObserver, mark
 
 _PASSES = 12
-_SUMS = ("add", "sub", "rsub")
-_LINEAR = (*_SUMS, "mul", "div", "neg", "mean", "sum", "to_copy", "squeeze", "view")
-_FLAT = name_set("normal bernoulli poisson uniform round floor ceil trunc sign sgn heaviside")
-"""These keep a graph, and their derivative is zero."""
 
 
 @dataclass
@@ -53,7 +48,7 @@ class DeadEndObserver(Observer):
             )
             for node, event in backward.nodes.items():
                 if event is not None and (event.cuts or event.from_python):
-                    is_term = node in terms and graphs.op_name(node) in _SUMS
+                    is_term = node in terms and graphs.op_name(node) in ops.SUMS
                     cuts = [*event.cuts, *([Cut("entry", event)] if event.from_python else [])]
                     for cut in cuts:
                         key = cut.kind, cut.event and cut.event.key, is_term
@@ -70,7 +65,7 @@ class DeadEndObserver(Observer):
         is_flat = self._is_flat
         for kind, node in backward.kinds.items():
             if kind not in is_flat:
-                is_flat[kind] = graphs.op_name(node) in _FLAT and not internals.custom_function(
+                is_flat[kind] = graphs.op_name(node) in ops.FLAT and not internals.custom_function(
                     node
                 )
         flat = (
@@ -96,4 +91,4 @@ def _is_linear(node: Node) -> bool:
     name, (first, *others) = graphs.op_name(node), [c for c, _ in node.next_functions] or [None]
     if name == "mul":
         return first is None or not any(others)
-    return name in _SUMS or (name in _LINEAR and not any(others))
+    return name in ops.SUMS or (name in ops.LINEAR and not any(others))

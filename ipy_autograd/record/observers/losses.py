@@ -8,29 +8,16 @@ from dataclasses import dataclass
 import numpy
 import torch
 
-from ...code.syntax import name_set
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
 from ..ledger import Ledger
 from ..observer import BackwardPass, Observer, Observers, Op
 from ..records import Event
 
 _PASSES = 12
-_TAKE_LOGITS = name_set("cross_entropy binary_cross_entropy_with_logits log_softmax logsumexp")
-_TAKE_LOG_PROBABILITIES = name_set("nll_loss kl_div ctc_loss")
-_COMPARE = name_set("mse_loss l1_loss smooth_l1_loss huber_loss")
-_ARITHMETIC = name_set("sub rsub __rsub__ __sub__ add mul")
-_NORMALISE = name_set("softmax log_softmax")
-_LOOKED_AT = _TAKE_LOGITS | _TAKE_LOG_PROBABILITIES | _COMPARE | _ARITHMETIC | _NORMALISE
-_REARRANGE = name_set("""
-    view unsafe_view reshape_alias t transpose permute squeeze unsqueeze clone to_copy alias""")
-_PICK = name_set("slice select index index_select masked_select")
-_GIVE_LOGITS = name_set("addmm mm convolution relu tanh")
-_LAYERS = name_set("addmm mm convolution")
-_ADD_AN_AXIS = name_set("unsqueeze view unsafe_view reshape reshape_alias __getitem__ sum mean t T")
-_ELEMENTWISE = name_set("""
-    add sub rsub mul div neg pow abs exp log sqrt square clamp minimum maximum to_copy expand
-    mse_loss huber_loss smooth_l1_loss""")
+_LOOKED_AT = (
+    ops.TAKES_LOGITS | ops.TAKES_LOG_PROBABILITIES | ops.COMPARES | ops.ARITHMETIC | ops.NORMALISES
+)
 _MAX_PENDING = 256
 
 
@@ -72,10 +59,10 @@ class LossObserver(Observer):
         if len(self._pending) > _MAX_PENDING or not all(map(internals.is_dense, op.inputs)):
             return
         found = None
-        if name in _ARITHMETIC or name in _COMPARE:
+        if name in ops.ARITHMETIC or name in ops.COMPARES:
             found = self._broadcast(op) if len(op.inputs) > 1 else None
         elif op.has_node:
-            found = self._single_score(op) if name in _NORMALISE else None
+            found = self._single_score(op) if name in ops.NORMALISES else None
             found = found or self._wrong_input(op)
         if found and op.has_node:
             self._pending.append(found)
@@ -92,8 +79,8 @@ class LossObserver(Observer):
         if shape[axis] != 1 or scores.numel() == 1:
             return None
         # A layer of one output always gives one score. An attention over one key just happens to.
-        source = _behind(internals.grad_fn(scores), _REARRANGE | {"tanh", "relu", "div"})
-        is_layer = source is not None and graphs.op_name(source) in _LAYERS
+        source = _behind(internals.grad_fn(scores), ops.REARRANGES | {"tanh", "relu", "div"})
+        is_layer = source is not None and graphs.op_name(source) in ops.LAYERS
         is_by_design = is_layer and axis == len(shape) - 1
         return Misuse("one-score", op.event, op.event, (shape,), axis, not is_by_design)
 
@@ -101,29 +88,29 @@ class LossObserver(Observer):
         name, given = op.call.name, op.inputs[0]
         if name == "cross_entropy" and given.dim() > 1 and given.shape[1] == 1:
             return Misuse("one-class", op.event, op.event, (tuple(given.shape),))
-        source = _behind(internals.grad_fn(given), _REARRANGE | _PICK)
+        source = _behind(internals.grad_fn(given), ops.REARRANGES | ops.PICKS)
         if source is None or (made := self.ledger.timeline.event_of(source)) is None:
             return None
         if name == "logsumexp" and getattr(op.event.entry, "co_name", "") != "__init__":
             return None  # only that of `Categorical(logits=...)` is known to stand for a softmax
         is_probability = made.op in ("softmax", "sigmoid")
-        if name in _TAKE_LOGITS:
+        if name in ops.TAKES_LOGITS:
             return Misuse("probabilities", made, op.event) if is_probability else None
         if (
-            name not in _TAKE_LOG_PROBABILITIES
+            name not in ops.TAKES_LOG_PROBABILITIES
             or op.kwargs.get("reduction") == "none"
             and name == "nll_loss"
         ):
             return None  # without a reduction, `nll_loss` is also used to pick elements
         if is_probability:
             return Misuse("not-logarithms", made, op.event)
-        if graphs.op_name(source) in _GIVE_LOGITS:
+        if graphs.op_name(source) in ops.GIVES_LOGITS:
             return Misuse("logits", op.event, op.event)
         return self._wrong_axis(op) if name != "kl_div" else None
 
     def _wrong_axis(self, op: Op) -> Misuse | None:
         given = op.inputs[0]
-        source = _behind(internals.grad_fn(given), _REARRANGE | {"log"})
+        source = _behind(internals.grad_fn(given), ops.REARRANGES | {"log"})
         made = self.ledger.timeline.event_of(source)
         if made is None or made not in self._axes or given.dim() < 2:
             return None
@@ -137,10 +124,10 @@ class LossObserver(Observer):
     def _broadcast(self, op: Op) -> Misuse | None:
         first, second = op.inputs[:2]
         if first.dim() == second.dim():
-            return self._earlier_table(op) if op.call.name in _COMPARE else None
+            return self._earlier_table(op) if op.call.name in ops.COMPARES else None
         flat, column = (first, second) if first.dim() < second.dim() else (second, first)
         if flat.numel() != column.numel() or flat.numel() < 2:
-            return self._earlier_table(op) if op.call.name in _COMPARE else None
+            return self._earlier_table(op) if op.call.name in ops.COMPARES else None
         shapes = tuple(first.shape), tuple(second.shape)
         lacking = [
             axis
@@ -149,7 +136,7 @@ class LossObserver(Observer):
         ]
         if not lacking or flat.shape[0] == 1 or _broadcast_shape(*shapes) is None:
             return None
-        if op.call.name not in _COMPARE and self._is_made_a_column(column, flat, op.event):
+        if op.call.name not in ops.COMPARES and self._is_made_a_column(column, flat, op.event):
             return None
         return Misuse("broadcast", op.event, op.event, shapes, lacking[-1])
 
@@ -157,7 +144,7 @@ class LossObserver(Observer):
         """Whether the code gave it the extra axis in order to get a table of all pairs."""
         record, node = self.ledger.find_record(column), internals.grad_fn(column)
         made = self.ledger.timeline.event_of(node) or (record.event if record else None)
-        if made is None or made.op not in _ADD_AN_AXIS:
+        if made is None or made.op not in ops.ADDS_AN_AXIS:
             return False
         is_one_function = [step[0] for step in made.stack[:1]] == [
             step[0] for step in use.stack[:1]
@@ -186,7 +173,7 @@ class LossObserver(Observer):
             node = nodes.get(misuse.loss)
             if node is None:
                 continue
-            if misuse.loss.op in _ARITHMETIC and not _is_only_averaged(backward.graph, node):
+            if misuse.loss.op in ops.ARITHMETIC and not _is_only_averaged(backward.graph, node):
                 continue
             if misuse.situation == "logits" and any(e and e.op == "logsumexp" for e in nodes):
                 continue  # a cross-entropy that is written out in two terms
@@ -215,7 +202,7 @@ def _is_only_averaged(graph: dict[Node, Node | None], node: Node) -> bool:
     for later in graphs.path_to_root(graph, node):
         if later.name() in ("MeanBackward0", "SumBackward0"):
             return True
-        if graphs.op_name(later) not in _ELEMENTWISE:
+        if graphs.op_name(later) not in ops.ELEMENTWISE:
             return False
         if graphs.op_name(later).endswith("_loss"):
             return True

@@ -12,9 +12,8 @@ from typing import cast
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...code.syntax import name_set
-from ...torchapi import graphs, internals
-from ...torchapi.calls import METADATA_WRITES, MIXES_INFINITIES, Args, Call
+from ...torchapi import graphs, internals, ops
+from ...torchapi.calls import Args, Call
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
 from ..health import Reading, Series
@@ -24,16 +23,7 @@ from ..observer import BackwardPass, Observer, Observers, Op
 from ..probes import Digest, Probe, Probes, can_be_nan, digest, is_finite
 from ..records import DataLook, Event, StorageRecord
 
-_TAME_NODES = name_set("""
-    add sub rsub mul neg mm bmm addmm mv t transpose permute view unsafe_view reshape_alias
-    expand squeeze unsqueeze select slice split split_with_sizes unbind cat stack clone to_copy sum
-    mean relu leaky_relu tanh sigmoid gelu silu convolution embedding mse_loss as_strided alias
-    native_layer_norm native_dropout accumulate_grad""")
-_CAN_OVERFLOW = name_set("""
-    add sub mul mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot sum square mse_loss
-    to half""")
 _MAX_SOURCES = 8
-_TAKES_LABELS = ("cross_entropy", "nll_loss")
 _MAX_WHOLE = 1 << 24
 """The most elements of a data set that are probed at once, in place of each batch."""
 _SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
@@ -87,9 +77,9 @@ class NonFiniteObserver(Observer):
             if not self._masks and result.dtype is not torch.float16:
                 return False
             name = call.name.rstrip("_")
-            overflows = result.dtype is torch.float16 and name in _CAN_OVERFLOW
-            return overflows or (self._masks and name in MIXES_INFINITIES)
-        return not (call.special or "empty" in call.name or call.name in METADATA_WRITES)
+            overflows = result.dtype is torch.float16 and name in ops.CAN_OVERFLOW
+            return overflows or (self._masks and name in ops.MIXES_INFINITIES)
+        return not (call.special or "empty" in call.name or call.name in ops.METADATA_WRITES)
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         if call.name.startswith(internals.SCALER_PREFIX) and not self._scaled:
@@ -178,7 +168,7 @@ class NonFiniteObserver(Observer):
         output = digest(op.outputs[0], self._limit)
         probe = Probe(op.event, op.call.name, output, inputs, sources, None, asked)
         if (
-            op.call.name in _TAKES_LABELS
+            op.call.name in ops.TAKES_LABELS
             and len(op.inputs) > 1
             and not op.inputs[1].is_floating_point()
         ):
@@ -196,7 +186,9 @@ class NonFiniteObserver(Observer):
         self._passes.append(hooks)
         for kind, node in backward.kinds.items():
             if kind not in tame:
-                tame[kind] = graphs.op_name(node) in _TAME_NODES and not self.ledger.probes_every_op
+                tame[kind] = (
+                    graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.probes_every_op
+                )
         for node in () if all(map(tame.get, backward.kinds)) else backward.nodes:
             if not tame[type(node)] and internals.leaf_of(node) is None:
                 hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)

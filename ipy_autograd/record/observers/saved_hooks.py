@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...patches import Function, Patches
-from ...torchapi import internals
+from ...torchapi import internals, patch_points
 from ...torchapi.calls import Args, Call, tensors_in
 from ..ledger import Ledger, Mode
 from ..observer import BackwardPass, Observer, Observers, Op
@@ -69,10 +69,10 @@ class SavedHooksObserver(Observer):
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
         self._recording = when
-        patches.wrap(*internals.PUSH_SAVED_HOOKS, self._push, when)
-        patches.wrap(*internals.POP_SAVED_HOOKS, self._pop, when)
-        for name in ("forward", "backward"):
-            patches.wrap(internals.REENTRANT_CHECKPOINT, name, self._run_reentrant, when)
+        patches.wrap(*patch_points.PUSH_SAVED_HOOKS, self._push, when)
+        patches.wrap(*patch_points.POP_SAVED_HOOKS, self._pop, when)
+        for point in (patch_points.CHECKPOINT_FORWARD, patch_points.CHECKPOINT_BACKWARD):
+            patches.wrap(*point, self._run_reentrant, when)
         patches.callback(setattr, self, "_recording", lambda: False)
 
     def on_node(self, event: Event) -> None:

@@ -15,8 +15,8 @@ import torch
 from torch.nn import Parameter
 
 from ...patches import Patches
-from ...torchapi import internals
-from ...torchapi.calls import EXPORTS, Args, Call
+from ...torchapi import internals, ops
+from ...torchapi.calls import Args, Call
 from ...torchapi.layout import Layout, differing, sample
 from ..ledger import Ledger, Mode
 from ..observer import BackwardPass, Observer, Observers, Op
@@ -102,7 +102,7 @@ class SharedMemoryObserver(Observer):
 
     def on_escape(self, name: str, tensor: torch.Tensor, result: object) -> None:
         """Numpy has just got hold of a tensor that a node may have saved already."""
-        if name in EXPORTS and (watch := self._watch(tensor, self.ledger.timeline.clock)):
+        if name in ops.EXPORTS and (watch := self._watch(tensor, self.ledger.timeline.clock)):
             self._exports = [*self._exports[-7:], (weakref.ref(result), watch)]
 
     def _watch(self, tensor: torch.Tensor, clock: int) -> WatchedMemory | None:

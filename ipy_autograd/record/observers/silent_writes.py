@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy
 import torch
 
-from ...torchapi import graphs, internals
-from ...torchapi.calls import METADATA_WRITES, Args, Call, Kwargs, tensors_in
+from ...torchapi import graphs, internals, ops
+from ...torchapi.calls import Args, Call, Kwargs, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, differing, sample
 from ..observer import BackwardPass, Observer, PendingWrite
@@ -63,7 +63,7 @@ class SilentWriteObserver(Observer):
         if call.name == "data=":
             write.values = self.replaces_values(write.tensor, args[1])
             write.cause = "" if write.values is None else "assigned"
-        elif call.name not in METADATA_WRITES:
+        elif call.name not in ops.METADATA_WRITES:
             written = write.tensor if write.part is None else write.part
             write.cause, write.values = self.before(call, write.memory, write.target, written)
             if len(args) > 1 and write.tensor is args[0]:

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from ...objects import attributes, parameters_of
-from ...torchapi import internals
+from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call, tensors_in
 from ..ledger import Ledger
 from ..observer import BackwardPass, Observer, Observers, Op
@@ -23,9 +23,6 @@ from .cuts import mark_of
 from .dead_ends import DeadEndObserver
 from .passes import PassLog, PassTracker, Recurring
 
-_ZEROING = ("zero_", "fill_", "zeros_")
-_SCALING = ("mul_", "div_", "clamp_", "clip_", "_min_", "_max_", "nan_to_num_")
-_UPDATES = ("sub_", "add_", "__isub__", "__iadd__")
 _MAX_OPTIMIZERS = 64
 
 
@@ -203,8 +200,7 @@ class TrainingObserver(Observer):
             self._tracker.open[-1].is_read = True
         elif "norm" not in op.call.name and not internals.in_transform():
             for tensor in op.inputs[len(tensors_in(op.args[:1])) if op.wrote else 0 :]:
-                is_plain = not tensor.requires_grad and internals.is_dense(tensor)
-                if is_plain and (log := self._gradients.get(tensor.data_ptr())):
+                if not tensor.requires_grad and (log := self._log_of_gradient(tensor)):
                     self._tracker.read(log)
 
     def _is_left(self, gradient: torch.Tensor) -> bool:
@@ -240,20 +236,25 @@ class TrainingObserver(Observer):
                 log.memory = memory
                 log.expiry = expiring(args[1].untyped_storage(), self.leaves, id(targets[0]))
         elif call.name.endswith("unscale_"):
-            self._unscale(targets, args)
+            self._unscale(tensors_in(args[:1]), args[-1])
         elif not call.special and not internals.in_backward():
             for target in targets:
                 self._write(call.name, target)
 
-    def _unscale(self, gradients: list[torch.Tensor], args: Args) -> None:
+    def _unscale(self, gradients: list[torch.Tensor], factor: torch.Tensor) -> None:
         """A scaler also calls this op with a factor of one, only to look for infinities."""
-        event, factor = self.ledger.timeline.now(sys._getframe(), "unscale_"), args[-1]
-        addresses = (gradient.data_ptr() for gradient in gradients if internals.is_dense(gradient))
-        for log in filter(None, map(self._gradients.get, addresses)):
+        event = self.ledger.timeline.now(sys._getframe(), "unscale_")
+        for log in filter(None, map(self._log_of_gradient, gradients)):
             if log.unscaled and not self.unscaled_twice and log.unscaled[1] != 1 and factor != 1:
                 self.unscaled_twice = log.unscaled[0], event
                 self._unsettle()
             log.used, log.unscaled, log.is_scaled = None, (event, factor), False
+
+    def _log_of_gradient(self, tensor: torch.Tensor) -> LeafLog | None:
+        """The leaf whose gradient this is. The address of an earlier gradient may have been reused."""
+        address = tensor.data_ptr() if internals.is_dense(tensor) else 0
+        log = self._gradients.get(address)
+        return log if log is not None and log.gradient_address == address else None
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer) if self.is_current and not self._in_step else ():
@@ -264,13 +265,12 @@ class TrainingObserver(Observer):
     def _write(self, name: str, target: torch.Tensor) -> None:
         if not target.is_leaf or internals.in_transform() or not internals.is_dense(target):
             return
-        log = self._gradients.get(target.data_ptr())
-        if log is not None and log.gradient_address == target.data_ptr():
-            if name.endswith(_SCALING):
+        if log := self._log_of_gradient(target):
+            if name.endswith(ops.RESCALING):
                 log.used, log.is_scaled = None, False
             else:
-                self._change(log, clears=name.endswith(_ZEROING))
-        elif name in _UPDATES and (log := self.leaves.get(id(target))) and log.given:
+                self._change(log, clears=name.endswith(ops.ZEROING))
+        elif name in ops.UPDATES and (log := self.leaves.get(id(target))) and log.given:
             self._step_by_hand(log, target)
 
     def _change(self, log: LeafLog, clears: bool) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
 from ..ledger import Ledger
 from ..observer import BackwardPass, Observer, Observers
@@ -20,8 +20,6 @@ from .training import LeafLog, TrainingObserver
 LATE_ZEROS = 20
 """A weight that once had a gradient is looked at after this many passes in a row without one."""
 _MAX_LOOKS = 6
-_BIAS_EDGE = {"addmm": 0, "convolution": 2}
-"""A bias gets its gradient whatever the other operands are."""
 Flags = list[torch.Tensor | None]
 
 
@@ -99,7 +97,7 @@ class ZeroObserver(Observer):
         is_set = dict(zip(map(id, known), norms(known) if known else (), strict=True))
         closed, open_places = [], set()
         for node, (received, given) in look.flags.items():
-            bias = _BIAS_EDGE.get(graphs.op_name(node))
+            bias = ops.BIAS_INPUT.get(graphs.op_name(node))
             passes_on = any(is_set.get(id(flag)) for at, flag in enumerate(given) if at != bias)
             if not passes_on and any(is_set.get(id(flag)) for flag in received):
                 closed.append(node)
@@ -120,7 +118,7 @@ class ZeroObserver(Observer):
                 event.key in open_places,
                 node in look.constants,
                 sum(child is not None for child, _ in node.next_functions),
-                any(graphs.op_name(one) in (*_BIAS_EDGE, "mm") for one in behind),
+                any(graphs.op_name(one) in (*ops.BIAS_INPUT, "mm") for one in behind),
             )
             for leaf, log in look.suspects.items():
                 if leaf in behind and log.zeros:

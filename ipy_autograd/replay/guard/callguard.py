@@ -20,7 +20,7 @@ from .. import allowlist
 from ..allowlist import Callee, Trust
 from ..snapshot.library_state import LibraryState
 from ..snapshot.python_objects import names_used
-from ..snapshot.standins import NOT_KNOWN
+from ..snapshot.standins import MAY_HAVE_EFFECTS
 from ..snapshot.tensors import TensorState
 from ..watchdog import Watchdog
 
@@ -219,7 +219,7 @@ class CallGuard:
             self.watchdog.refuse(action)
         if trust is Trust.UNKNOWN and callee.package in self.watchdog.allowed:
             return
-        why = "" if self.past_failure else NOT_KNOWN
+        why = "" if self.past_failure else MAY_HAVE_EFFECTS
         self.watchdog.refuse(f"call `{callee}`", why, callee.package)
 
 

@@ -21,12 +21,13 @@ from typing import Any
 import torch
 
 from ...code.source import Role, Sources, is_ours, is_users, role_of
+from ...libraries import rich
 from ...patches import Function, Patches, loaded
-from ...torchapi import internals
+from ...torchapi import internals, patch_points
 from ..running import ReplayLoop
 from ..snapshot.library_state import LibraryState, is_installed
 from ..snapshot.standins import Sink
-from ..snapshot.strategies import TRACKERS, package_of
+from ..snapshot.strategies import TRACKERS
 from ..watchdog import Watchdog
 from .overlay import WRITE_FLAGS, Overlay
 
@@ -145,16 +146,14 @@ class _Rules:
         self.route(signal, "signal", lambda original, number, handler: signal.getsignal(number))
         self.route(atexit, "register", lambda original, function, *args, **kwargs: function)
         self.route(threading.Thread, "start join", self._thread)
-        groups = "init_process_group new_group destroy_process_group"
-        self.refuse(torch.distributed, groups, "join or leave a distributed group")
-        self.refuse(
-            torch.nn.parallel.DistributedDataParallel, "__init__", "hook a model up for DDP"
-        )
+        for point in patch_points.group_changes():
+            self.refuse(*point, "join or leave a distributed group")
+        self.refuse(*patch_points.NEW_DDP, "wrap a model in DistributedDataParallel")
         # On a GPU, hooks would run on the engine's own thread, where no guard or interrupt reaches.
         self.patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         self.route(futures.ThreadPoolExecutor, "submit", _at_once)
         self.skip(futures.ThreadPoolExecutor, "shutdown")
-        self.route(torch.utils.data.DataLoader, "__iter__", self._without_workers)
+        self.route(*patch_points.ITERATE_LOADER, self._without_workers)
         self.route(asyncio.BaseEventLoop, "call_soon call_soon_threadsafe call_at", self._schedule)
         for path in _EVENT_WRITERS:
             if writer := loaded(path):
@@ -189,8 +188,7 @@ class _Rules:
     def _thread(
         self, original: Function, thread: threading.Thread, *args: object, **kwargs: object
     ) -> None:
-        """Rich's threads only redraw progress bars."""
-        if not any(package_of(kind) == "rich" for kind in type(thread).__mro__):
+        if not rich.only_redraws(thread):
             self.watchdog.refuse(f"{original.__name__} a thread")
 
     def _schedule(

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...code.source import Role, role_of
 from ...patches import Function, Patches, loaded, nothing
-from ...torchapi import internals
+from ...torchapi import patch_points
 from ..snapshot.strategies import is_file
 from ..watchdog import Watchdog
 
@@ -52,7 +52,7 @@ class Overlay:
             *((loaded(m), n) for m, n in _OPENERS),
         ]:
             patches.wrap(owner, name, self._open, when)
-        patches.wrap(*internals.FILE_WRITER, self._torch_writer, when)
+        patches.wrap(*patch_points.FILE_WRITER, self._torch_writer, when)
         patches.wrap(shutil, "rmtree", self._remove, when)
         for name in ("copyfile", "copy2"):  # which have native short cuts
             patches.wrap(shutil, name, self._copy, when)

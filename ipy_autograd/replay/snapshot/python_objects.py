@@ -27,7 +27,7 @@ from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
 from . import arrays, restoring
-from .standins import NOT_KNOWN, Sink, tripwire
+from .standins import MAY_HAVE_EFFECTS, Sink, tripwire
 from .strategies import (
     WITH_FIELDS,
     SnapshotStrategy,
@@ -482,7 +482,7 @@ class Snapshot:
         verb = "advance" if hasattr(type(obstacle), "__next__") else "use"
         action, why = f"{verb} {root} ({type(obstacle).__name__})", "which cannot be put back"
         if callee := allowlist.unknown_callable(obstacle):
-            key, action, why = callee.package, f"call `{callee}`", NOT_KNOWN
+            key, action, why = callee.package, f"call `{callee}`", MAY_HAVE_EFFECTS
         if key in self.watchdog.allowed:
             return
         stop = functools.partial(self.watchdog.refuse, action, why, key)

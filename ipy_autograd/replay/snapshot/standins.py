@@ -11,7 +11,7 @@ from ...patches import Function
 from ..allowlist import Callee
 from ..watchdog import Watchdog
 
-NOT_KNOWN = "which may have side effects"
+MAY_HAVE_EFFECTS = "which may have side effects"
 _OPERATORS = name_set("add sub mul matmul truediv floordiv mod pow and or xor lshift rshift")
 _PROTOCOL = {f"{side}{name}" for name in _OPERATORS for side in ("", "r", "i")} | name_set("""
     call iter next aiter anext await enter exit aenter aexit len getitem setitem delitem contains
@@ -49,7 +49,7 @@ class Sink:
 def call_tripwire(watchdog: Watchdog, target: object, callee: Callee) -> object:
     if callee.package in watchdog.allowed:
         return target
-    stop = functools.partial(watchdog.refuse, f"call `{callee}`", NOT_KNOWN, callee.package)
+    stop = functools.partial(watchdog.refuse, f"call `{callee}`", MAY_HAVE_EFFECTS, callee.package)
     return tripwire(watchdog, target, stop)
 
 

@@ -15,14 +15,14 @@ import torch
 
 from ...patches import Function
 from ...record.observer import BackwardPass, Observer, Op
-from ...torchapi import internals
-from ...torchapi.calls import EXPORTS, MAY_ALIAS, METADATA_WRITES, Args, Call, tensors_in
+from ...torchapi import internals, ops
+from ...torchapi.calls import Args, Call, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, bytes_of
 from ..allowlist import knows_operator
 from ..watchdog import Watchdog
 from .budget import MemoryBudget
-from .standins import NOT_KNOWN
+from .standins import MAY_HAVE_EFFECTS
 from .undo import UndoLog
 
 _CHUNK = 16 << 20
@@ -246,7 +246,7 @@ class TensorState(Observer):
         """Note the sparse and wrapper tensors that share no memory with an older tensor."""
         for output in op.outputs:
             if not internals.is_dense(output) and not op.wrote:
-                is_alias = op.call.name in MAY_ALIAS or internals.base_of(output) is not None
+                is_alias = op.call.name in ops.MAY_ALIAS or internals.base_of(output) is not None
                 if not is_alias or all(map(self._is_made_here, op.inputs)):
                     self._new_without_storage[internals.identity(output)] = output
 
@@ -260,12 +260,14 @@ class TensorState(Observer):
         operator = internals.native_operator(func)
         namespace, _, name = operator.partition("::")
         if name and not (knows_operator(operator) or namespace in self.watchdog.allowed):
-            self.watchdog.refuse(f"call `torch.ops.{namespace}.{name}`", NOT_KNOWN, namespace)
+            self.watchdog.refuse(
+                f"call `torch.ops.{namespace}.{name}`", MAY_HAVE_EFFECTS, namespace
+            )
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))
         for tensor in targets:
-            if call.name not in METADATA_WRITES or call.name.startswith("resize"):
+            if call.name not in ops.METADATA_WRITES or call.name.startswith("resize"):
                 self.protect(tensor)
             if self._is_new(tensor) or internals.storage_of(tensor) is None:
                 continue
@@ -273,7 +275,7 @@ class TensorState(Observer):
                 self.watchdog.refuse("move a tensor to shared memory")
             if call.name == "data=":
                 self._reassigned.add(internals.identity(tensor))
-            if call.name in METADATA_WRITES:
+            if call.name in ops.METADATA_WRITES:
                 self._note_version(tensor)
                 self._note(tensor)
             if call.name == "detach_" or (tracked and not call.name.endswith("=")):
@@ -335,7 +337,7 @@ class TensorState(Observer):
                 self._new_without_storage[internals.identity(gradient)] = gradient
 
     def on_escape(self, name: str, tensor: torch.Tensor, result: Any) -> None:
-        if name in EXPORTS and internals.storage_of(tensor) is not None:
+        if name in ops.EXPORTS and internals.storage_of(tensor) is not None:
             self.protect(tensor)
 
     def _restore_version(self, handle: torch.Tensor, version: int, key: int) -> None:

@@ -13,8 +13,7 @@ from ...record.context import RunContext
 from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Cut
 from ...report import Site
-from ...torchapi import internals
-from ...torchapi.calls import CUTTING_CALLS, FROM_PYTHON, GATHERS, GRAD_MODE_SWITCHES
+from ...torchapi import internals, ops
 from ..builder import filled, op_words, with_frame
 from . import flow
 
@@ -111,10 +110,10 @@ _BY_OP = {
     "autograd.grad": "gradient",
     internals.SPARSE_VALUES: "sparse",
     **dict.fromkeys(("detach", ".data", "nn.Parameter"), "detach"),
-    **dict.fromkeys(FROM_PYTHON, "rebuilt"),
+    **dict.fromkeys(ops.FROM_PYTHON, "rebuilt"),
     **dict.fromkeys(("long", "int", "bool", "byte", "short"), "cast"),
     **dict.fromkeys(("lt", "le", "gt", "ge"), "compared"),  # a parameter on the right swaps them
-    **dict.fromkeys(GATHERS, "gathered"),
+    **dict.fromkeys(ops.GATHERS, "gathered"),
 }
 _FLAT = {
     "normal": "normal",
@@ -147,7 +146,7 @@ class CutBlame:
 
 def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -> CutBlame:
     """The cut to blame, if just one line can be. With `behind`, only cuts that this mark fed."""
-    context.hints.suspect_calls |= CUTTING_CALLS
+    context.needs.suspect_calls |= ops.CUTTING_CALLS
     cuts = [cut for cut in resolved(context, cuts) if behind is None or behind in cut.upstream]
     wanted = set(map(mark_of, context.inputs or context.optimized.values()))
     cuts = [cut for cut in cuts if not wanted.isdisjoint(cut.upstream)] or cuts
@@ -159,7 +158,7 @@ def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -
     for keep in (lambda cut: cut.kind != "frozen", lambda cut: not cut.discrete):
         cuts = [cut for cut in cuts if keep(cut)] or cuts
     for cut in cuts:
-        context.hints.earlier |= cut.kind == "mode" and cut.event is None
+        context.needs.earlier |= cut.kind == "mode" and cut.event is None
         context.follow(cut.subject)
     sites = [_site(context, cut) for cut in cuts]
     places = {site and site.user_frame.place: site for site in sites}
@@ -200,8 +199,7 @@ def _situation(context: RunContext, cut: Cut, op: str, site: Site | None) -> str
         is_deeper = site and first and _users_depth(first) > _users_depth(site)
         return "called-back" if is_deeper else "library-mode"
     if cut.kind == "frozen" and site and package == "peft":
-        called = {f.function.rpartition(".")[2] for f in site.frames if f.package == "peft"}
-        return huggingface.peft_situation(called)
+        return huggingface.peft_situation(site)
     return cut.kind
 
 
@@ -241,6 +239,6 @@ def _site(context: RunContext, cut: Cut) -> Site | None:
         if decorators and decorators[0].lineno == code.co_firstlineno + shift:
             for decorator in decorators:
                 name = syntax.callee(decorator) or getattr(decorator, "attr", "")
-                if name in GRAD_MODE_SWITCHES:
+                if name in ops.GRAD_MODE_SWITCHES:
                     return with_frame(site, context.sources.frame_at(unit, decorator, code.co_name))
     return site

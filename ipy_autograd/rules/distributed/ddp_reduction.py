@@ -22,7 +22,7 @@ from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Event
 from ...render.words import listed
 from ...report import MAX_SUSPECTS, Finding, Site
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops, patch_points
 from ...torchapi.calls import tensors_in
 from ...torchapi.internals import Node
 from ..analysis import assignments, cutting
@@ -58,7 +58,6 @@ _EXPLANATIONS = {
     "twice": ("", _ONCE, ""),
 }
 _INDICES = re.compile(r"receive grad for rank \d+: ([\d ]+)|Parameter at index (\d+)")
-_SCALING = ("mul", "div")
 
 
 class _Blame(NamedTuple):
@@ -80,7 +79,7 @@ class ReductionObserver(Observer):
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
         if torch.distributed.is_available():
-            patches.wrap(DistributedDataParallel, "forward", self._forward, when)
+            patches.wrap(*patch_points.DDP_FORWARD, self._forward, when)
 
     def on_light(self) -> None:
         self.returned, self.loss = set(), None
@@ -99,7 +98,7 @@ class ReductionObserver(Observer):
         if not self.returned or not backward.accumulates or internals.in_backward():
             return
         node = next(iter(backward.graph), None)
-        while node is not None and graphs.op_name(node) in _SCALING and len(_inputs(node)) == 1:
+        while node is not None and graphs.op_name(node) in ops.SCALINGS and len(_inputs(node)) == 1:
             node = _inputs(node)[0]  # by a scaler, or for accumulation
         self.loss = self.ledger.timeline.event_of(node)
 

@@ -26,13 +26,10 @@ from ...fixes.editing import (
 )
 from ...libraries import huggingface
 from ...report import Finding, Site
-from ...torchapi.calls import GRAD_MODE_SWITCHES
+from ...torchapi import ops
 
 _FLOWS = "gradients now flow through it"
 _UPDATING = {"backward", "step", "zero_grad", "update"}
-_CONVERSIONS = syntax.name_set("""
-    detach numpy cpu float double half to clone copy astype tolist from_numpy tensor as_tensor
-    """)
 
 
 def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -131,11 +128,11 @@ def _stay_in_torch(document: Document, node: cst.Call) -> Iterator[Candidate]:
     outermost = node
     source: cst.BaseExpression = node
     for outer in document.ancestors(node):
-        if isinstance(outer, cst.Call) and method_name(outer) in _CONVERSIONS:
+        if isinstance(outer, cst.Call) and method_name(outer) in ops.CONVERSIONS:
             outermost = outer
         elif not isinstance(outer, (cst.Attribute, cst.Arg)):
             break
-    while method_name(source) in _CONVERSIONS and (inner := document.subject(source)):
+    while method_name(source) in ops.CONVERSIONS and (inner := document.subject(source)):
         source = inner
     if re.search("from_numpy|tensor", document.code(outermost)):
         changes = _replacing(document, outermost, source)
@@ -172,7 +169,7 @@ def switches(site: Site | None, documents: Documents) -> Iterator[tuple[Document
             else:
                 calls = [(d, d.decorator) for d in getattr(outer, "decorators", ())]
             for holder, call in calls:
-                if any(name in document.code(call) for name in GRAD_MODE_SWITCHES):
+                if any(name in document.code(call) for name in ops.GRAD_MODE_SWITCHES):
                     yield document, holder, call
 
 

@@ -23,6 +23,7 @@ from ...fixes.editing import (
 )
 from ...objects import attributes
 from ...report import Finding
+from ...torchapi import ops
 from .order import binds, common_block, in_block, together
 
 _MAX_LISTED = 3
@@ -30,7 +31,6 @@ _NEW_TENSOR = "other names for the old tensor no longer see the write"
 _OUT_OF_PLACE = {"zero_": "{torch}.zeros_like({0})", "fill_": "{torch}.full_like({0}, {1})"}
 _Rewrite = tuple[str, "cst.BaseExpression | None", dict["cst.CSTNode", object]]
 """A title, the variable that is bound anew if one is, and the changes."""
-_NO_TWIN = ("copy_", "normal_", "uniform_", "random_", "requires_grad_", "set_", "exponential_")
 
 
 def _is_variable(node: cst.CSTNode) -> TypeGuard[cst.Name | cst.Attribute]:
@@ -180,7 +180,7 @@ def _copy_first(
 def _without_underscore(document: Document, call: cst.Call, name: str) -> _Rewrite | None:
     receiver = cst.ensure_type(call.func, cst.Attribute).value
     target = call.args[0].value if document.is_module(receiver) and call.args else receiver
-    if name in _NO_TWIN or isinstance(target, cst.Subscript):
+    if name in ops.ONLY_INPLACE or isinstance(target, cst.Subscript):
         return _copy_first(document, target, document.statement(call))
     new: cst.BaseExpression = call.with_changes(
         func=call.func.with_changes(attr=cst.Name(name[:-1]))

@@ -18,7 +18,7 @@ from ...patches import Function, Patches
 from ...record.context import RunContext
 from ...record.observer import Observer
 from ...report import Facts, Finding, Site
-from ...torchapi import internals
+from ...torchapi import internals, patch_points
 from .. import pictures
 from ..analysis import assignments, gradchecks
 from ..builder import Explanation, FindingBuilder, Missing, with_frame
@@ -50,7 +50,7 @@ class ReturnObserver(Observer):
     last_return: tuple[types.CodeType, int] | None = None
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
-        patches.wrap(*internals.CUSTOM_BACKWARD, self._run, when)
+        patches.wrap(*patch_points.CUSTOM_BACKWARD, self._run, when)
 
     def _run(self, apply: Function, *args: object) -> object:
         """A finished frame still says where it returned, so get hold of the user's."""

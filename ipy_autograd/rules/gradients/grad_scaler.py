@@ -77,7 +77,7 @@ def explain(context: RunContext) -> list[Finding]:
     elif situation == "not-scaled":
         latest = context.recorder and context.recorder.timeline.backward
         culprit, text = context.site(latest or None), "this loss is not scaled"
-        context.hints.suspect_calls = {"backward"}
+        context.needs.suspect_calls = {"backward"}
 
     is_failing_line = culprit is context.failure
     chain: list[Act | Value] = [Value("scaler")]
@@ -139,7 +139,7 @@ def _never_unscaled(context: RunContext, steps: OptimizerLog) -> Finding:
 
 
 def _conversion(context: RunContext, parameters: list[torch.Tensor]) -> Site | None:
-    context.hints.suspect_calls = {"half"}
+    context.needs.suspect_calls = {"half"}
     context.suspect_tensor(next(iter(parameters), None))
     memory = context.memory(next(iter(parameters), None))
     return context.site(memory.converted if memory else None)

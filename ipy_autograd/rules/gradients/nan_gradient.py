@@ -92,7 +92,7 @@ def _refused(error: BaseException) -> torch.Tensor | None:
 def explain(context: RunContext) -> list[Finding]:
     assert context.message is not None
     observer = context.observed(NonFiniteObserver)
-    context.hints.needs_same_values = True
+    context.needs.same_values_matter = True
     if context.message.situation:
         return [_surfaced(context, observer)]
     source = observer.latest if observer else None
@@ -134,9 +134,9 @@ def detect(context: RunContext) -> list[Finding]:
     bad = next(iter(context.incidents(BadGradient)), None)
     if bad is None:
         return []
-    context.hints.needs_same_values |= context.message is None
+    context.needs.same_values_matter |= context.message is None
     if bad.nan_source and bad.nan_source.event is None and context.message is None:
-        context.hints.sequence_nrs.update(filter(None, [bad.nan_source.sequence_nr]))
+        context.needs.sequence_nrs.update(filter(None, [bad.nan_source.sequence_nr]))
     names = sorted(name for memory in bad.leaves if (name := context.name(memory)))
     notes = [f"Gradients hit: {listed(names)}." if names else ""]
     if bad.skipped:

@@ -130,7 +130,7 @@ def _is_in_batch_norm(context: RunContext) -> bool:
 def _blame(context: RunContext, situation: str, maker: Node | None) -> _Blame:
     assert context.message is not None
     guilty = REFUSALS[situation].guilty
-    if guilty is Guilty.NODE and (context.hints.in_backward or context.roots):
+    if guilty is Guilty.NODE and (context.needs.in_backward or context.roots):
         failed = next(iter(context.failed_nodes), None)
         node = internals.forward_node(failed) or failed
         for suspect in (*context.running_order[:1], *context.running_order[-1:]):

@@ -100,9 +100,9 @@ def explain(context: RunContext) -> list[Finding]:
             situation = "graph-outside-loop" if _updated_since(context, freed) else "two-backwards"
         if _updated_since(context, freed) and not _is_running_value(context, freed):
             situation, carriers = _by_what_learns(context, freed, repeated) or (situation, carriers)
-    _leave_hints(context, node if context.recorder else None)
-    context.hints.spans_steps = True
-    context.hints.suspect_calls = {"backward", "grad", "manual_backward"}
+    _note_replay_needs(context, node if context.recorder else None)
+    context.needs.spans_steps = True
+    context.needs.suspect_calls = {"backward", "grad", "manual_backward"}
 
     builder = FindingBuilder(context)
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
@@ -232,13 +232,13 @@ def _updated_since(context: RunContext, freed: Event) -> bool:
     return any(crossings.is_updated(context, leaf, freed.clock) for leaf in leaves)
 
 
-def _leave_hints(context: RunContext, node: Node | None) -> None:
+def _note_replay_needs(context: RunContext, node: Node | None) -> None:
     """Without a recording, any freed node may be the one, and any tracked variable its loss."""
     freed = [node] if node else [n for n in context.running_order if _is_freed(context, n)]
     for one in (*freed[:1], *freed[-1:], *context.running_order[:1]):
         context.follow_node(one)
     tracked = [name for name in context.names.tensors if internals.grad_fn(name.value) is not None]
-    context.hints.variables |= {
+    context.needs.variables |= {
         name.root
         for name in tracked[:64]
         if name.is_global and not context.graph.keys().isdisjoint(_inner_nodes(name.value))

@@ -13,12 +13,12 @@ from ...objects import last_attribute
 from ...record.context import RunContext
 from ...record.observers.piles import Pile, PileObserver
 from ...report import MAX_SUSPECTS, Finding, Site
+from ...torchapi import ops
 from ..analysis import assignments
 from ..analysis.assignments import Line
 from ..builder import Explanation, FindingBuilder, Missing
 from ..rule import Rule
 
-_DROP_THE_GRAPH = ("item", "detach", "numpy", "tolist")
 _MEGABYTE = 1e6
 _LEAST_BYTES = 4 * _MEGABYTE
 """A smaller pile does no harm yet, and gets only a hint."""
@@ -51,7 +51,7 @@ def _adds_no_graph(node: ast.AST) -> bool:
     added = (
         node.args[-1] if isinstance(node, ast.Call) and node.args else getattr(node, "value", None)
     )
-    return isinstance(added, ast.Constant) or syntax.callee(added) in _DROP_THE_GRAPH
+    return isinstance(added, ast.Constant) or syntax.callee(added) in ops.DETACHES
 
 
 def _keepers(context: RunContext, pile: Pile, made: Site | None) -> list[Site]:

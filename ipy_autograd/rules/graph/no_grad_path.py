@@ -60,7 +60,7 @@ def explain(context: RunContext) -> list[Finding]:
     if is_input and not is_hooked and tensor is not None and context.recorder and not cuts:
         if site := _binding(context, tensor, name):
             return [_never_required(context, tensor, name, site)]
-        context.hints.earlier = True
+        context.needs.earlier = True
     if is_nested:
         context.follow_node(None)
     if verdict.site is None:
@@ -147,7 +147,7 @@ def _follow_arguments(context: RunContext) -> None:
     frames = context.failure.frames if context.failure else ()
     node = context.sources.node_at(frames[0]) if frames else None
     names = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} if node else set()
-    context.hints.variables |= names & {name.root for name in context.names.tensors}
+    context.needs.variables |= names & {name.root for name in context.names.tensors}
 
 
 RULE = Rule(

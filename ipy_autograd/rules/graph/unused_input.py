@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from ...code.syntax import name_set
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.cuts import CutObserver, mark_of
 from ...record.records import Cut
 from ...report import Finding, Site
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
 from .. import pictures
 from ..analysis import cutting
@@ -18,9 +17,6 @@ from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of
 from ..fixers import paths
 from ..rule import Rule
 
-_COPIES = name_set("""clone to_copy view unsafe_view reshape_alias squeeze unsqueeze select slice t transpose
-    permute expand alias index split unbind split_with_sizes cat stack as_strided repeat
-    index_select copy_backwards""")
 _WHY_COPY = (
     "It is a copy or a view made beside the graph: the output was computed from the original."
 )
@@ -134,7 +130,7 @@ def _cuts_in_graph(context: RunContext) -> list[Cut]:
 def _branch_point(context: RunContext, tensor: torch.Tensor) -> Node | None:
     """If the tensor is a mere copy of something in the graph, the node where it branched off."""
     node = internals.grad_fn(tensor)
-    while node is not None and graphs.op_name(node) in _COPIES:
+    while node is not None and graphs.op_name(node) in ops.COPYING_NODES:
         children = [child for child, _ in node.next_functions if child is not None]
         if any(child in context.graph for child in children):
             return node

@@ -12,7 +12,7 @@ from ...fixes.policy import FixPolicy
 from ...fixes.reference import Meaning
 from ...libraries import pytorch_lightning
 from ...record.context import RunContext
-from ...report import Finding, Site
+from ...report import Finding
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule
@@ -41,17 +41,14 @@ def explain(context: RunContext) -> list[Finding]:
     culprit = context.site(lineage[0].event if lineage else None)
     name = context.name(tensor) or context.result_text(culprit)
     if culprit is None and context.recorder:  # what made it may only show through its inputs
-        context.hints.earlier = True
+        context.needs.earlier = True
         for other in context.names.tensors:
             if other.value.is_inference():
                 context.follow(other.value)
 
     advice = "Make it under `torch.no_grad()` instead, or clone it outside inference mode."
-    if _is_under_lightning(culprit):
-        advice += (
-            " Lightning's `validate`, `test` and `predict` run in inference mode unless the "
-            "`Trainer` is given `inference_mode=False`."
-        )
+    if pytorch_lightning.has_called(culprit):
+        advice += f" {pytorch_lightning.INFERENCE_MODE}"
     builder = FindingBuilder(context)
     text = "made here, in inference mode"
     named = builder.named(name, tensor)  # what was used may be a view of it
@@ -75,12 +72,6 @@ def explain(context: RunContext) -> list[Finding]:
     ]
 
 
-def _is_under_lightning(site: Site | None) -> bool:
-    return any(
-        frame.package in pytorch_lightning.PACKAGES for frame in (site.frames if site else ())
-    )
-
-
 def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     site = finding.culprit
     kept = (held for held in documents.live.of_type(torch.Tensor) if held.path != held.root)
@@ -95,7 +86,7 @@ def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterat
                 live=live,
                 covers=False,
             )
-    if site and _is_under_lightning(site):
+    if site and pytorch_lightning.has_called(site):
         yield from paths.without_inference_mode(site, documents, live=live, covers=False)
 
 

@@ -14,8 +14,7 @@ from ...record.context import RunContext
 from ...record.observers.saved_hooks import SavedHooksObserver
 from ...record.records import Event, StorageRecord, Write
 from ...report import Finding, Site, TensorFacts
-from ...torchapi import graphs, internals
-from ...torchapi.calls import LOOKUPS, METADATA_WRITES
+from ...torchapi import graphs, internals, ops
 from ...torchapi.layout import Layout
 from ...torchapi.message import Message
 from .. import pictures
@@ -94,8 +93,8 @@ class StaleTensor:
 
 def explain(context: RunContext) -> list[Finding]:
     is_compiled = any(map(internals.is_compiled, context.graph))
-    context.hints.compiled = is_compiled or internals.is_from_compiler(context.error)
-    context.hints.while_compiling = internals.is_from_compiler(context.error)
+    context.needs.compiled = is_compiled or internals.is_from_compiler(context.error)
+    context.needs.while_compiling = internals.is_from_compiler(context.error)
     found = _stale_tensors(context)
     for stale in found:
         _trace(context, stale)
@@ -107,9 +106,9 @@ def explain(context: RunContext) -> list[Finding]:
     context.follow_node(found[0].node or next(iter(context.running_order[::-1]), None))
     context.suspect_tensor(found[0].tensor)
     context.suspect_writes_to(found[0].tensor)
-    context.hints.spans_steps = any(name.endswith(".step") for name in context.hints.suspect_calls)
+    context.needs.spans_steps = any(name.endswith(".step") for name in context.needs.suspect_calls)
     if found[0].tensor is None:
-        context.hints.variables |= {
+        context.needs.variables |= {
             name.root for name in context.names.tensors if _fits(name.value, found[0])
         }
     return [_finding(context, group) for group in groups.values()]
@@ -260,7 +259,7 @@ def _situation(
     stale, write = group[0], group[0].write
     names = context.names.on_storage(id(stale.memory and stale.memory.storage()))
     learns = any(isinstance(name.value, torch.nn.Parameter) for name in names)
-    if write and write.event.op in LOOKUPS:
+    if write and write.event.op in ops.LOOKUPS:
         return "lookup"
     if write and _after_a_backward(stale) and (write.event.op == "step" or learns):
         if carriers:
@@ -269,14 +268,14 @@ def _situation(
         repeated = not loops.built_outside_loop(context, context.site(write.event), context.failure)
         return "graph-outside-loop" if outside and repeated else _weight_write(write)
     if write is not None:
-        if write.event.op in METADATA_WRITES:
+        if write.event.op in ops.METADATA_WRITES:
             return "metadata"
         if write.event.in_backward and _after_a_backward(stale):  # else both are in a recompute
             return "in-backward"
         if all(overwrite.disjoint(one.layout, one.write or write) for one in group):
             return "disjoint"
-        ops = [record.event.op for record in write.target.lineage() if record.event]
-        if "detach" in ops and stale.slot == "result":
+        view_ops = [record.event.op for record in write.target.lineage() if record.event]
+        if "detach" in view_ops and stale.slot == "result":
             return "alias"
         if learns:
             return _weight_write(write)
@@ -320,11 +319,11 @@ def _finding(context: RunContext, group: list[StaleTensor]) -> Finding:
 
     builder = FindingBuilder(context)
     configuration.label_inplace_flag(builder, culprit)
-    ops = len(graphs.path_to_root(context.graph, stale.node)) - 1
+    distance = len(graphs.path_to_root(context.graph, stale.node)) - 1
     overwritten = overwrite.Overwrite(
         facts, stale.memory, stale.layout, stale.saved, stale.write, op, stale.tensor
     )
-    saved_label = overwrite.tell(builder, overwritten, context.failure, ops)
+    saved_label = overwrite.tell(builder, overwritten, context.failure, distance)
     unseen = "The write was not seen: it came earlier, or from compiled code or another thread."
     missing = Missing(
         unseen if context.recorder else "The line that wrote it is not known yet.",

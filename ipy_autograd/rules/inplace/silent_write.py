@@ -64,7 +64,7 @@ def _finding(context: RunContext, group: list[SilentWrite]) -> Finding:
     tensors = tuple(dict.fromkeys(_facts(context, incident) for incident in group))
     culprit, origin = context.site(first.write.event), context.site(first.saved)
     if origin is None and context.message is None:
-        context.hints.sequence_nrs.update(filter(None, [first.sequence_nr]))
+        context.needs.sequence_nrs.update(filter(None, [first.sequence_nr]))
         context.follow(first.memory)
     op = op_words(first.op)
     overwritten = overwrite.Overwrite(

@@ -178,7 +178,8 @@ def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Repo
         ()
         if is_recorded
         else (
-            "This is what memory shows. Run a training step under `%%autograd_check` or "
+            "No training step was recorded, so this is based on the current weights and gradients "
+            "only. Run a step under `%%autograd_check` or "
             "`%autograd_watch on` to add whether the weights move, and where a gradient stops.",
         )
     )

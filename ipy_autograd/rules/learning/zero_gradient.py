@@ -8,6 +8,7 @@ from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.zeros import LATE_ZEROS, Blockage, ZeroObserver
 from ...render.words import counted, listed
 from ...report import Facts, Finding
+from ...torchapi import ops
 from ..analysis import freezing, training_logs
 from ..builder import Explanation, Missing, op_words, quoted
 from ..story import Act, Story, Value, told
@@ -35,7 +36,6 @@ _BY_OP = {
     **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"), _CLAMPED),
     **dict.fromkeys(("sigmoid", "tanh"), _SATURATED),
 }
-_PRODUCTS = ("mul", "rmul", "matmul", "mm", "bmm", "linear", "einsum", "conv1d", "conv2d", "conv3d")
 
 
 def zero_gradients(context: RunContext, training: TrainingObserver) -> list[Finding]:
@@ -60,7 +60,7 @@ def _zeros_finding(
 ) -> Finding | None:
     op, site = op_words(blockage.op).rstrip("_"), context.site(blockage.event)
     assert site is not None
-    is_flat, is_product = op in _BY_OP, op in _PRODUCTS
+    is_flat, is_product = op in _BY_OP, op in ops.PRODUCTS
     is_late = not all(leaf.has_only_zeros for leaf in leaves)
     if blockage.is_switched_off and not is_whole or op.endswith(("softmax", "cross_entropy")):
         return None  # a term with a weight of zero is meant, and a softmax is `loss-misuse`'s

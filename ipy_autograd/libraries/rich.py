@@ -1,0 +1,10 @@
+"""Rich, which draws Lightning's progress bars."""
+
+from __future__ import annotations
+
+import threading
+
+
+def only_redraws(thread: threading.Thread) -> bool:
+    """Whether a thread is one of Rich's, which a replay can do without."""
+    return any(kind.__module__.partition(".")[0] == "rich" for kind in type(thread).__mro__)
