@@ -57,7 +57,8 @@ class Monitor:
         self.roots: dict[int, types.CodeType] = {}
         """By id, the code that was running at the start. Stacks end there."""
         self.scope: types.FrameType | None = None
-        """The user's outermost frame at an incident. A test has returned when its tensors need names."""
+        """The user's outermost frame at a pass or an incident. By the time that a test's tensors need
+        names, the test has returned."""
         self.step: CapturedStep | None = None
         self.keeps_steps = False
         """Whether to capture the first step, for the trial of a fix. One that goes wrong always is."""
@@ -179,6 +180,8 @@ class Monitor:
 
     def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool) -> None:
         assert self.recorder is not None
+        if self.scope is None:
+            self._keep_scope()
         tells = self.recorder.light and self.on_wrong_pass is not None
         if has_gone_wrong and (tells or self.keeps_steps):
             self.step, self._is_due = self._capture(leaves), tells

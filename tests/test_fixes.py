@@ -49,7 +49,7 @@ EXPECTED = {
     "deviation_computed_in_the_constructor": ("runs", "Normal(self.mean(x), self.log_std.exp())"),
     "reentrant_checkpoint_closes_over_the_loop": ("runs", "def segment(h, i=i)"),
     "gradient_penalty_through_fused_attention": ("runs", "SDPBackend.MATH"),
-    "scaler_given_half_precision_adapters": ("runs", "model"),
+    "scaler_given_half_precision_adapters": ("runs", "-model.to(torch.float16)"),
     "heads_kept_in_a_plain_dict": ("runs", "nn.ModuleDict("),
     "second_optimizer_never_zeroed": ("runs", "opt_d.zero_grad()"),
     "embeddings_collected_with_their_graphs": ("runs", ".cpu().detach()"),
@@ -62,6 +62,12 @@ def added(fix):
     return "\n".join(
         line[1:] for edit in fix["edits"] for line in edit["diff"].splitlines() if line[0] == "+"
     )
+
+
+def changed(fix):
+    """The added lines, and the removed ones with their minus sign."""
+    lines = (line for edit in fix["edits"] for line in edit["diff"].splitlines())
+    return "\n".join([added(fix), *(line for line in lines if line[0] == "-")])
 
 
 def follow(kernel, number=1):
@@ -77,7 +83,7 @@ def test_the_fix_is_offered_and_works(kernel, name):
     fixes = kernel.report()["findings"][0]["fixes"]
     assert not any(word in added(fix) for fix in fixes for word in NEVER)
     assert grade == "same-result" or all("retain_graph=True" not in added(fix) for fix in fixes)
-    chosen = next(fix for fix in fixes if fix["grade"] == grade and code in added(fix))
+    chosen = next(fix for fix in fixes if fix["grade"] == grade and code in changed(fix))
     assert chosen["note"]
     follow(kernel, fixes.index(chosen) + 1)
     cells = dict(zip(numbers, case.cells, strict=True)) | {
@@ -246,7 +252,7 @@ def test_an_edit_to_a_file_is_tried_in_memory(kernel, tmp_path):
     fix = kernel.fail("squash(torch.ones(2, requires_grad=True)).sum().backward()").finding[
         "fixes"
     ][0]
-    assert fix["grade"] == "same-result", fix["note"]
+    assert fix["grade"] == "same-result" and fix["edits"][0]["patch"], fix
     assert (tmp_path / "squashing.py").read_bytes() == source.encode()
     subprocess.run(
         ["git", "apply"], input=fix["edits"][0]["patch"].encode(), cwd=tmp_path, check=True

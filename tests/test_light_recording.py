@@ -163,7 +163,7 @@ def test_compilation_torchscript_pickling_and_subclasses_are_as_they_were():
     plain, members = behaviour(), dict(vars(torch.Tensor))
     w = nn.Parameter(torch.ones(2))
     with ipy_autograd.check(watch=True):
-        for _ in range(40):
+        for _ in range(50):
             w.sum().backward()
         assert not torch._C._len_torch_function_stack()
         assert behaviour() == plain

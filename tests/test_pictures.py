@@ -94,7 +94,7 @@ def test_one_iteration_later_only_where_it_is(loop, when, said):
     assert run(source, SETUP)[0].findings[0].labels[-1].text == f"needed again here, {said}"
 
 
-def test_an_iteration_that_is_replayed_twice_gives_no_counts_but_the_real_one(kernel):
+def test_two_replayed_iterations_have_the_counts_of_the_real_run(kernel):
     kernel.ok("%config AutogradCheck.try_fixes = False\n" + SETUP)
     reply = kernel.fail("""
         def one(h):
@@ -106,7 +106,7 @@ def test_an_iteration_that_is_replayed_twice_gives_no_counts_but_the_real_one(ke
             h = one(h)
         """)
     assert "two iterations" in reply.replay["reason"]
-    assert "(step=" not in reply.text and "Your run failed at step=1." in reply.text
+    assert "frees them (step=0)" in reply.text and "iteration later (step=1)" in reply.text
 
 
 def test_a_long_way_to_the_loss_unfolds_in_part():

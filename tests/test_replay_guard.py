@@ -216,6 +216,18 @@ def test_a_large_tensor_that_is_only_read_is_not_copied(kernel):
     assert "would need 1.9 GB, over the memory budget of 8 MB" in reply.replay["reason"]
 
 
+@pytest.mark.parametrize(
+    "write", ["table[:4][0] += 1", "torch.from_numpy(table[2:9]).add_(1)", "table[:4].base[7] += 1"]
+)
+def test_a_write_to_a_part_of_a_large_array_is_put_back(kernel, write):
+    kernel.ok("table = np.zeros(3_000_000)")
+    reply = kernel.fail(
+        in_step(f"before = table[:9].sum()\n{write}\nassert table[:9].sum() > before")
+    )
+    assert reply.replay["status"] == "reproduced"
+    assert kernel.value("float(table.max())") == 1
+
+
 def test_a_snapshot_must_fit_in_free_memory(kernel):
     kernel.ok("""
         from unittest import mock

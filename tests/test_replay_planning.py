@@ -89,7 +89,6 @@ SLOW = """
                 opt.zero_grad()
                 loss_of(batch, step).backward()
                 opt.step()
-    %config AutogradCheck.time_budget = 1.6
     """
 
 

@@ -271,6 +271,13 @@ def test_del_frees_at_once(kernel, check):
         kernel.ok("gc.enable()")
 
 
+def test_a_callback_of_the_collector_does_not_stop_a_replay(kernel):
+    kernel.ok("import ctypes\ngc.callbacks.append(lambda *_: ctypes.CDLL(None).getpid())")
+    reply = kernel.fail(in_step("gc.collect()"))
+    assert kernel.value("gc.callbacks.pop().__name__") == "<lambda>"
+    assert reply.replay["status"] == "reproduced"
+
+
 def test_older_garbage_is_not_finalised_under_the_guards(kernel, tmp_path):
     kernel.ok("""
         gc.unfreeze(); gc.disable()

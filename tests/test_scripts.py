@@ -1,6 +1,7 @@
 """`check()`, the command line, and distributed runs."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 import ipy_autograd
+
+from .notebooks import ROOT
 
 BUG = (
     "import torch\nx = torch.ones(3, requires_grad=True)\ny = x.exp()\ny += 1\ny.sum().backward()\n"
@@ -58,6 +61,28 @@ def test_a_script_runs_as_python_would_run_it(tmp_path):
     done = command(tmp_path, "src/s.py", "--report", "-x")
     assert done.stdout == f"__main__ ['src/s.py', '--report', '-x'] {tmp_path / 'src'}\n"
     assert done.returncode == 7 and "no faults found" in done.stderr
+
+
+FINALIZER = """
+from tests import sweep
+from tests.notebooks import in_step
+setup = '''
+import gc, mmap, torch
+class Handle:
+    def __init__(self): self.cycle = self
+    def __del__(self): gc.set_threshold(700); mmap.mmap(-1, 8).close()
+def nothing(): pass
+'''
+step = "gc.disable(); gc.set_threshold(1); Handle(); gc.enable(); nothing(); gc.set_threshold(700)"
+run = sweep.play([setup, in_step(step)], {"try_fixes": False})
+assert run.report and "Error in callback" not in run.printed, run.printed
+print(run.report["replay"])
+"""
+
+
+def test_a_finalizer_that_stops_a_replay_does_not_crash_python():
+    environment = os.environ | {"PYTHONMALLOC": "debug"}  # which overwrites freed memory
+    subprocess.run([sys.executable, "-c", FINALIZER], env=environment, cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def other_reports():
 
 def assert_whole(text):
     said = " ".join(text.split())
-    for part in ("Suspect, unproven: y[0] += 1", "Run it again.", "Recorded from your own run."):
+    for part in ("Suspect, unproven: y[0] += 1", "Run it again.", "was recorded."):
         assert part in said
     assert said.count("Hint [modified-after-save]: head gets no gradient") == 2
     assert "[1] it is frozen: y[0] += 1" in said

@@ -99,7 +99,7 @@ def test_a_silent_fault_is_told_once(watched):
 
 def test_it_keeps_nothing_alive_and_does_not_grow(watched):
     watched.ok(MODEL + "import weakref\nfrom ipy_autograd.record.records import Event")
-    count = "sum(isinstance(o, Event) for o in gc.get_objects() if type(o).__module__.startswith('ipy_a'))"
+    count = "sum(type(o) is Event for o in gc.get_objects())"
     sizes = []
     for steps in (300, 1500):
         watched.ok(LOOP.format("pass").replace("260", str(steps)))

@@ -64,7 +64,7 @@ class Bar:
             ipywidgets.HBox(),
             ipywidgets.HTML(),
         )
-        self._box = ipywidgets.VBox([self._row, self._echo])
+        self._box = ipywidgets.VBox([self._row, self._echo]).add_class("ag-button-bar")
         self._echo.layout.display = "none"
         self._buttons: dict[str, Any] = {}
         self._actions: dict[str, Action] = {}

@@ -23,6 +23,9 @@ class LineTracer:
         self._containment = containment
         self._listeners: list[Listener] = []
         self._is_users: dict[str, bool] = {}
+        self._trace = (
+            self._on_call
+        )  # Python 3.11 may call it after it has dropped its own reference
 
     def add(self, listener: Listener) -> bool:
         """Returns False if a debugger or a coverage tool has the trace function."""
@@ -35,7 +38,7 @@ class LineTracer:
                     frame.f_trace = self._tracer(frame)
                 frame = frame.f_back
             internals.never_compile([LineTracer._on_call])
-            sys.settrace(self._on_call)
+            sys.settrace(self._trace)
         if listener not in self._listeners:
             self._listeners = [*self._listeners, listener]
         return True

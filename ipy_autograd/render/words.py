@@ -193,7 +193,9 @@ def replay_line(report: Report) -> str:
         evidence = report.unchecked
     if replay.status == "reproduced":
         cells = cells_text(replay.cells) if replay.cells else ""
-        what = " in ".join(filter(None, (replay.reason, cells)))
+        what = (
+            f"{replay.reason} (from {cells})" if replay.reason and cells else replay.reason or cells
+        )
         line = f"Replayed {what} under anomaly mode in {max(replay.seconds, 0.1):.1f} s."
         if replay.restored and report.error:
             line += " Your variables are as the error left them."

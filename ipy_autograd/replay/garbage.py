@@ -39,12 +39,14 @@ class Heap:
     def kept_apart(self) -> Iterator[None]:
         """Older garbage is not finalized inside the block, and the block's is not finalized after it."""
         registry = vars(weakref.finalize)["_registry"]
-        finalizers = set(registry)
+        finalizers, callbacks = set(registry), gc.callbacks[:]
+        gc.callbacks.clear()  # those of JAX or a profiler would be taken for calls of the replay
         if self._may_freeze:
             gc.freeze()
         try:
             yield
         finally:
+            gc.callbacks[:] = callbacks
             # Another thread, such as a variable inspector, may still hold what the replay made.
             for finalizer in registry.keys() - finalizers:
                 finalizer.detach()

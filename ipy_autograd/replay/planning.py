@@ -102,7 +102,7 @@ class Planner:
     def _definitions_behind(self, step: TrainingStep) -> Iterator[Scope]:
         """The cells' functions and classes that went into the step's variables. The failed run may
         have used one that those no longer lead to, as after `layers.pop()`."""
-        names = set(self.usage(self.last).reads)
+        names = set(self.usage(self.last).reads) if self.cells else set()
         for index in range(self.last, -1, -1):
             unit = self.cells[index].unit
             words = set(re.findall(r"\w+", unit.text))

@@ -67,15 +67,17 @@ class TrainingStep:
 
     @property
     def description(self) -> str:
-        loop = self.statements.loop
+        loop, name = self.statements.loop, f"`{self.frame.code.co_name}`"
         count = "iteration" if self.turns == 1 else "two iterations"
-        if loop is not None and not self.unit.library:
-            return f"the last {count} of the loop at line {loop.lineno}"
-        if self.frame.is_function:
-            return f"the last step of `{self.frame.code.co_name}`" + (
-                " twice" if self.turns > 1 else ""
+        if not self.frame.is_function:
+            return (
+                f"the last {count} of the loop at line {loop.lineno}"
+                if loop
+                else "the failing step"
             )
-        return "the failing step"
+        if loop is not None:
+            return f"the last {count} of the loop in {name}"
+        return f"the last step of {name}" + (" twice" if self.turns > 1 else "")
 
     def edited(self, unit: Unit, new_lines: Iterable[str]) -> TrainingStep:
         """The same step in another version of its cell or file."""

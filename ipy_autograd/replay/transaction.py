@@ -310,6 +310,8 @@ class Transaction:
         try:
             if isinstance(error, TypeError) and self.snapshot.deferred and not context.message:
                 watchdog.abort("native code may have refused a tripwire", "bulk")
+            if (written := self.snapshot.written_array()) is not None:
+                watchdog.need(written)
             if stop is None or result.ended:
                 with watchdog.released():
                     self.recorder.conclude()

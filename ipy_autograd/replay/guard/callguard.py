@@ -56,6 +56,9 @@ class CallGuard:
         self._natives: dict[object, Trust] = {}
         self._opaque = allowlist.packages_with_native_code() | _packages_at_work()
         self._boundary: types.FrameType | None = None
+        # Python 3.11 calls these through a borrowed reference. If a finalizer stops the replay just
+        # before such a call, Python drops its own, and would then call freed memory.
+        self._profile, self._trace = self._on_event, self._rearm
 
     def install(self, patches: Patches) -> None:
         def judged(method: Function, *args: object, **kwargs: object) -> object:
@@ -76,7 +79,7 @@ class CallGuard:
         self.watchdog.before_raising = self._rearm_soon
         try:
             with _monitored(self._on_any_call):
-                sys.setprofile(self._on_event)
+                sys.setprofile(self._profile)
                 yield
         finally:
             self.watchdog.before_raising = lambda: None
@@ -91,11 +94,11 @@ class CallGuard:
         while frame is not None and frame is not self._boundary:
             frame.f_trace, frame.f_trace_opcodes = self._rearm, True
             frame = frame.f_back
-        sys.settrace(self._rearm)
+        sys.settrace(self._trace)
 
     def _rearm(self, frame: types.FrameType, event: str, arg: object) -> None:
         if self._boundary is not None and sys.getprofile() is None:
-            sys.setprofile(self._on_event)
+            sys.setprofile(self._profile)
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if event == "c_call":

@@ -8,10 +8,13 @@ in full. The guarantee is the same either way: only the cost depends on these li
 from __future__ import annotations
 
 import collections
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
 import numpy
 import torch
+
+from ..watchdog import Watchdog
 
 MAX_ITEMS = 64
 MAX_ARRAY_BYTES = 16 << 20
@@ -33,3 +36,45 @@ def is_bulk(value: Any, in_step: bool) -> bool:
     if kind is numpy.ndarray:
         return value.nbytes > MAX_ARRAY_BYTES
     return in_step and issubclass(kind, _DATA_SOURCES)
+
+
+class ArrayReader:
+    """Lets a replay index a large array without saving it. The replay gets copies of the parts.
+
+    A write to such a copy does no harm, but it makes the replay differ from the real run.
+    `was_written` then says that the attempt must be repeated with the array saved.
+    """
+
+    def __init__(
+        self, array: numpy.ndarray, watchdog: Watchdog, stop: Callable[[], object]
+    ) -> None:
+        self._array, self._watchdog, self._stop = array, watchdog, stop
+        self._parts: list[tuple[numpy.ndarray, numpy.ndarray]] = []
+        self._bytes = 0
+
+    def members(self) -> dict[str, object]:
+        """What a tripwire can answer without stopping."""
+        array = self._array
+        facts = {name: getattr(array, name) for name in ("shape", "dtype", "ndim", "size")}
+        return facts | {"__len__": staticmethod(array.__len__), "__getitem__": self._read}
+
+    def _read(self, index: Any) -> object:
+        part = self._array[index]
+        is_view = isinstance(part, numpy.ndarray) and numpy.may_share_memory(part, self._array)
+        if not (is_view and self._watchdog.applies()):
+            return part
+        self._bytes += part.nbytes
+        if self._bytes > self._array.nbytes // 4:
+            self._stop()  # saving it whole costs little more
+        copy = part.copy(order="K")
+        copy.flags.writeable = part.flags.writeable
+        self._parts.append((part, copy))
+        return copy
+
+    def was_written(self) -> bool:
+        return any(part.tobytes() != copy.tobytes() for part, copy in self._parts)
+
+
+def can_be_read_in_parts(value: object) -> TypeGuard[numpy.ndarray]:
+    """The elements of an object array or a structured array can be written to themselves."""
+    return type(value) is numpy.ndarray and value.dtype.kind not in "OV"

@@ -26,7 +26,7 @@ from ...torchapi import internals
 from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
-from . import arrays, restoring
+from . import arrays, bulk, restoring
 from .standins import MAY_HAVE_EFFECTS, Sink, tripwire
 from .strategies import (
     WITH_FIELDS,
@@ -114,6 +114,7 @@ class Snapshot:
         self._slots: dict[type, list[Any]] = {}
         self._libraries: list[tuple[object, set[str]]] = []
         self._scopes: set[int] = set()
+        self._readers: dict[int, bulk.ArrayReader] = {}
 
     def for_data(self, undo: UndoLog) -> Snapshot:
         """A snapshot of containers and arrays that skips what this one saved, and replaces nothing."""
@@ -123,6 +124,10 @@ class Snapshot:
 
     def has(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def written_array(self) -> int | None:
+        """The id of an unsaved array, if the replay has written to a part that it took from one."""
+        return next((key for key, reader in self._readers.items() if reader.was_written()), None)
 
     def note_older(self, values: list[object]) -> None:
         self._seen.update(zip(map(id, values), values, strict=True))
@@ -210,7 +215,11 @@ class Snapshot:
         for key, (value, _) in self.deferred.items():
             del self._seen[key]  # a library's global may lead to it too, and must then save it
             stop = functools.partial(self.watchdog.need, key)
-            self._stand_ins[key] = tripwire(self.watchdog, value, stop)
+            harmless = {}
+            if bulk.can_be_read_in_parts(value):
+                reader = self._readers[key] = bulk.ArrayReader(value, self.watchdog, stop)
+                harmless = reader.members()
+            self._stand_ins[key] = tripwire(self.watchdog, value, stop, **harmless)
         for obstacle, root in self._obstacles:
             self._set_tripwires(obstacle, root)
         self._obstacles = []

@@ -53,8 +53,13 @@ def call_tripwire(watchdog: Watchdog, target: object, callee: Callee) -> object:
     return tripwire(watchdog, target, stop)
 
 
-def tripwire(watchdog: Watchdog, target: Any, stop: Callable[[], object]) -> object:
-    """A stand-in that calls `stop` when the replay uses it. Other threads reach the target."""
+def tripwire(
+    watchdog: Watchdog, target: Any, stop: Callable[[], object], **harmless: object
+) -> object:
+    """A stand-in that calls `stop` when the replay uses it. Other threads reach the target.
+
+    `harmless` has the members that may be used freely.
+    """
 
     def touch() -> object:
         if watchdog.applies():
@@ -74,4 +79,4 @@ def tripwire(watchdog: Watchdog, target: Any, stop: Callable[[], object]) -> obj
     members["__class__"] = property(lambda self: type(target))
     members["__instancecheck__"] = lambda self, value: isinstance(value, target)
     members["__subclasscheck__"] = lambda self, kind: issubclass(kind, target)
-    return type("Tripwire", (), members)()
+    return type("Tripwire", (), members | harmless)()
