@@ -32,6 +32,7 @@ class CapturedStep:
 
     frames: list[FrameState]
     leaves: Sequence[torch.Tensor]
+    """Those whose gradients the step has spoilt."""
     random: RandomState | None
     """The random state after the pass before, which is the nearest known to that at its start."""
     weights: Sequence[torch.Tensor] = ()
@@ -188,7 +189,7 @@ class Monitor:
             if self.keeps_steps and sum(leaf.nbytes for leaf in leaves) <= _MAX_SAVED_WEIGHTS:
                 self.step.weights = [leaf.detach().to("cpu", copy=True) for leaf in leaves]
         elif self.keeps_steps and self.step is None and not self.recorder.light:
-            self.step = self._capture(leaves)
+            self.step = self._capture(())
         if tells or self.keeps_steps:
             self._random = RandomState.of_torch()
 

@@ -303,7 +303,7 @@ class Session:
     def _look_inside_compiled_code(self, replayer: Replayer) -> None:
         """The recorder cannot see into compiled code, so a step runs again eagerly."""
         plan = next(self._step_plans(None), None)
-        if plan is None or plan.step is None or not self._may_run():
+        if plan is None or plan.step is None or self._obstacle():
             return
         plan.step = dataclasses.replace(plan.step, extra_turns=EXTRA_TURNS)
         started = time.monotonic()
@@ -328,8 +328,11 @@ class Session:
             replay=Replay("reproduced", plan.step.description, cells, seconds),
         )
 
-    def _may_run(self) -> bool:
-        return not (effects.obstacle() or effects.busy_thread(self.workspace.sources))
+    def _obstacle(self) -> str | None:
+        """A reason why nothing can run again now."""
+        if thread := effects.busy_thread(self.workspace.sources):
+            return f"thread {thread!r} is running your code"
+        return effects.obstacle()
 
     def find_fixes(
         self, replayer: Replayer | None = None, error: BaseException | None = None
@@ -337,10 +340,14 @@ class Session:
         """Propose fixes, and try those that the replayer has time for."""
         if not any(finding.culprit for finding in (*self.report.findings, *self.report.hints)):
             return self.report
-        replayer = replayer if replayer and self._may_run() else None
+        obstacle = self._obstacle() if replayer else "automatic trials are off"
         policies = {kind: rule.fixing for kind, rule in rules.by_kind().items()}
         steps = self._steps or itertools.islice(self._step_plans(error), 2)
-        runner = Runner(self._planner, replayer, self._findings_and_hints, steps)
+        runner = Runner(
+            self._planner, None if obstacle else replayer, self._findings_and_hints, steps
+        )
+        if obstacle:
+            runner.stopped = f"It was not tried, because {obstacle}."
         with contextlib.closing(runner.live):
             fixed = with_fixes(self.report, runner, policies)
         return self.update(findings=fixed.findings, hints=fixed.hints)

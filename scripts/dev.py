@@ -61,7 +61,16 @@ def environment(
 
 
 def pytest(python: Path, *arguments: str) -> None:
-    run(python, "-m", "pytest", "-q", "-n2", "--dist=loadgroup", *arguments)
+    run(
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-n2",
+        "--dist=loadgroup",
+        "--no-loadscope-reorder",
+        *arguments,
+    )
 
 
 def sweep_on(release: str) -> int:

@@ -52,10 +52,9 @@ def pytest_collection_modifyitems(items):
         is_slow = {"shared_kernel", "fresh", "tmp_path"} & set(item.fixturenames)
         if not is_slow and not {"browser", "frameworks", "packaging"} & set(item.keywords):
             item.add_marker("quick")
-    # Each library that the shared kernel has imported slows all its later replays.
-    items.sort(
-        key=lambda item: "frameworks" in item.keywords and "shared_kernel" in item.fixturenames
-    )
+    # The browser's tests run in one worker, so they start first. Each library that a process has
+    # imported slows all its later replays, so the tests that import large ones come last.
+    items.sort(key=lambda item: ("browser" not in item.keywords, "frameworks" in item.keywords))
 
 
 @pytest.fixture(scope="session")

@@ -355,6 +355,7 @@ def real_model(name, folder=None, old="", new=""):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.frameworks
 def test_real_models_are_clean(name):
     model, batch = real_model(name)
     report = probe(lambda batch: model(**batch), batch, causal=name in ("gpt2", "llama"))
@@ -403,6 +404,7 @@ def test_real_models_are_clean(name):
         ),
     ],
 )
+@pytest.mark.frameworks
 def test_a_leak_that_is_planted_in_a_real_model_is_named(name, old, new, line, tmp_path):
     model, batch = real_model(name, tmp_path, old, new)
     assert line in blamed(

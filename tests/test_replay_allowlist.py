@@ -80,6 +80,7 @@ NEEDS = {
 }
 
 
+@frameworks
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_notebook_replays_unasked(kernel, tmp_path, name):
     pytest.importorskip(NEEDS.get(name, name))

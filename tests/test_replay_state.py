@@ -310,16 +310,16 @@ def no_fragmentation(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
 
 
-def test_memory_is_flat_over_80_failures(no_fragmentation, fresh):
+def test_memory_is_flat_over_40_failures(no_fragmentation, fresh):
     fresh.ok("%load_ext ipy_autograd\nimport gc, psutil, torch")
     fresh.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal")
-    cell = "y = torch.ones(250_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
+    cell = "y = torch.ones(500_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
     sizes = []
-    for count in (20, 60):
+    for count in (10, 30):
         for _ in range(count):
             assert fresh.run(cell).panels
         sizes.append(fresh.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
-    assert sizes[1] - sizes[0] < 15e6  # one failure's tensors alone are 2 MB
+    assert sizes[1] - sizes[0] < 15e6  # one failure's tensors alone are 4 MB
 
 
 def test_a_flag_that_an_interrupted_compilation_left_on_does_not_lift_the_guard(kernel):

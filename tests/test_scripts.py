@@ -67,16 +67,17 @@ FINALIZER = """
 from tests import sweep
 from tests.notebooks import in_step
 setup = '''
-import gc, mmap, torch
+import gc, faulthandler, torch
 class Handle:
     def __init__(self): self.cycle = self
-    def __del__(self): gc.set_threshold(700); mmap.mmap(-1, 8).close()
+    def __del__(self): faulthandler.is_enabled()
 def nothing(): pass
+gc.set_threshold(1, 10**9, 10**9)
 '''
-step = "gc.disable(); gc.set_threshold(1); Handle(); gc.enable(); nothing(); gc.set_threshold(700)"
+step = "gc.disable(); Handle(); gc.enable(); nothing()"
 run = sweep.play([setup, in_step(step)], {"try_fixes": False})
 assert run.report and "Error in callback" not in run.printed, run.printed
-print(run.report["replay"])
+assert run.report["replay"]["status"] == "stopped", run.printed
 """
 
 

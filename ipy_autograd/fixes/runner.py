@@ -109,9 +109,9 @@ class Runner:
             )
             return run
 
-        self.stopped = ""
         if self.replayer is None:
             return None
+        self.stopped = ""
         if not self.has_time(0 if plan.horizon else plan.seconds):
             self.stopped = NO_TIME
             return None

@@ -36,6 +36,7 @@ _QUICK = 1.0
 """Cells that ran for less than this many seconds are tried from scratch, as Run All would run them.
 If one trial takes longer, the first fix that passes is the only one."""
 _ORDER = ("same-result", "runs", "untried")
+_NO_NOTEBOOK = "Fixes are tried only in a notebook, and by `python -m ipy_autograd --fix`."
 Identity = tuple[str | None, ...]
 
 
@@ -139,7 +140,7 @@ class Trials:
             note = f"{os.path.basename(files[0])} belongs to an installed package."
             return self._untried(candidate, note, with_steps=False)
         if not self.versions.current:
-            return self._untried(candidate, "", with_steps=False)
+            return self._untried(candidate, _NO_NOTEBOOK, with_steps=False)
         with internals.unobserved():
             writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
         self._count += 1

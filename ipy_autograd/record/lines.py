@@ -27,6 +27,10 @@ class LineTracer:
             self._on_call
         )  # Python 3.11 may call it after it has dropped its own reference
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self._listeners)
+
     def add(self, listener: Listener) -> bool:
         """Returns False if a debugger or a coverage tool has the trace function."""
         if not self._listeners:

@@ -196,6 +196,7 @@ class Recorder(TorchFunctionMode):
             patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
+            torch_hooks.spare_validation(self, patches, self._is_in_full)
             torch_hooks.spare_compiled_code(self, patches, self._switch_compiled, self.is_mine)
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(register_optimizer_step_post_hook(self._end_step).remove)
@@ -274,6 +275,9 @@ class Recorder(TorchFunctionMode):
             and (threading.get_ident() == self.timeline.thread or internals.in_backward())
         )
 
+    def _is_in_full(self) -> bool:
+        return self.is_mine() and not self._is_light
+
     def _stamp(self) -> Event | list[str]:
         """Anomaly mode calls this for each new node, on any thread, and keeps the result on it."""
         try:
@@ -321,6 +325,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._is_replay:
             return without_tracing(self._observe_in_replay, call, func, args, kwargs)
+        if self.ledger.lines.is_on and not call.special:  # tracing doubles the cost of our own code
+            return without_tracing(self._observe_traced, call, func, args, kwargs)
         return self._observe(call, func, args, kwargs)
 
     def _observe_in_replay(
@@ -328,6 +334,9 @@ class Recorder(TorchFunctionMode):
     ) -> object:
         for notify in self._before_call:
             notify(func)
+        return self._observe_traced(call, func, args, kwargs)
+
+    def _observe_traced(self, call: Call, func: Function, args: Args, kwargs: Kwargs) -> object:
         return self._observe(call, functools.partial(with_tracing, func), args, kwargs)
 
     def _describe(self, func: Function) -> Call:

@@ -128,6 +128,16 @@ def spare_fast_paths(
         patches.wrap(*point, call, when)
 
 
+def spare_validation(mode: object, patches: Patches, when: Callable[[], bool]) -> None:
+    """A distribution checks its arguments with a dozen tiny ops, whose results go nowhere."""
+
+    def call(original: Function, *args: object, **kwargs: object) -> object:
+        return call_without(mode, original, args, kwargs)
+
+    for point in patch_points.VALIDATIONS:
+        patches.wrap(*point, call, when)
+
+
 def spare_compiled_code(
     mode: object, patches: Patches, on_switch: Callable[[bool], None], when: Callable[[], bool]
 ) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import dis
+import functools
 import inspect
 import itertools
 import linecache
@@ -84,6 +86,8 @@ def frames_now(
             is_plain = internals.is_tensor(value) or type(value) in (list, tuple, dict)
             if is_function and is_plain and _size(value) <= _MAX_KEPT_ELEMENTS:
                 variables[name] = _detached(value)
+        if not is_function:  # the other globals stay where they are, and `del` must free them
+            variables = {k: v for k, v in variables.items() if k in _stored_by(frame.f_code)}
         found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
     return found
 
@@ -100,6 +104,11 @@ def _named_globals(frame: types.FrameType) -> dict[str, object]:
     text = "".join(linecache.getlines(frame.f_code.co_filename))
     names = {*frame.f_code.co_names, *re.findall(r"[^\W\d]\w*", text)}
     return {name: frame.f_globals[name] for name in names & frame.f_globals.keys()}
+
+
+@functools.lru_cache(8)
+def _stored_by(code: types.CodeType) -> set[str]:
+    return {one.argval for one in dis.get_instructions(code) if one.opname.startswith("STORE_")}
 
 
 def _computed(variables: Mapping[str, object], is_cut: bool) -> frozenset[str]:

@@ -10,6 +10,7 @@ import itertools
 import types
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from ..code.source import is_users
 
@@ -23,15 +24,16 @@ class Heap:
 
     def __init__(self) -> None:
         everything = gc.get_objects()
-        kinds = set(map(type, everything))
-        wanted = {*_WRITABLE_FILES, types.FunctionType, *filter(_has_users_finalizer, kinds)}
-        found = list(
-            itertools.compress(everything, map(wanted.__contains__, map(type, everything)))
-        )
+        kinds = list(map(type, everything))  # there may be millions, so each is read only once
+
+        def instances(wanted: set[type]) -> list[Any]:
+            return list(itertools.compress(everything, map(wanted.__contains__, kinds)))
+
+        found = instances({*_WRITABLE_FILES, *filter(_has_users_finalizer, set(kinds))})
         self.open_files = [value for value in found if type(value) in _WRITABLE_FILES]
         """Every file object of the process. Writes to these raise no audit event."""
-        self.functions = [value for value in found if type(value) is types.FunctionType]
-        self._older = {id(value) for value in found if type(value) is not types.FunctionType}
+        self.functions = instances({types.FunctionType})
+        self._older = set(map(id, found))
         # Unfreezing would undo a `gc.freeze()` of the user's.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
 

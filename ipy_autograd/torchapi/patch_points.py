@@ -63,6 +63,7 @@ FAST_PATHS = [
     *_points(torch.nn.TransformerEncoderLayer, "__call__"),
     *_points(torch.nn.MultiheadAttention, "__call__"),
 ]
+VALIDATIONS = _points(torch.distributions.Distribution, "__init__ _validate_sample")
 SET_ITEM, DATA = _points(torch.Tensor, "__setitem__ data")
 
 

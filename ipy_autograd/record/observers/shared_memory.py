@@ -35,22 +35,31 @@ class WatchedMemory:
         self.memory = memory
         size = tensor.element_size()
         layout = Layout.of(tensor)
-        self.address, self.length = tensor.data_ptr(), (layout.end - layout.offset) * size
+        self._start = tensor.untyped_storage().data_ptr()
+        self.length = (layout.end - layout.offset) * size
         self.by_line = by_line
         if by_line:
             self.layout = Layout((self.length // size,), (1,), layout.offset, layout.dtype)
-            self.bytes = ctypes.string_at(self.address, self.length)
+            self._window = (ctypes.c_char * self.length).from_address(tensor.data_ptr())
+            self.bytes = self._window.raw
         else:
             self.layout, self.values = layout, sample(tensor, SAMPLE)
 
+    def _storage(self) -> torch.UntypedStorage | None:
+        """None once the memory has been freed or moved."""
+        storage = self.memory.storage()
+        return storage if storage is not None and storage.data_ptr() == self._start else None
+
+    def has_changed(self) -> bool:
+        """For memory that is compared after each line."""
+        return self._storage() is not None and self._window.raw != self.bytes
+
     def replaced(self, thorough: bool) -> torch.Tensor | None:
         """What the memory held, if it has changed since the last look."""
-        storage = self.memory.storage()
-        start = self.address - self.layout.offset * self.layout.dtype.itemsize
-        if storage is None or storage.data_ptr() != start:
+        if (storage := self._storage()) is None:
             return None
         if self.by_line:
-            before, self.bytes = self.bytes, ctypes.string_at(self.address, self.length)
+            before, self.bytes = self.bytes, self._window.raw
             if before == self.bytes:
                 return None
             with internals.unobserved():
@@ -157,7 +166,8 @@ class SharedMemoryObserver(Observer):
     def _poll(self, frame: types.FrameType, lasti: int, is_new_line: bool) -> None:
         watches = [watch for watch in self._watches.values() if watch.by_line]
         for watch in watches:
-            self._compare(watch, (frame, lasti))
+            if watch.has_changed():
+                self._compare(watch, (frame, lasti))
         self._exports = [(a, w) for a, w in self._exports if a() is not None or not w.by_line]
         if not (watches and self.ledger.mode is not Mode.LIGHT):
             self.ledger.lines.remove(self._poll)
