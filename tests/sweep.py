@@ -151,7 +151,7 @@ def check_case(case, fixes, device):
         return "not applicable", f"without the extension: {plain.error or 'no error'}"
     found = []
     for way, cells in ways_to_run(case).items():
-        run = play(cells, {"try_fixes": fixes and way == "hook"}, device)
+        run = play(cells, {"try_fixes": fixes and (way == "hook" or not case.raises)}, device)
         verdict, reason = judge(case, way, plain, run)
         found.append((verdict, reason and f"{way}: {reason}"))
     return max(found, key=lambda pair: VERDICTS.index(pair[0]))

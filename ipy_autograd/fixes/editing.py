@@ -227,9 +227,10 @@ class Document:
     def candidate(
         self, title: str, changes: Mapping[Any, object], covers: bool = True, **more: Any
     ) -> Candidate:
-        """It needs a trial if it calls a tensor's method on what may be something else.
+        """Build a candidate from changes. `more` sets its other fields.
 
-        Its `live` lines stand in for the new ones, unless `covers` is off.
+        The candidate needs a trial if it calls a tensor's method on what may be something else. Its
+        `live` lines stand in for the new ones, unless `covers` is off.
         """
         pair = self.changed(changes)
         covered = frozenset(added_lines(*pair) if more.get("live") and covers else ())
@@ -308,8 +309,8 @@ class Documents:
     def open_site(self, site: Site | None) -> tuple[Any, Any]:
         return self.open(site.frames[-1]) if site else (None, None)
 
-    def open_users(self, site: Site | None) -> tuple[Any, Any]:
-        """At the innermost line of the user's own code."""
+    def open_user_line(self, site: Site | None) -> tuple[Any, Any]:
+        """The document and the node at the innermost line of the user's own code, or two Nones."""
         return self.open(site.user_frame) if site else (None, None)
 
     def mentioning(self, word: str, frames: Sequence[Frame] = ()) -> Iterator[Document]:

@@ -22,10 +22,12 @@ class FixPolicy:
     instead: Mapping[str, Sequence[Fixer]] = field(default_factory=dict)
     """By situation, the fixers that take the place of the usual ones."""
     meaning: Meaning | None = None
-    """How to run the code as written. A cut path, say, has no meaning to compare with."""
+    """Which of torch's checks to lift for the reference run. With None, as for a cut path, no fix is
+    graded `same-result`."""
     leaves_gradients: bool = False
     """The failed pass has added to some gradients."""
     is_cut: bool = False
+    """This kind is a cut in the graph, which the `detach` of another kind's fix could cause."""
     cut_situations: tuple[str, ...] = ()
     """Like `is_cut`, for some situations: an edit that detaches can itself bring the fault about."""
     by_origin: bool = False

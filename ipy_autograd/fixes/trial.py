@@ -218,7 +218,7 @@ class Trials:
             self.planner.cells[-1].seconds * _RUNS_IN_SESSION
         ):
             return NO_TIME
-        return "The original code did not meet the fault again, so a trial would prove nothing."
+        return "The fault did not recur when your code ran again, so this fix could not be tested."
 
     def _left(self, run: TrialRun) -> list[Finding]:
         """The faults of a run that are the candidate's to mend."""

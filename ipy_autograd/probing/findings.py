@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from ..record.context import RunContext
 from ..report import Finding
-from ..rules import signed
+from ..rules import with_rule_details
 from ..rules.builder import Explanation, Missing, op_words
 from ..rules.gradients import bad_custom_backward
 from ..rules.learning import information_leak
-from ..rules.story import Act, Story, Value, told
+from ..rules.story import Act, Story, Value, finding_from
 from .dependence import Leak
 from .derivatives import Mismatch
 
@@ -69,7 +69,7 @@ def of_leak(context: RunContext, leak: Leak) -> Finding:
         "leaks",
         Missing("The line that lets it in is not known."),
     )
-    return signed(information_leak.RULE, [told(context, story)], context)[0]
+    return with_rule_details(information_leak.RULE, [finding_from(context, story)], context)[0]
 
 
 def of_mismatch(context: RunContext, mismatch: Mismatch) -> Finding:
@@ -92,5 +92,5 @@ def of_mismatch(context: RunContext, mismatch: Mismatch) -> Finding:
         ],
         missing=Missing("Which `return` ran is not known."),
     )
-    finding = told(context, story, origin=applied, is_hint=is_hint)
-    return signed(bad_custom_backward.RULE, [finding], context)[0]
+    finding = finding_from(context, story, origin=applied, is_hint=is_hint)
+    return with_rule_details(bad_custom_backward.RULE, [finding], context)[0]

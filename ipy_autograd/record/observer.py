@@ -56,11 +56,11 @@ class BackwardPass:
     roots: Sequence[object]
     graph: dict[Node, Node | None]
     nodes: dict[Node, Event | None]
-    """Those that will run."""
+    """The nodes that will run, each with the event that made it."""
     wanted: Collection[Node]
-    """Those, and the receivers."""
+    """`nodes` and `receivers` together."""
     receivers: list[Node]
-    """Those that get a final gradient."""
+    """The nodes that get a final gradient."""
     retains: bool
     accumulates: bool
     """It is `backward`, which adds to `.grad`, and not `autograd.grad`."""
@@ -108,13 +108,14 @@ class Observer:
         """One tensor's values are about to change."""
 
     def after_write(self, pending: PendingWrite, write: Write) -> None:
-        """They have."""
+        """One tensor's values have just changed."""
 
     def after_op(self, op: Op) -> None:
         """A call has made or written tensors."""
 
     def after_routine_op(self, call: Call, args: Args, result: torch.Tensor, event: Event) -> None:
-        """In place of `after_op`, for the commonest call: see `Call.routine` and `stays_in_graph`."""
+        """Is called instead of `after_op` for a common op, such as `relu`, that has no keywords and
+        whose tensors all require grad."""
 
     def on_node(self, event: Event) -> None:
         """A node is being made."""
@@ -132,16 +133,16 @@ class Observer:
         """The engine is about to run."""
 
     def after_backward(self, backward: BackwardPass) -> None:
-        """It has run, or failed."""
+        """The engine has just run, or failed."""
 
     def before_zero_grad(self, optimizer: torch.optim.Optimizer) -> None:
-        """It is about to drop its gradients. A replay tells `before_change` of each instead."""
+        """`zero_grad` is about to run. In a replay, `before_change` is called for each gradient instead."""
 
     def before_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         """An optimizer's `step` is about to run."""
 
     def after_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
-        """It has."""
+        """An optimizer's `step` has just run."""
 
 
 class Observers:

@@ -68,12 +68,12 @@ def survey(context: RunContext) -> Survey:
     explained, found = [], list[Finding]()
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
         with contained():
-            explained = signed(rule, explain(context), context)
+            explained = with_rule_details(rule, explain(context), context)
     for rule in rules.values() if context.recorder else ():
         told = {f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind}
         if rule.detect and not (rule.once and told):
             with contained():
-                new = signed(rule, rule.detect(context), context)
+                new = with_rule_details(rule, rule.detect(context), context)
                 found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
     kinds = {finding.kind for finding in found if not finding.is_hint}
     found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
@@ -90,7 +90,7 @@ def is_silenced(finding: Finding) -> bool:
     return any(finding.kind in re.split(r"[\s,]+", found[1]) for found in comments if found)
 
 
-def signed(rule: Rule, findings: list[Finding], context: RunContext) -> list[Finding]:
+def with_rule_details(rule: Rule, findings: list[Finding], context: RunContext) -> list[Finding]:
     """The findings, with their rule's kind and lesson, and with how they were found."""
     recorder = context.recorder
     evidence = "inferred"

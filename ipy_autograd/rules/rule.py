@@ -35,4 +35,5 @@ class Rule:
     follows_from: Sequence[str] = ()
     """The kinds that can cause it. Beside a finding of one of those, it is not reported."""
     once: bool = False
-    """One finding says it all, wherever its culprit is, and it comes before other silent faults."""
+    """`detect` is skipped if `explain` has reported this kind, and its findings are listed before
+    other silent faults."""

@@ -1,4 +1,4 @@
-"""A finding as data: the events that led to a fault, in order. `told` makes its labels and its graph."""
+"""A finding as data: the events that led to a fault, in order. `finding_from` makes its labels and its graph."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ class Act(NamedTuple):
     """Something that a line did. It becomes a marked line and a node."""
 
     role: str
+    """One of the keys of `render.dot.STYLES`, such as "made" or "needed"."""
     title: str
     """The title of its node."""
     text: str
@@ -40,8 +41,8 @@ class Story(NamedTuple):
     missing: Missing = Missing(None)
 
 
-def told(context: RunContext, story: Story, **more: Any) -> Finding:
-    """`more` has further fields of the finding."""
+def finding_from(context: RunContext, story: Story, **more: Any) -> Finding:
+    """Build a finding from a story. `more` sets its other fields."""
     builder = FindingBuilder(context)
     *nodes, last = (
         builder.event(*part) if isinstance(part, Act) else builder.node("tensor", *part)

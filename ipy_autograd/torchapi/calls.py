@@ -31,8 +31,9 @@ class Call:
     """It neither makes a tensor nor changes one."""
     targets: Targets | None
     cause: str
-    """Why its writes raise no version, if they do not."""
-    tame: bool
+    """If its writes do not increment a version counter, the reason."""
+    is_nan_free: bool
+    """Short of an overflow, it makes no NaN from finite inputs."""
     special: bool
     """It is not a plain computation: the recorder has a rule for its name."""
     routine: bool = False
@@ -49,14 +50,14 @@ def describe(func: Function) -> Call:
         name = attribute if name == "__get__" else attribute + "="
     cause = "statistics" if name in ops.STATISTICS else ""
     cause = "fused" if name.startswith(internals.FUSED_PREFIX) else cause
-    tame = (name[:-1] if is_inplace_name(name) else name) in ops.NAN_FREE_CALLS
+    is_nan_free = (name[:-1] if is_inplace_name(name) else name) in ops.NAN_FREE_CALLS
     special = name in ops.FLAG_SETTERS | ops.ESCAPES | ops.BACKWARDS | {
         internals.SET_GRAD_MODE,
         *ops.SETTERS,
     }
     targets = _targets(func, name)
-    routine = tame and targets is None and name not in ops.MIXES_INFINITIES
-    return Call(name, passive, targets, cause, tame, special, routine)
+    routine = is_nan_free and targets is None and name not in ops.MIXES_INFINITIES
+    return Call(name, passive, targets, cause, is_nan_free, special, routine)
 
 
 def _targets(func: Function, name: str) -> Targets | None:

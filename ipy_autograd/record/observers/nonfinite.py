@@ -65,7 +65,7 @@ class NonFiniteObserver(Observer):
         self._skipping: BadGradient | None = None
         self._clean_since: int | None = None
         self._overwritten: Digest | None = None
-        self._tame: dict[type, bool] = {}
+        self._nan_free: dict[type, bool] = {}
         self._passes: list[_Hooks | None] = []
 
     def on_light(self) -> None:
@@ -73,7 +73,7 @@ class NonFiniteObserver(Observer):
         self._clean_since = self._skipping = None
 
     def _is_probed(self, call: Call, result: torch.Tensor) -> bool:
-        if call.tame and not self.ledger.probes_every_op:
+        if call.is_nan_free and not self.ledger.probes_every_op:
             if not self._masks and result.dtype is not torch.float16:
                 return False
             name = call.name.rstrip("_")
@@ -112,7 +112,7 @@ class NonFiniteObserver(Observer):
                 return
         if is_view and not op.has_node and self.ledger.find(output) in map(self.ledger.find, data):
             return
-        is_probed = is_probed and can_be_nan(output) and (not is_view or not call.tame)
+        is_probed = is_probed and can_be_nan(output) and (not is_view or not call.is_nan_free)
         inputs = self._inputs(op) if is_probed else {}
         sources: tuple[int, ...] = ()
         for tensor in data:
@@ -182,15 +182,15 @@ class NonFiniteObserver(Observer):
         if BadGradient in self.ledger.incidents and not checks:
             self._passes.append(None)
             return
-        hooks, tame = _Hooks(), self._tame
+        hooks, nan_free = _Hooks(), self._nan_free
         self._passes.append(hooks)
         for kind, node in backward.kinds.items():
-            if kind not in tame:
-                tame[kind] = (
+            if kind not in nan_free:
+                nan_free[kind] = (
                     graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.probes_every_op
                 )
-        for node in () if all(map(tame.get, backward.kinds)) else backward.nodes:
-            if not tame[type(node)] and internals.leaf_of(node) is None:
+        for node in () if all(map(nan_free.get, backward.kinds)) else backward.nodes:
+            if not nan_free[type(node)] and internals.leaf_of(node) is None:
                 hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)
                 hooks.handles.append(node.register_hook(hook))
 

@@ -40,7 +40,7 @@ def _operands(document: Document, node: cst.CSTNode) -> list[cst.CSTNode]:
 
 
 def _users_node(site: Site | None, documents: Documents) -> tuple[Any, Any]:
-    document, node = documents.open_users(site)
+    document, node = documents.open_user_line(site)
     if isinstance(node, cst.SimpleStatementLine):  # Python 3.10 may know only the line
         node = getattr(node.body[0], "value", None)
     return (document, node) if node is not None else (None, None)

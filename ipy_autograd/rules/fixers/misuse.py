@@ -77,7 +77,7 @@ def _store_detached(attribute: str, finding: Finding, documents: Documents) -> I
 
 
 def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     if document is None or finding.situation not in ("attention", "rnn-twice"):
         return
     attention = document.name_of("torch.nn.attention")
@@ -92,7 +92,7 @@ def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candi
 
 
 def convert(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     if finding.situation == "target-dtype" and isinstance(node, cst.BaseExpression):
         yield document.candidate("convert it to float32", document.call_on(node, "float()"))
     if finding.situation != "mixed-dtypes" or not isinstance(node, cst.Call):

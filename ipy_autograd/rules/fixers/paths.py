@@ -189,7 +189,7 @@ def _updates_with_grad_mode_off(finding: Finding, documents: Documents) -> bool:
 
 
 def _update_only_when_training(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.site("needed"))
+    document, node = documents.open_user_line(finding.site("needed"))
     if document is None or document.enclosing(node, cst.FunctionDef) is None:
         return
     block = document.parent(document.statement(node)).body
@@ -296,7 +296,7 @@ def require_grad_first(finding: Finding, documents: Documents) -> Iterator[Candi
     """For an input that never required grad, set the flag right after the line that makes it."""
     if finding.situation != "never-required" or not finding.facts.names:
         return
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     name = finding.facts.names[0]
     if document and name in document.effects(statement := document.statement(node)).binds:
         line, maths = f"{name}.requires_grad_()", f"`{name}` now has a gradient"

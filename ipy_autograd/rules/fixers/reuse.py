@@ -96,7 +96,7 @@ def _detaching(carrier: str) -> str:
 def store_it_detached(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     """For a running value that a line computes from its own earlier value, as in a model's file."""
     site = finding.site("carried") or finding.origin
-    document, node = documents.open_users(site)
+    document, node = documents.open_user_line(site)
     if document is None or site is None or site.user_frame.function == "<module>":
         return
     line = document.statement(node)

@@ -211,7 +211,7 @@ def _first_result(context: RunContext, read: _Read) -> Event | None:
 
 def keep_the_gradient(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     site: Site | None = finding.culprit
-    document, node = documents.open_users(site)
+    document, node = documents.open_user_line(site)
     if document is None:
         return
     name, statement = finding.facts.names[0], document.statement(node)

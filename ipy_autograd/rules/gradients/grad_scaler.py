@@ -22,7 +22,7 @@ from ..builder import Explanation, Missing
 from ..fixers import paths
 from ..learning import missing_gradient, optimizer_mismatch, step_order
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `update`."
 _EXPLANATIONS = {
@@ -84,7 +84,7 @@ def explain(context: RunContext) -> list[Finding]:
     chain += [] if is_failing_line else [Act("made", "cause", text, culprit, True)]
     chain.append(Act("needed", "refused", "refused here", context.failure, is_failing_line))
     missing = Missing("The line that is to blame is not known.")
-    return [told(context, Story(words, situation, chain, "", missing), notes=[note])]
+    return [finding_from(context, Story(words, situation, chain, "", missing), notes=[note])]
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -115,7 +115,7 @@ def _unscaled_twice(context: RunContext, first: Event, second: Event) -> Finding
         ],
         "too small",
     )
-    return told(context, story)
+    return finding_from(context, story)
 
 
 def _never_unscaled(context: RunContext, steps: OptimizerLog) -> Finding:
@@ -135,7 +135,7 @@ def _never_unscaled(context: RunContext, steps: OptimizerLog) -> Finding:
         ],
         "too large",
     )
-    return told(context, story)
+    return finding_from(context, story)
 
 
 def _conversion(context: RunContext, parameters: list[torch.Tensor]) -> Site | None:
@@ -158,7 +158,7 @@ def _why_no_gradients(context: RunContext, optimizer: torch.optim.Optimizer) -> 
 
 
 def stay_in_float32(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     if method_name(node) not in ("half", "to") or len(node.args) > 1:
         return
     model, outer = node.func.value, document.parent(node)

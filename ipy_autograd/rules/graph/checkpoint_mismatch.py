@@ -191,7 +191,7 @@ def _arms(
 
 
 def bind_early(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.origin)
+    document, node = documents.open_user_line(finding.origin)
     if finding.situation != "late-binding" or not getattr(node, "args", None):
         return
     given, loop = node.args[0].value, document.enclosing(node, (cst.For, cst.While))

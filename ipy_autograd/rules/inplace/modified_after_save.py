@@ -357,7 +357,7 @@ RULE = Rule(
     "modified-after-save",
     "Many ops keep their inputs or their result for the backward pass. They "
     "keep the tensor itself, not a copy, and note its version. Every in-place write increases the "
-    "version, which a tensor shares with its views, and backward refuses a tensor that has moved on.",
+    "version, which a tensor shares with its views, and backward refuses a tensor whose version has changed since.",
     (
         ("", r"needed for gradient computation has been modified by an inplace"),
         ("", r"cached during selective activation checkpoint has been mutated"),

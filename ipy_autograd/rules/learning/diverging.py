@@ -16,7 +16,7 @@ from .. import pictures
 from ..analysis import learning_rates
 from ..builder import Explanation
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -57,7 +57,7 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         "",
         chain if culprit else chain[1:],
     )
-    return told(context, story, history=pictures.history(series))
+    return finding_from(context, story, history=pictures.history(series))
 
 
 def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:

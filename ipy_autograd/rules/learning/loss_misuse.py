@@ -15,7 +15,7 @@ from ...record.observers.training import TrainingObserver
 from ...report import Facts, Finding
 from ..builder import Explanation, filled, op_words
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 # The headline, why, the advice, and what is written beside the cause.
 _EXPLANATIONS = {
@@ -109,7 +109,7 @@ def _finding(context: RunContext, misuse: Misuse) -> Finding:
         chain.append(result)
     chain.append(Act("needed", "backward", "this trains on that loss", context.site(misuse.needed)))
     flat = "first" if len(first) < len(second) else "second"
-    return told(
+    return finding_from(
         context,
         Story(Explanation(headline, why, advice), misuse.situation, chain, "another loss"),
         facts=Facts(op, number, (misuse.loss.op, flat)),
@@ -131,7 +131,7 @@ def _operands(document: Document, node: object) -> list[cst.BaseExpression]:
 
 def give_it_what_it_takes(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     """The model's own output stays as it is, since other code may rely on it."""
-    document, node = documents.open_users(finding.site("saved") or finding.culprit)
+    document, node = documents.open_user_line(finding.site("saved") or finding.culprit)
     given = next(iter(_operands(document, node)), None) if document else None
     loss, op = finding.facts.names[0], finding.facts.op
     if given is None or loss == "logsumexp" or finding.culprit is None:
@@ -156,7 +156,7 @@ def give_it_what_it_takes(finding: Finding, documents: Documents) -> Iterator[Ca
 
 
 def change_the_axis(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     axis = finding.facts.count
     if axis < 0 or method_name(node) != finding.facts.op:
         return
@@ -172,7 +172,7 @@ def change_the_axis(finding: Finding, documents: Documents) -> Iterator[Candidat
 
 
 def add_the_axis(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     operands = _operands(document, node) if document else []
     if len(operands) >= 2:
         flat = operands[finding.facts.names[1] == "second"]

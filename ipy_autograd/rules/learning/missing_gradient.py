@@ -19,7 +19,7 @@ from ..analysis import cutting, training_logs
 from ..builder import Explanation, Missing
 from ..fixers import paths
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 from . import zero_gradient
 
 _NOT_A_WAY_TO_FREEZE = (
@@ -133,11 +133,13 @@ def _finding(
         "zeros" if end.cut.kind == "flat" else "no history",
         Missing(blame.unknown),
     )
-    return told(context, story, suspects=blame.suspects, is_hint=is_hint or bool(blame.suspects))
+    return finding_from(
+        context, story, suspects=blame.suspects, is_hint=is_hint or bool(blame.suspects)
+    )
 
 
 def call_requires_grad(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     if finding.facts.op and isinstance(node, cst.Assign):
         owner = document.code(node.targets[0].target).removesuffix(f".{finding.facts.op}")
         line = f"{owner}.requires_grad_({document.code(node.value)})"

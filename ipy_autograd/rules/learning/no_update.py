@@ -21,7 +21,7 @@ from ...report import MAX_SUSPECTS, Facts, Finding, Site
 from ..analysis import assignments, learning_rates, training_logs
 from ..builder import Explanation, Missing, quoted
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 _FEWEST_STEPS = 3
 _HARDLY = 0.1
@@ -103,7 +103,7 @@ def _zero_rate(
         ],
         "no update",
     )
-    return told(
+    return finding_from(
         context, story, is_hint=is_hint, suspects=() if culprit else tuple(by_hand[:MAX_SUSPECTS])
     )
 
@@ -156,7 +156,7 @@ def _rounded_away(
         Missing("The line that chose the dtype is not known." if halves else None),
     )
     roots = sorted(training_logs.variables_holding(context, halves))
-    return told(context, story, facts=Facts(names=(name or "", *roots[:1])))
+    return finding_from(context, story, facts=Facts(names=(name or "", *roots[:1])))
 
 
 def _conversion(context: RunContext, weight: torch.Tensor) -> Site | None:
@@ -180,7 +180,7 @@ def _conversion(context: RunContext, weight: torch.Tensor) -> Site | None:
 
 
 def keep_float32(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_users(finding.culprit)
+    document, node = documents.open_user_line(finding.culprit)
     if (
         finding.situation != "rounded"
         or document is None

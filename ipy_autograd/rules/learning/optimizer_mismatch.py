@@ -284,8 +284,8 @@ def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate
     if finding.situation not in ("replaced", "swapped", "unfrozen"):
         return
     optimizer, holder = finding.facts.names
-    document, node = documents.open_users(finding.culprit)
-    source, built = documents.open_users(finding.origin)
+    document, node = documents.open_user_line(finding.culprit)
+    source, built = documents.open_user_line(finding.origin)
     if document is None or source is None or not (finding.culprit and finding.origin):
         return
     statement = order.in_block(document, document.statement(node), document.module)

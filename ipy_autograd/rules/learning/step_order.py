@@ -15,7 +15,7 @@ from ..analysis import training_logs
 from ..builder import Explanation, quoted
 from ..fixers import order
 from ..rule import Rule
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -66,7 +66,7 @@ def _discarded(context: RunContext, steps: OptimizerLog, lost: Recurring) -> Fin
         ],
         "lost",
     )
-    return told(context, story, is_hint=lost.may_be_meant)
+    return finding_from(context, story, is_hint=lost.may_be_meant)
 
 
 def _mixed(context: RunContext, steps: OptimizerLog, mixed: Recurring) -> Finding:
@@ -93,7 +93,9 @@ def _mixed(context: RunContext, steps: OptimizerLog, mixed: Recurring) -> Findin
         ],
         "both losses",
     )
-    return told(context, story, is_hint=mixed.may_be_meant, facts=Facts(names=(optimizer or "",)))
+    return finding_from(
+        context, story, is_hint=mixed.may_be_meant, facts=Facts(names=(optimizer or "",))
+    )
 
 
 def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
@@ -122,7 +124,7 @@ def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
         "old + new",
     )
     names = tuple(filter(None, [name if by_hand else optimizer]))
-    return told(context, story, facts=Facts("by-hand" if by_hand else "", names=names))
+    return finding_from(context, story, facts=Facts("by-hand" if by_hand else "", names=names))
 
 
 def _emptied(context: RunContext, steps: OptimizerLog) -> Finding:
@@ -143,7 +145,7 @@ def _emptied(context: RunContext, steps: OptimizerLog) -> Finding:
         ],
         "no gradients",
     )
-    return told(context, story)
+    return finding_from(context, story)
 
 
 def move_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -165,7 +167,7 @@ def move_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candida
 
 def zero_the_leftovers(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, statements = order.together(documents, finding.culprit, finding.site("needed"))
-    step = documents.open_users(finding.site("needed"))[1]
+    step = documents.open_user_line(finding.site("needed"))[1]
     owners = [*finding.facts.names]
     if document and isinstance(getattr(step, "func", None), cst.Attribute) and not step.args:
         owners.insert(0, document.code(step.func.value))
@@ -182,7 +184,7 @@ def zero_the_leftovers(finding: Finding, documents: Documents) -> Iterator[Candi
 def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     maths = "each step applies the gradients of its own backward passes"
     site = finding.site("made")
-    document, node = documents.open_users(site)
+    document, node = documents.open_user_line(site)
     if document is None:
         return
     statement = document.statement(node)

@@ -11,7 +11,7 @@ from ...report import Facts, Finding
 from ...torchapi import ops
 from ..analysis import freezing, training_logs
 from ..builder import Explanation, Missing, op_words, quoted
-from ..story import Act, Story, Value, told
+from ..story import Act, Story, Value, finding_from
 
 _FEWEST_PASSES = 3
 _RECTIFIED = (
@@ -97,7 +97,7 @@ def _zeros_finding(
         ],
         "zeros",
     )
-    return told(context, story, is_hint=not is_sure)
+    return finding_from(context, story, is_hint=not is_sure)
 
 
 def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Finding]:
@@ -117,7 +117,7 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
             [cause, Value(holder.path, "frozen"), step],
             "no gradient",
         )
-        found.append(told(context, story, facts=Facts(attribute)))
+        found.append(finding_from(context, story, facts=Facts(attribute)))
     weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
     if found or not weights or any(steps.leaves or not steps.frozen for steps in logs):
         return found
@@ -144,4 +144,4 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
         "no gradient",
         Missing("The line that froze them is not known."),
     )
-    return [told(context, story)]
+    return [finding_from(context, story)]
