@@ -296,6 +296,8 @@ class Dependence:
     inputs: tuple[int, ...]
     sizes: tuple[tuple[float, ...], ...]
     """For each output, the norm of its gradient at each input, relative to the largest in its row."""
+    length: int = 0
+    """The size of the axis, of which `outputs` and `inputs` may be only a part."""
 
     def must_be_empty(self, output: int, given: int) -> bool:
         return given != output if self.axis == "sample" else given > output

@@ -18,6 +18,7 @@ from .code.source import entries, is_users
 from .fixes.runner import Runner
 from .fixes.trial import with_fixes
 from .latest import publish
+from .libraries import pytorch_lightning
 from .monitor import Monitor
 from .objects import locals_of
 from .patches import nothing
@@ -282,8 +283,10 @@ class Session:
         else:
             return
         self._frames += frames
+        stage = pytorch_lightning.stage_of(frame.variables.get("self") for frame in frames)
+        resume = functools.partial(pytorch_lightning.undo_teardown, *stage) if stage else nothing
         for step in steps_in(frames, self.workspace.sources, self._first.needs.spans_steps):
-            yield Plan([], step=step, prepare=prepare)
+            yield Plan([], step=step, prepare=prepare, resume=resume)
 
     def _replay(
         self, error: BaseException | None, replayer: Replayer, only_steps: bool = False

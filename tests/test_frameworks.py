@@ -24,7 +24,9 @@ LIGHTNING = (
             super().__init__()
             self.net = nn.Linear(3, 3)
         def training_step(self, batch, index):
-            return predict(self.net, batch, self.current_epoch == 1 and index == 3)
+            loss = predict(self.net, batch, self.current_epoch == 1 and index == 3)
+            self.log("loss", loss, prog_bar=True, on_epoch=True)
+            return loss
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
     loader = torch.utils.data.DataLoader(torch.ones(8, 3), batch_size=2)
@@ -63,6 +65,6 @@ def test_the_culprit_is_the_users_line(kernel, tmp_path, setup, fit, pause):
     assert (
         any(frame["library"] for frame in culprit["frames"]) and "site-packages" not in reply.text
     )
-    assert not pause or "the last step" in report["replay"]["reason"]
+    assert "the last" in report["replay"]["reason"]
     assert pause or report["findings"][0]["fixes"][0]["grade"] != "untried", reply.text
     assert before and files_in(tmp_path) == before and not reply.printed

@@ -58,7 +58,7 @@ class Statement:
 
     @functools.cached_property
     def usage(self) -> Usage:
-        return usage_of(Unit(None, None, ast.unparse(self.tree)), dict(self.live.namespace))
+        return usage_of(Unit(None, None, ast.unparse(self.tree)), self.live.namespace)
 
     @functools.cached_property
     def writes(self) -> set[str]:

@@ -453,14 +453,16 @@ def _always_binds(statement: Statement) -> set[str]:
 
 
 def _listed(names: Sequence[str] | dict[str, None]) -> str:
-    return " and ".join(f"`{name}`" for name in names)
+    *first, last = (f"`{name}`" for name in names)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def _losses(rebuilt: list[str], restarted: list[str]) -> str:
     sentences = []
     if rebuilt:
+        subject = "they have" if rebuilt[1:] else "it has"
         sentences.append(
-            f"The steps build {_listed(rebuilt)} again, so the training so far is lost."
+            f"The steps build {_listed(rebuilt)} again, so what {subject} learned is lost."
         )
     if restarted:
         sentences.append(

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ..patches import Patches
 from ..report import Site
 
 PACKAGES = ("lightning", "pytorch_lightning")
@@ -19,3 +24,31 @@ INFERENCE_MODE = (
 def has_called(site: Site | None) -> bool:
     """Whether the code at a site was called by Lightning."""
     return site is not None and any(frame.package in PACKAGES for frame in site.frames)
+
+
+def stage_of(callers: Iterable[object]) -> tuple[Any, object] | None:
+    """The trainer that was running, and its stage. `callers` are the frames' `self`, outermost first."""
+    found = None
+    for caller in callers:
+        package = type(caller).__module__.partition(".")[0]
+        loop = type(caller).__name__ if package in PACKAGES else ""
+        if loop == "_FitLoop":
+            states = sys.modules[
+                type(caller).__module__.replace("loops.fit_loop", "trainer.states")
+            ]
+            found = vars(caller)["trainer"], states.RunningStage.TRAINING
+        elif loop == "_EvaluationLoop":
+            found = vars(caller)["trainer"], vars(caller).get("_stage")
+    return found
+
+
+def undo_teardown(trainer: Any, stage: object, patches: Patches) -> None:
+    """Let a step run again inside a transaction.
+
+    When a run ends or fails, Lightning forgets its stage, which `self.log` needs, and moves the model
+    to the CPU.
+    """
+    if trainer.state.stage is None:
+        patches.set(trainer.state, "stage", stage)
+        if trainer.strategy.root_device.type != "cpu":
+            trainer.strategy.model_to_device()

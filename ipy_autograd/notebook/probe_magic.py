@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import re
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any, cast
@@ -69,6 +70,8 @@ def _compiled(call: str, workspace: Workspace) -> types.FunctionType:
         ast.fix_missing_locations(tree), workspace.sources.filename_for(unit), mode="eval"
     )
     inner = next(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    if sys.version_info >= (3, 11):
+        inner = inner.replace(co_qualname="<module>")
     return types.FunctionType(inner.replace(co_name="<module>"), workspace.namespace)
 
 

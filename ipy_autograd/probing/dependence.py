@@ -99,7 +99,7 @@ class Tester:
         )
         summary = f"No output depends on another sample, {tested}."
         return Verdict(
-            Dependence("sample", shown, shown, sizes), summary=question.confirmed(summary)
+            Dependence("sample", shown, shown, sizes, count), summary=question.confirmed(summary)
         )
 
     def positions(self) -> Verdict:
@@ -271,7 +271,7 @@ class _Question:
         sizes = tuple(
             tuple(float(f"{size:.3g}") for size in row[columns].tolist()) for row in found
         )
-        return Dependence(self.name, tuple(rows), tuple(columns), sizes)
+        return Dependence(self.name, tuple(rows), tuple(columns), sizes, self.shape[-1])
 
 
 def _halves(count: int) -> list[list[int]]:

@@ -86,9 +86,8 @@ def history_lines(samples: Sequence[Sample]) -> list[str]:
     for name, scale, values in _history_series(shown):
         bars = "".join("✗" if v is None else _BARS[round(7 * scale.share(v))] for v in values)
         finite = [value for value in values if value is not None]
-        lines.append(
-            f"  {name:<13} {bars}" + (f"  {finite[0]:.2g} to {finite[-1]:.2g}" if finite else "")
-        )
+        ends = " to ".join(f"{value:.2g}" for value in (*finite[:1], *finite[1:][-1:]))
+        lines.append(f"  {name:<13} {bars}  {ends}".rstrip())
     return lines
 
 
@@ -146,13 +145,20 @@ def _rule(picture: Dependence) -> str:
     return "off the diagonal" if picture.axis == "sample" else "to the right of the diagonal"
 
 
+def _left_out(picture: Dependence) -> str:
+    if picture.length <= len(picture.outputs):
+        return ""
+    return f"Only {len(picture.outputs)} of the {picture.length:,} outputs are drawn."
+
+
 def dependence(picture: Dependence) -> Picture:
     def shade(size: float) -> float:
         return round(max(0.2, 0.9 + math.log10(size) / 4), 2) if size else 0.0
 
     title = f"Which input {picture.axis}s each output depends on."
     caption = f"{title} The cells {_rule(picture)} must be empty."
-    caption += " A slash marks such a cell that is, and a cross one that is not."
+    caption += " A slash marks one that is empty, and a cross marks a leak."
+    caption = f"{caption} {_left_out(picture)}".strip()
     return Picture(_svg("dependence", picture, shade, title), caption, title)
 
 
@@ -168,7 +174,8 @@ def dependence_lines(picture: Dependence) -> list[str]:
         lines.append(
             f"{f'output {output}':<{len(head)}}" + "".join(f"{mark:>{size}}" for mark in marks)
         )
-    return [*lines, "■ depends on it; · must not, and does not; ✗ must not, but does"]
+    legend = "■ depends on it; · must not, and does not; ✗ must not, but does"
+    return [*lines, legend, *filter(None, [_left_out(picture)])]
 
 
 def of_report(report: Report) -> list[Picture]:

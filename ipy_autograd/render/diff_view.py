@@ -32,5 +32,7 @@ def diff_lines(fix: Fix) -> list[DiffLine]:
             text = words.clip(words.printable(f"{line[0]} {line[1:]}"), _MAX_COLUMNS)
             shown.append(DiffLine(_KINDS.get(line[0], "kept"), text))
     if len(lines) > _MAX_LINES:
-        shown.append(DiffLine("place", f"… and {len(lines) - _MAX_LINES} more lines"))
+        shown.append(
+            DiffLine("place", f"… and {words.counted(len(lines) - _MAX_LINES, 'more line')}")
+        )
     return shown

@@ -72,7 +72,9 @@ class _Writer:
             shown = words.printable(f"{at:>{digits}} {line[0]} {line[indent:]}")
             self.lines.append("    " + self.paint(words.clip(shown, self.columns - 4), line[0]))
         if with_diff and len(changes) > _DIFF_LINES:
-            self.say(f"… and {len(changes) - _DIFF_LINES} more lines", "dim", "    ")
+            self.say(
+                f"… and {words.counted(len(changes) - _DIFF_LINES, 'more line')}", "dim", "    "
+            )
 
 
 def _numbered(diff: str) -> Iterator[tuple[int, str]]:

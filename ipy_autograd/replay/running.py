@@ -47,6 +47,8 @@ class Plan:
     """A replay of the step has met the fault."""
     prepare: Callable[[], None] = nothing
     """It runs first, to put the session back into the state in which the step once started."""
+    resume: Callable[[Patches], None] = nothing
+    """It undoes, for the length of the run, what the step's trainer did when it stopped."""
     point: FailurePoint | None = None
     """For a trial, where the last cell fails unedited."""
     horizon: int | None = None
@@ -131,6 +133,7 @@ class CompiledPlan:
                 undo.wrap(SourceFileLoader, "get_code", self._loaded_code, lambda: True)
                 undo.wrap(swapping, "code_of_file", self._swapped_code, lambda: True)
             self.namespace[syntax.MAGIC_CALL] = self._magic
+            self.plan.resume(undo)
             self.plan.prepare()
             for cell, code in zip(self.plan.cells, self.codes, strict=True):
                 self.cell, is_last = cell, cell is self.plan.cells[-1]

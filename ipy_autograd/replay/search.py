@@ -59,7 +59,8 @@ class ReplaySearch:
         success, of_steps, of_cells = None, list[Replay](), list[Replay]()
         for plan in steps if only_steps else self._plans(steps, recorded):
             has_culprit = success is not None and self.findings[0].culprit is not None
-            if has_culprit and self.budget.seconds is not None and plan.seconds > _WORTH_AN_ORIGIN:
+            is_costly = plan.seconds > _WORTH_AN_ORIGIN or self._has_replayed_a_trainer()
+            if has_culprit and self.budget.seconds is not None and is_costly:
                 break
             if has_culprit and plan.step:
                 continue
@@ -81,6 +82,10 @@ class ReplaySearch:
             return Replay("skipped", "no earlier cell is known" if is_python else _NOT_PYTHON)
         interrupted = (s for s in setbacks if s.offer == _OFFERS["interrupt"])
         return dataclasses.replace(next(interrupted, setbacks[0]), offer=offer)
+
+    def _has_replayed_a_trainer(self) -> bool:
+        """Whether the step that met the fault is a library's, whose whole cell would start it again."""
+        return bool(self.step and self.step.step and self.step.step.unit.library)
 
     def _plans(self, steps: Iterable[Plan], recorded: bool) -> Iterator[Plan]:
         """A graph that was built across cells needs those cells, so they come first."""

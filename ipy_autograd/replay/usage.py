@@ -8,7 +8,7 @@ import dis
 import itertools
 import types
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class Usage:
         return self.binds | self.changes
 
 
-def usage_of(unit: Unit, namespace: dict[str, object]) -> Usage:
+def usage_of(unit: Unit, namespace: Mapping[str, object]) -> Usage:
     tree = unit.tree or ast.Module([], [])
     binds = syntax.bound_by(tree)
     changes: set[str] = set()
@@ -103,7 +103,7 @@ def size_of(values: Iterable[Any]) -> Counter[torch.device]:
     return total
 
 
-def _may_change_things(call: ast.Call, namespace: dict[str, object]) -> bool:
+def _may_change_things(call: ast.Call, namespace: Mapping[str, object]) -> bool:
     name, root = syntax.callee(call), syntax.root_name(call) or ""
     if name in _ACTIVE_FUNCTIONS:
         return True
@@ -118,7 +118,7 @@ def _may_change_things(call: ast.Call, namespace: dict[str, object]) -> bool:
     return not (tensor_method or name in _HARMLESS_METHODS)
 
 
-def _reached(names: set[str], namespace: dict[str, Any]) -> set[str]:
+def _reached(names: set[str], namespace: Mapping[str, Any]) -> set[str]:
     """The globals that the functions, classes and objects behind these names use."""
     found: set[str] = set()
     pending = [namespace[name] for name in names if name in namespace]

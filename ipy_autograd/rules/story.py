@@ -1,4 +1,4 @@
-"""A finding as data: the events that led to a fault, in order. `finding_from` makes its labels and its graph."""
+"""A finding as data: the events that led to a fault, from which its labels and graph are made."""
 
 from __future__ import annotations
 

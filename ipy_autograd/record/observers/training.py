@@ -371,7 +371,7 @@ class TrainingObserver(Observer):
         if stale:
             self._count_stale(steps, stale)
         if emptied and not is_fed:
-            steps.emptied, steps.emptied_at = steps.emptied + 1, emptied
+            steps.emptied, steps.emptied_at = steps.emptied + 1, steps.emptied_at or emptied
         if steps.emptied or steps.discarded or steps.mixed or steps.scaled or not steps.leaves:
             self._unsettle()
 

@@ -72,7 +72,7 @@ def carriers(
     read = {
         part.attr
         for frame in (origin.frames if origin else ())
-        if (tree := context.sources.unit_of(frame).tree)
+        if not frame.library and (tree := context.sources.unit_of(frame).tree)
         for part in syntax.walk_scope(syntax.path_in_scope(tree, frame.line)[0])
         if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Load)
     }
@@ -82,7 +82,7 @@ def carriers(
         start = internals.grad_fn(name.value)
         path = re.sub(r"(\[[^\]]*\])+$", "", name.path)
         if "." in path:
-            plausible = path.rpartition(".")[2] in read or start in context.graph
+            plausible = path.rpartition(".")[2] in read or bool(start and context.graph.get(start))
         else:
             plausible = path in rebound or (path in kept and start in context.graph)
         if plausible and node in graphs.walk([start], _MAX_WALK):
@@ -97,6 +97,11 @@ def as_carrier(path: str) -> str:
 
 def listed(carriers: tuple[str, ...]) -> str:
     return " and ".join(f"`{carrier.removesuffix('[:]')}`" for carrier in carriers)
+
+
+def words_for(carriers: tuple[str, ...]) -> dict[str, str]:
+    """The carriers as the subject of a sentence, and its verb."""
+    return {"carriers": listed(carriers), "carry": "carry" if carriers[1:] else "carries"}
 
 
 def _carried_variables(context: RunContext, first: Site | None) -> tuple[set[str], set[str]]:

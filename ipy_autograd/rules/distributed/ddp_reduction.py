@@ -47,7 +47,7 @@ _EXPLANATIONS = {
     "unused": ("", f"The previous backward pass did not reach them. {_WAITS}", _UNUSED),
     "checkpoint": (
         "this checkpoint runs a backward pass of its own",
-        f"A reentrant checkpoint shares a parameter with code outside this run of it. {_ONCE}",
+        f"A parameter is used both in this call of a reentrant checkpoint and outside it. {_ONCE}",
         "Pass `use_reentrant=False` to `checkpoint`.",
     ),
     "outside": (

@@ -78,11 +78,10 @@ def bare(statements: Sequence[cst.CSTNode]) -> list[cst.CSTNode]:
     return [statement.with_changes(leading_lines=()) for statement in statements]
 
 
-def _builds_a_model(
-    document: Document, statements: list[cst.CSTNode], documents: Documents
-) -> bool:
-    """In the loop, that would part it from its optimizer."""
-    return any(documents.live.is_trained(name) for s in statements for name in binds(document, s))
+def _is_set_up(document: Document, statements: list[cst.CSTNode], documents: Documents) -> bool:
+    """Whether they build a model or run only for their effect, as pruning does, and must not repeat."""
+    bound = [binds(document, statement) for statement in statements]
+    return not all(bound) or any(documents.live.is_trained(n) for names in bound for n in names)
 
 
 def forward_into_loop(finding: Finding, documents: Documents) -> Iterator[Candidate]:
@@ -98,7 +97,7 @@ def forward_into_loop(finding: Finding, documents: Documents) -> Iterator[Candid
     start, end = (block.body.index(in_block(document, s, block)) for s in (forward, loop))
     between = list(block.body[start + 1 : end])
     moved = _dependents(document, forward, between)
-    if _builds_a_model(document, moved, documents):
+    if _is_set_up(document, moved, documents):
         return
     changes = without_retain(document, backward)
     changes |= _placed(document, moved, between) if forward in block.body else {}
@@ -126,7 +125,7 @@ def _forward_from_cell(finding: Finding, documents: Documents) -> Iterator[Candi
         is_read = binds(source, earlier) & {name for s in moved for name in _reads(source, s)}
         if is_read and any(map(documents.live.holds_graph, is_read)):
             moved.insert(0, earlier)
-    if _builds_a_model(source, moved, documents):
+    if _is_set_up(source, moved, documents):
         return
     backward = document.statement(last)
     loop = document.enclosing(backward, (cst.For, cst.While))

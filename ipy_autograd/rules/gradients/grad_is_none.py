@@ -218,7 +218,7 @@ def keep_the_gradient(finding: Finding, documents: Documents) -> Iterator[Candid
     line = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else None
     if not isinstance(line, cst.Assign) or name not in document.code(line.targets[0].target):
         return
-    value, maths = line.value, f"`{name}` gets its gradient"
+    value = line.value
     if (
         isinstance(value, cst.BinaryOperation)
         and document.code(value.left) == name
@@ -228,12 +228,10 @@ def keep_the_gradient(finding: Finding, documents: Documents) -> Iterator[Candid
         block = wrapped(document, document.parse(update), f"{document.torch}.no_grad()")
         changes = {statement: [block, document.parse(f"{name}.grad = None")]}
         restart = (f"{name} = {name}.detach().requires_grad_()",)
-        yield document.candidate(
-            "update it in place", changes, maths=maths, live=restart, covers=False
-        )
+        yield document.candidate("update it in place", changes, live=restart, covers=False)
     elif finding.situation == "non-leaf":
         changes = document.insert_after(statement, f"{name}.retain_grad()")
-        yield document.candidate(f"keep the gradient of `{name}`", changes, maths=maths)
+        yield document.candidate(f"keep the gradient of `{name}`", changes)
     if finding.situation in ("non-leaf", "updated", "untracked"):
         leaf = expression(f"{document.operand(value)}.detach().requires_grad_()")
         yield document.candidate(

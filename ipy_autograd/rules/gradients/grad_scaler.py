@@ -28,7 +28,7 @@ _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `updat
 _EXPLANATIONS = {
     "half": Explanation(
         "`GradScaler` cannot unscale the gradients of float16 parameters",
-        "Unscaled, they would underflow again.",
+        "Dividing float16 gradients by the scale could make them underflow.",
         "Keep the parameters that learn in float32, and leave the casting to `autocast`.",
     ),
     "no-gradients": Explanation(

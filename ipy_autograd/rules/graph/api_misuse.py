@@ -145,7 +145,7 @@ def _blame(context: RunContext, situation: str, maker: Node | None) -> _Blame:
     if guilty is Guilty.COMPILATION:
         return _compilation(context)
     if guilty is Guilty.CTX_CALL and (site := _ctx_call(context)):
-        return _Blame(site, "`ctx` is told here")
+        return _Blame(site, "the tensor is given to `ctx` here")
     if guilty is Guilty.UNKNOWN or "invalid gradient" in context.message.text:
         return _Blame(None, node=maker)
     return _Blame(context.failure, node=maker)

@@ -26,7 +26,7 @@ from ..rule import Rule
 
 _EXPLANATIONS = {
     "carried-state": (
-        "{carriers} carries a graph that an earlier backward has already freed",
+        "{carriers} {carry} a graph that an earlier backward has already freed",
         "The new loss still hangs on the earlier pass through {carriers}, so backward walks into it.",
         "Detach {carriers}, or build it afresh, after each backward. `retain_graph=True` would make "
         "every pass go back through all earlier ones.",
@@ -37,11 +37,11 @@ _EXPLANATIONS = {
         "Run the forward pass again before each backward.",
     ),
     "old-constant": (
-        "{carriers} carries a graph that an earlier backward has already freed",
+        "{carriers} {carry} a graph that an earlier backward has already freed",
         *crossings.OLD_CONSTANT,
     ),
     "computed-once": (
-        "{carriers} carries a graph that an earlier backward has already freed",
+        "{carriers} {carry} a graph that an earlier backward has already freed",
         "It is computed once from weights that learn through it, and used in every pass.",
         "Compute {carriers} again for each pass. Detached, it would give those weights no gradient.",
     ),
@@ -127,7 +127,7 @@ def explain(context: RunContext) -> list[Finding]:
     )
     builder.sequence(built, carrier, onward, second)
     builder.link(first, second, "values are gone", broken=True)
-    words = {"carriers": loops.listed(carriers)}
+    words = loops.words_for(carriers)
     headline, why, advice = filled(_EXPLANATIONS[situation], **words)
     missing = Missing(
         "The earlier backward call is not known.",

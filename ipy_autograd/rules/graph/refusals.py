@@ -97,7 +97,7 @@ REFUSALS = {
     "flag": Refusal(
         (r"you can only change requires_grad flags of leaf variables",),
         "{name} is a computed tensor, so its `requires_grad` cannot be set",
-        "Only a leaf has a choice: a result requires grad because its inputs do.",
+        "The flag can be set only on a leaf. A result requires grad because its inputs do.",
         "Start a new leaf with `.detach()`, or do the update under `torch.no_grad()`.",
     ),
     "dtype": Refusal(

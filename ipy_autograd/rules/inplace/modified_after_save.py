@@ -33,7 +33,7 @@ _EXPLANATIONS = {
     ),
     "old-constant": crossings.OLD_CONSTANT,
     "carried-state": (
-        "{carriers} carries the previous iteration's graph, whose weights have been updated since.",
+        "{carriers} {carry} the previous iteration's graph, whose weights have been updated since.",
         "Detach {carriers} after each update. `retain_graph=True` keeps the old graph, but not the "
         "old weights.",
     ),
@@ -63,7 +63,7 @@ _EXPLANATIONS = {
         "Clone the slice that is read, or collect the parts in a list and stack them.",
     ),
     "alias": (
-        "`detach()` does not copy, so writing to its result overwrote {name}, which {op} saved.",
+        "`detach()` does not copy, so the write to its result also changed the tensor that {op} saved.",
         "Use `detach().clone()` before writing.",
     ),
     "result": (
@@ -134,7 +134,8 @@ def detect(context: RunContext) -> list[Finding]:
         return []
     finding = _finding(context, found[:1])
     note = (
-        "Run eagerly, nothing differentiates that op. `torch.compile` does, for all that it keeps."
+        "Without compilation, nothing differentiates that op. `torch.compile` differentiates every "
+        "result that the function returns or stores."
     )
     return [dataclasses.replace(finding, notes=(*finding.notes, note))]
 
@@ -313,7 +314,7 @@ def _finding(context: RunContext, group: list[StaleTensor]) -> Finding:
         "name": quoted(facts.name, "the tensor"),
         "op": f"`{op}`",
         "write": stale.write and stale.write.event.op,
-        "carriers": loops.listed(carriers),
+        **loops.words_for(carriers),
     }
     why, advice = filled(_EXPLANATIONS[situation], **words)
 
@@ -357,7 +358,8 @@ RULE = Rule(
     "modified-after-save",
     "Many ops keep their inputs or their result for the backward pass. They "
     "keep the tensor itself, not a copy, and note its version. Every in-place write increases the "
-    "version, which a tensor shares with its views, and backward refuses a tensor whose version has changed since.",
+    "version, which a tensor shares with its views, and backward refuses a tensor whose version "
+    "has changed since it was saved.",
     (
         ("", r"needed for gradient computation has been modified by an inplace"),
         ("", r"cached during selective activation checkpoint has been mutated"),

@@ -71,7 +71,7 @@ def view_ops(
 
 def also_affected(tensors: tuple[TensorFacts, ...]) -> str:
     same = "self." + tensors[0].name.rpartition(".")[2]  # its earlier values, named from the source
-    rest = [t for t in tensors[1:] if t.name != same]
+    rest = [t for t in tensors[1:] if t.name != same and t.name != (tensors[0].name or None)]
     others = [f"`{t.name}`" if t.name else f"a {list(t.shape)} tensor" for t in rest]
     more = f" and {len(others) - 3} more" if len(others) > 3 else ""
     return f"Also affected: {', '.join(others[:3])}{more}." if others else ""
@@ -144,7 +144,9 @@ def tell(
     culprit = context.site(write.event if write else None)
     through = write.target.lineage()[1:] if write else []
     own_line = [b for b in through if _elsewhere(context.site(b.event), culprit)]
-    texts = {own_line[0]: "this shares its memory: it is not a copy"} if own_line else {}
+    saved_through = {record.event for record in lineage}
+    aliases = [record for record in own_line if record.event not in saved_through]
+    texts = {aliases[0]: "this shares its memory: it is not a copy"} if aliases else {}
     change = "no version check sees it"
     if write and not silent:
         change = f"{then} -> {overwritten.version_after(write)}"

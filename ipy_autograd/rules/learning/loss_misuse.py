@@ -21,7 +21,7 @@ from ..story import Act, Story, Value, finding_from
 _EXPLANATIONS = {
     "probabilities": (
         "`{loss}` takes logits, but is given the output of `{op}`",
-        "It turns its input into probabilities itself. Inputs that lie between 0 and 1 can never "
+        "The loss turns its input into probabilities itself. Inputs between 0 and 1 can never "
         "give a confident prediction, so the loss stays high and its gradients are weak.",
         "Give it the values from before the `{op}`.",
         "`{op}` makes probabilities here",
@@ -104,14 +104,14 @@ def _finding(context: RunContext, misuse: Misuse) -> Finding:
     headline, why, advice, text = filled(_EXPLANATIONS[misuse.situation], **words)
     chain: list[Act | Value] = [Act("made", op, text, context.site(misuse.cause), True)]
     if misuse.loss is not misuse.cause:
-        chain.append(Act("saved", loss, f"`{loss}` takes the result", context.site(misuse.loss)))
+        chain.append(Act("op", loss, f"`{loss}` takes the result", context.site(misuse.loss)))
     elif misuse.situation == "broadcast":
         chain.append(result)
     chain.append(Act("needed", "backward", "this trains on that loss", context.site(misuse.needed)))
     flat = "first" if len(first) < len(second) else "second"
     return finding_from(
         context,
-        Story(Explanation(headline, why, advice), misuse.situation, chain, "another loss"),
+        Story(Explanation(headline, why, advice), misuse.situation, chain, "wrong loss"),
         facts=Facts(op, number, (misuse.loss.op, flat)),
         is_hint=misuse.may_be_meant,
     )
@@ -131,7 +131,7 @@ def _operands(document: Document, node: object) -> list[cst.BaseExpression]:
 
 def give_it_what_it_takes(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     """The model's own output stays as it is, since other code may rely on it."""
-    document, node = documents.open_user_line(finding.site("saved") or finding.culprit)
+    document, node = documents.open_user_line(finding.site("op") or finding.culprit)
     given = next(iter(_operands(document, node)), None) if document else None
     loss, op = finding.facts.names[0], finding.facts.op
     if given is None or loss == "logsumexp" or finding.culprit is None:

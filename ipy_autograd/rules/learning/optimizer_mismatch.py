@@ -32,7 +32,7 @@ _UNKNOWN = "Could not find where the optimizer and the model got different param
 # What the line did, why, advice.
 _EXPLANATIONS = {
     "replaced": (
-        "these parameters are made here, after it",
+        "the model gets these parameters here, after it",
         "An optimizer keeps the tensors that it was given, not the variables that held them.",
         "Build the optimizer after this line, or give it the new parameters with `add_param_group`.",
     ),

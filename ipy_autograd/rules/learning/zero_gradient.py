@@ -105,7 +105,7 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
     step = Act("needed", "step", "this does not update them", context.site(logs[0].step))
     found = []
     for line, holder, attribute in freezing.failed_unfreezing(context):
-        why = "This line was meant to unfreeze them, but no `requires_grad` was set."
+        why = "This line sets `requires_grad`, but it is still off for all of these weights."
         advice = "Check the conditions under which the line runs."
         if attribute:
             why = f"`{holder.path}.{attribute}` is a plain attribute, which torch does not read."
