@@ -321,3 +321,39 @@ def test_fixes_under_a_library_are_tried(kernel, name):
         kernel.run(cell)
     assert kernel.report()["findings"][0]["fixes"][0]["grade"] == "runs"
     follow(kernel)
+
+
+def test_a_write_to_a_split_inside_a_checkpoint_gets_a_fix_with_the_same_result(kernel):
+    kernel.ok("""
+        from torch.utils.checkpoint import checkpoint
+        net = nn.Linear(3, 4)
+        def block(x):
+            query, key = net(x).split(2, 1)
+            key *= 0.5
+            return (query * key).tanh()
+        """)
+    reply = kernel.fail("checkpoint(block, torch.ones(2, 3), use_reentrant=False).sum().backward()")
+    fixes = reply.finding["fixes"]
+    assert any(f["grade"] == "same-result" and "key = key * 0.5" in added(f) for f in fixes), fixes
+
+
+def test_weights_that_are_nan_are_built_again_for_a_function_that_trains_them(kernel):
+    kernel.ok("net = nn.Linear(2, 2)\nopt = torch.optim.SGD(net.parameters(), 0.1)")
+    kernel.ok("""
+        def fit():
+            for step in range(3):
+                opt.zero_grad()
+                h = net(torch.ones(2))
+                ((h - h).pow(2).sum().sqrt() + h.sum()).backward()
+                opt.step()
+        """)
+    (fix,) = kernel.fail("%%autograd_check\nfit()").finding["fixes"]
+    assert fix["grade"] == "runs" and "`net` and `opt`" in fix["loses"]
+    follow(kernel)
+    assert kernel.value("bool(net.weight.isfinite().all())")
+
+
+def test_a_set_up_step_is_not_offered_as_a_forward_pass(kernel):
+    for cell in read_case("pruned_attention_projection_never_refreshed").cells:
+        kernel.run(cell)
+    assert not any("sparsify" in added(fix) for fix in kernel.report()["findings"][0]["fixes"])

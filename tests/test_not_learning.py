@@ -70,6 +70,7 @@ FAULTS = {
     ],
     "grad-scaler": [SCALED.format("SGD(net.parameters(), 0.01)", "opt.step()  # culprit")],
     "loss-misuse": [
+        "soft = torch.rand(12, 3).softmax(1)\ndef f():\n    return F.kl_div(net(x) / 2, soft, reduction='batchmean')  # culprit\ntrain(f)",
         "def f():\n    p = torch.sigmoid(net(x)[:, :1])  # culprit\n    return F.binary_cross_entropy_with_logits(p.squeeze(1), (y > 0).float())\ntrain(f)",
         "def f():\n    return nn.NLLLoss()(net(x), labels)  # culprit\ntrain(f)",
         "def f():\n    p = net(x).softmax(-1)  # culprit\n    return F.nll_loss(p, labels)\ntrain(f)",
@@ -190,3 +191,9 @@ def test_the_picture_by_layer_is_readable_for_300_layers(notebook):
     layers = notebook.report()["layers"]
     assert len(layers) == 300 and layers[0]["gradient"] < 1e-30 < layers[-1]["gradient"]
     assert reply.panels[-1]["text/plain"].count("\n") < 50
+
+
+def test_a_cut_is_found_behind_a_write_that_joins_the_graph_again():
+    step = "def f():\n    h = body(x).data\n    h += skip(x)\n    return F.cross_entropy(head(h), labels)"
+    report = run(f"{SETUP}skip = nn.Linear(5, 8)\n{step}\ntrain(f, None, 6, *skip.parameters())")[0]
+    assert [hint.culprit.user_frame.source.strip() for hint in report.hints] == ["h = body(x).data"]

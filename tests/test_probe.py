@@ -153,6 +153,16 @@ def test_a_leak_from_a_later_position_is_named(function, shape):
     assert any(cells)
 
 
+def test_a_causal_convolution_is_not_blamed_for_a_leak_after_it():
+    convolution, norm = nn.Conv1d(4, 4, 3), nn.GroupNorm(2, 4)
+
+    def block(x):
+        hidden = convolution(F.pad(x.mT, (2, 0)))
+        return norm(hidden).mT  # guilty
+
+    assert "# guilty" in blamed(probe(block, torch.randn(3, 9, 4), causal=True))
+
+
 def fft_convolution(x):
     size = 2 * x.shape[1]
     kernel = torch.fft.rfft(torch.randn(x.shape[1], 1), size, 0)

@@ -177,7 +177,19 @@ def as_written(meaning: Meaning, situation: str, copies_weights: bool = True) ->
         mode = _AsWritten(meaning, situation)
         internals.push_mode(mode)
         patches.callback(internals.remove_mode, mode)
+        patches.wrap(*patch_points.ENGINE, functools.partial(_in_mode, mode), lambda: True)
         yield
+
+
+def _in_mode(mode: _AsWritten, engine: Function, *args: object, **kwargs: object) -> object:
+    """Torch takes a mode off the stack for a backward pass, in which a checkpoint runs its code again."""
+    if mode in internals.modes():
+        return engine(*args, **kwargs)
+    internals.push_mode(mode)
+    try:
+        return engine(*args, **kwargs)
+    finally:
+        internals.remove_mode(mode)
 
 
 def _unpack(packed: tuple[torch.Tensor, int | None]) -> torch.Tensor:

@@ -99,7 +99,9 @@ def _culprit(seen: dict[Node, tuple[set[Reach], list[Reach]]], ends: set[Node]) 
             and Reach.SPREAD not in arrived
         ):
             moves.append(node)
-    first = next(iter(spreads or moves), None)
+    inherited = _spread_already(seen)
+    own = [node for node in spreads if node not in inherited]
+    first = next(iter(own or spreads or moves), None)
     if (
         first is None
         or seen[first][0] != {Reach.UNKNOWN}
@@ -117,6 +119,20 @@ def _culprit(seen: dict[Node, tuple[set[Reach], list[Reach]]], ends: set[Node]) 
                 return node
             zone.append(node)
     return first
+
+
+def _spread_already(seen: dict[Node, tuple[set[Reach], list[Reach]]]) -> set[Node | None]:
+    """The nodes whose gradient had spread before it came into a layout with no such axis.
+
+    It then reappears as spread when it leaves that layout, as at the padding of a causal convolution.
+    """
+    found: set[Node | None] = set()
+    for node in sorted(seen, key=lambda node: -(internals.sequence_nr(node) or 0)):
+        arrived, given = seen[node]
+        if Reach.SPREAD in arrived or node in found:
+            edges = zip(node.next_functions, given, strict=False)
+            found.update(child for (child, _), reach in edges if reach is Reach.UNKNOWN)
+    return found
 
 
 def _reach(gradient: torch.Tensor | None, target: Target) -> Reach:

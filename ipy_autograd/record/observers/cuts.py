@@ -92,6 +92,11 @@ class CutObserver(Observer):
                     record = self.ledger.find_record(tensor)
                     op.event.cuts += record.cuts if record else ()
                     op.event.from_python |= record is None or record.event is None
+                elif (
+                    op.wrote and tensor is op.inputs[0]
+                ):  # it may require grad only since this write
+                    record = self.ledger.find_record(tensor)
+                    op.event.cuts += record.cuts if record else ()
             if self.escapes and not op.event.from_python:
                 op.event.from_python = float in map(type, op.args)
         for output in op.outputs:

@@ -104,7 +104,8 @@ class LossObserver(Observer):
             return None  # without a reduction, `nll_loss` is also used to pick elements
         if is_probability:
             return Misuse("not-logarithms", made, op.event)
-        if graphs.op_name(source) in ops.GIVES_LOGITS:
+        unscaled = _behind(source, ops.REARRANGES | {"div"})  # as by a temperature
+        if unscaled is not None and graphs.op_name(unscaled) in ops.GIVES_LOGITS:
             return Misuse("logits", op.event, op.event)
         return self._wrong_axis(op) if name != "kl_div" else None
 

@@ -8,7 +8,7 @@ from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.zeros import LATE_ZEROS, Blockage, ZeroObserver
 from ...render.words import counted, listed
 from ...report import Facts, Finding
-from ...torchapi import ops
+from ...torchapi import internals, ops
 from ..analysis import freezing, training_logs
 from ..builder import Explanation, Missing, op_words, quoted
 from ..story import Act, Story, Value, finding_from
@@ -111,8 +111,11 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
             why = f"`{holder.path}.{attribute}` is a plain attribute, which torch does not read."
             advice = "Call `requires_grad_(True)`."
         cause = Act("cut", "unfreeze", "this has no effect on them", line.site(context), True)
+        subject = f"the weights of `{holder.path}` are"
+        if internals.is_tensor(holder.value):
+            subject = f"`{holder.path}` is"
         story = Story(
-            Explanation(f"the weights of `{holder.path}` are still frozen", why, advice),
+            Explanation(f"{subject} still frozen", why, advice),
             "still-frozen",
             [cause, Value(holder.path, "frozen"), step],
             "no gradient",
