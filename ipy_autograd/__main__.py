@@ -111,7 +111,7 @@ def _run(
 
 
 def _patch(report: Report) -> str:
-    """That of the first fix that was tried."""
+    """The patch of the first fix that was tried."""
     fixes = (fix for finding in report.findings for fix in finding.fixes if fix.grade != "untried")
     return "".join(edit.patch for fix in itertools.islice(fixes, 1) for edit in fix.edits)
 

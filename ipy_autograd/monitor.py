@@ -32,7 +32,7 @@ class CapturedStep:
 
     frames: list[FrameState]
     leaves: Sequence[torch.Tensor]
-    """Those whose gradients the step has spoilt."""
+    """The leaves whose gradients the step has spoilt."""
     random: RandomState | None
     """The random state after the pass before, which is the nearest known to that at its start."""
     weights: Sequence[torch.Tensor] = ()
@@ -174,10 +174,11 @@ class Monitor:
         return self.recorder.calls, writes, self.recorder.timeline.passes
 
     def _keep_scope(self) -> None:
-        for frame, _ in traceback.walk_stack(sys._getframe()) if self.roots else ():
-            self.scope = frame if is_users(frame.f_code) else self.scope
-            if self.scope and id(frame.f_code) in self.roots:
-                break
+        if self.roots:
+            for frame, _ in traceback.walk_stack(sys._getframe()):
+                self.scope = frame if is_users(frame.f_code) else self.scope
+                if self.scope and id(frame.f_code) in self.roots:
+                    break
 
     def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool) -> None:
         assert self.recorder is not None

@@ -211,12 +211,14 @@ class Names:
                     or (type(value) is types.ModuleType and is_users_module(value))
                 )
             ]
-            for root in roots if is_global else ():
-                self._roots[id(root.value)].add(root.root)
-            for root in () if is_global else roots:
-                if (known := self.modules.get(id(root.value))) and _is_hidden(known):
-                    for opening in ".[":
-                        self._shortcuts.setdefault(known.path + opening, root.path + opening)
+            if is_global:
+                for root in roots:
+                    self._roots[id(root.value)].add(root.root)
+            if not is_global:
+                for root in roots:
+                    if (known := self.modules.get(id(root.value))) and _is_hidden(known):
+                        for opening in ".[":
+                            self._shortcuts.setdefault(known.path + opening, root.path + opening)
             # Modules first, so that a weight is named through its model, not its optimizer.
             self._walk([root for root in roots if issubclass(type(root.value), torch.nn.Module)])
             self._walk(roots)

@@ -231,9 +231,9 @@ class Finding:
     suspects: tuple[Site, ...] = ()
     """Where there is no culprit: the lines that it could be."""
     is_hint: bool = False
-    """It may be on purpose."""
+    """The behaviour may be on purpose."""
     incomplete: bool = False
-    """It lacks a site, which a replay may find."""
+    """The finding lacks a site, which a replay may find."""
     lesson: str = ""
     facts: Facts = Facts()
     notes: tuple[str, ...] = ()
@@ -353,7 +353,7 @@ class Report:
     modules: tuple[ModuleRow, ...] = ()
     """The table of `%autograd_why`."""
     layers: tuple[LayerSizes, ...] = ()
-    """Its picture."""
+    """The data of the plot of `%autograd_why`."""
     dependences: tuple[Dependence, ...] = ()
     """The pictures of a probe."""
     ended_by: str = ""

@@ -37,7 +37,7 @@ class Scope:
 
     @functools.cached_property
     def nodes(self) -> list[ast.AST]:
-        """Its syntax, without the bodies of the functions and classes that it defines."""
+        """The scope's syntax, without the bodies of the functions and classes that it defines."""
         return list(syntax.walk_scope(self.node))
 
     @functools.cached_property

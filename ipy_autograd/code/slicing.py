@@ -54,7 +54,7 @@ class ValueSlice(NamedTuple):
 
 @functools.lru_cache(256)
 def value_slice(scope: Scope, starts: tuple[ast.AST, ...]) -> ValueSlice:
-    """It ignores order and branches, so it errs towards finding too much."""
+    """The slice ignores order and branches, so it errs towards finding too much."""
     nodes: dict[ast.AST, int | None] = {}
     pending: list[tuple[ast.AST, int | None]] = [(start, None) for start in starts]
     seen: set[str] = set()

@@ -140,7 +140,7 @@ class Unit:
 
     @property
     def is_outdated(self) -> bool:
-        """It stands for a file's text as it was imported, which is gone."""
+        """Whether this unit stands for a file's text as it was imported, which is gone."""
         return self.text.startswith(_CHANGED)
 
     @functools.cached_property
@@ -431,7 +431,7 @@ def top_level_steps(error: BaseException | None) -> Stack:
 def loop_values(
     names: tuple[str, ...], variables: Mapping[str, object]
 ) -> tuple[tuple[str, object], ...]:
-    """Those of a loop's variables that tell one iteration from another at a glance."""
+    """The variables of a loop that tell one iteration from another at a glance."""
     found: tuple[tuple[str, object], ...] = ()
     for name in names:
         value = variables.get(name)

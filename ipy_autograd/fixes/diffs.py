@@ -83,13 +83,14 @@ def _changes(old: Unit, new: Unit) -> list[tuple[int, int, int, int]]:
 def _changed_code(old: Unit, new: Unit) -> str:
     """Each function or top-level statement with a change, indented as it is in the file."""
     spans: dict[tuple[int, int], None] = {}
-    for *_, first, last in _changes(old, new) if new.tree else ():
-        for line in range(min(first + 1, max(last, 1)), max(last, 1) + 1):
-            path = syntax.path_to(new.tree or ast.Module([], []), line)
-            functions = [node for node in path if isinstance(node, syntax.SCOPES)]
-            for node in (functions or path)[:1]:
-                start = syntax.first_line(node)
-                spans[start, node.end_lineno or start] = None
+    if new.tree:
+        for *_, first, last in _changes(old, new):
+            for line in range(min(first + 1, max(last, 1)), max(last, 1) + 1):
+                path = syntax.path_to(new.tree or ast.Module([], []), line)
+                functions = [node for node in path if isinstance(node, syntax.SCOPES)]
+                for node in (functions or path)[:1]:
+                    start = syntax.first_line(node)
+                    spans[start, node.end_lineno or start] = None
     lines = new.text.split("\n")
     return "\n\n".join("\n".join(lines[start - 1 : end]) for start, end in spans)
 
@@ -104,8 +105,9 @@ def _patch(old: Unit, folder: str, replacements: tuple[tuple[str, str], ...]) ->
         return ""
     if file_edits.text_of(before) != old.text or not encoding.startswith("utf-8"):
         return ""
-    for lines in (before, after) if encoding == "utf-8-sig" else ():
-        lines[0] = "\ufeff" + lines[0]
+    if encoding == "utf-8-sig":
+        for lines in (before, after):
+            lines[0] = "\ufeff" + lines[0]
     name = os.path.relpath(path, folder).replace(os.sep, "/")
     tab = "\t" if " " in name else ""
     diff = difflib.unified_diff(before, after, f"a/{name}{tab}", f"b/{name}{tab}", n=_CONTEXT)

@@ -39,7 +39,7 @@ class Candidate:
     maths: str = ""
     """How it is expected to change the maths, if it does."""
     redirects: bool = False
-    """It sends a write to another tensor, so it must be shown not to lose the write."""
+    """The edit sends a write to another tensor, so it must be shown not to lose the write."""
     open_intent: bool = False
     """Whether the write was meant to reach the old tensor is the author's to say."""
     live: tuple[str, ...] = ()
@@ -47,7 +47,7 @@ class Candidate:
     covered: frozenset[str] = frozenset()
     """The new lines that need not run today, because `live` stands in for them."""
     needs_trial: bool = False
-    """It is speculative, and is shown only if its trial passes."""
+    """The edit is speculative, and is shown only if its trial passes."""
     reloads: tuple[str, ...] = ()
     """Files to load again, though it does not edit them."""
 
@@ -75,7 +75,7 @@ class Candidate:
 
     @property
     def new_lines(self) -> set[str]:
-        """Those that must run for the edit to have been tried."""
+        """The lines that must run for the edit to have been tried."""
         return {line for pair in self.units for line in added_lines(*pair)} - self.covered
 
 

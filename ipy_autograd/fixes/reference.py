@@ -137,7 +137,7 @@ class KeepGraph(Observer):
     """Lets every backward pass leave its graph for the next one."""
 
     def __init__(self) -> None:
-        """It needs nothing from the recorder."""
+        """This observer needs nothing from the recorder."""
 
     def before_backward(self, backward: BackwardPass) -> None:
         backward.keep_graph = True

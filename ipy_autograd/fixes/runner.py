@@ -40,7 +40,7 @@ class TrialRun:
     lines: frozenset[str] = frozenset()
     """The user's lines that ran, stripped. Empty if a debugger has the trace function."""
     in_loop: bool = False
-    """It ended inside a loop, or inside a library that may have one."""
+    """The run ended inside a loop, or inside a library that may have one."""
     hints: tuple[Finding, ...] = ()
     error: str = ""
     """The type of the error that it failed with, if that was not one of autograd's."""

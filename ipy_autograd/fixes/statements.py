@@ -41,7 +41,7 @@ class Statement:
     live: Live
     edited: bool = False
     ran: bool = True
-    """It ran to its end."""
+    """The statement ran to its end."""
 
     @functools.cached_property
     def tree(self) -> ast.Module:
@@ -67,7 +67,7 @@ class Statement:
 
     @property
     def code(self) -> str:
-        """Its text, without the comments and blank lines above it."""
+        """The statement's text, without the comments and blank lines above it."""
         count = (self.nodes[-1].end_lineno or 0) - syntax.first_line(self.nodes[0]) + 1
         return "\n".join(self.text.split("\n")[-count:])
 
@@ -176,12 +176,13 @@ def _initialises(call: ast.Call) -> bool:
 def statements_of(
     cell: CellRun, unit: Unit, sources: Sources, live: Live
 ) -> tuple[list[Statement], list[Statement]]:
-    """Those of a cell once it has the text of `unit`, and those that this takes out of it."""
+    """The statements of a cell after it is edited to `unit`, and the statements that the edit removes."""
     before = _split(cell, cell.unit, live)
     reached = cell.tree_that_ran(sources) if cell.failed else None
     last = reached.body[-1].lineno if reached and reached.body else 0
-    for statement in before if cell.failed else ():
-        statement.ran = statement.nodes[-1].lineno < last
+    if cell.failed:
+        for statement in before:
+            statement.ran = statement.nodes[-1].lineno < last
     if unit.text == cell.unit.text:
         return before, []
     after, removed = _split(cell, unit, live), []
@@ -200,11 +201,12 @@ def _split(cell: CellRun, unit: Unit, live: Live) -> list[Statement]:
     is_indented = unit.text.lstrip("\n")[:1] in (" ", "\t")
     lines = (textwrap.dedent(unit.text) if is_indented else unit.text).split("\n")
     groups: list[list[ast.stmt]] = []
-    for node in unit.tree.body if unit.tree else ():
-        if groups and groups[-1][-1].end_lineno == node.lineno:
-            groups[-1].append(node)
-        else:
-            groups.append([node])
+    if unit.tree:
+        for node in unit.tree.body:
+            if groups and groups[-1][-1].end_lineno == node.lineno:
+                groups[-1].append(node)
+            else:
+                groups.append([node])
     found, start = list[Statement](), 0
     for nodes in groups:
         end = nodes[-1].end_lineno or start

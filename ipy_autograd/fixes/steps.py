@@ -58,7 +58,7 @@ class Procedure:
     recomputes: frozenset[str] = frozenset()
     """The variables that it is meant to change: the loop's own, and those that the edit affects."""
     is_plain: bool = False
-    """It only swaps code and runs the failed statements again, as the user would anyway."""
+    """The procedure only swaps code and runs the failed statements again, as the user would anyway."""
     unreached: int = 0
     """How many lines at its end the failed run never came to."""
 

@@ -61,7 +61,7 @@ class Baseline:
 
     plan: Plan
     procedure: Procedure | None = None
-    """Its steps, if it starts from the session's objects rather than from scratch."""
+    """The steps of the run, if it starts from the session's objects rather than from scratch."""
     references: list[TrialRun | None] = field(default_factory=list)
     """Runs of the code as written, with torch's refusals lifted."""
 
@@ -145,14 +145,13 @@ class Trials:
             writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
         self._count += 1
         baseline, procedure, run = None, None, None
-        for baseline in (
-            self._baselines_for(candidate, writer) if self._count <= _MAX_TRIALS else ()
-        ):
-            procedure, run = self._try(candidate, writer, baseline)
-            is_unseen = run and candidate.new_lines and not candidate.new_lines & run.lines
-            if not (baseline.plan.step and (run is None or is_unseen)):
-                break
-            run = None
+        if self._count <= _MAX_TRIALS:
+            for baseline in self._baselines_for(candidate, writer):
+                procedure, run = self._try(candidate, writer, baseline)
+                is_unseen = run and candidate.new_lines and not candidate.new_lines & run.lines
+                if not (baseline.plan.step and (run is None or is_unseen)):
+                    break
+                run = None
         if baseline is None or run is None:
             return self._untried(candidate, self._excuse()) if depth == 1 else None
         if left := self._left(run):
@@ -342,8 +341,9 @@ class Trials:
         edits: dict[int | None, Unit] = {}
         for old, new in candidate.units:
             edits[old.cell] = new
-            for earlier in self.versions.earlier(old) if old.cell else ():
-                edits[earlier.number] = dataclasses.replace(new, cell=earlier.number)
+            if old.cell:
+                for earlier in self.versions.earlier(old):
+                    edits[earlier.number] = dataclasses.replace(new, cell=earlier.number)
         if (step := plan.step) is not None:
             unit = writer.files.get(step.unit.file or "") or (
                 edits.get(step.unit.cell) if step.unit.cell else None

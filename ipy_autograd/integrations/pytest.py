@@ -79,8 +79,9 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     tests: dict[str, list[str]] = {}
     for result in (one for results in terminalreporter.stats.values() for one in results):
         for title, text in getattr(result, "sections", ()):
-            for hint in text.split("\n") if title == _HINTS else ():
-                tests.setdefault(hint, []).append(result.nodeid)
+            if title == _HINTS:
+                for hint in text.split("\n"):
+                    tests.setdefault(hint, []).append(result.nodeid)
     if tests:
         terminalreporter.section(_HINTS)
     for hint, names in tests.items():

@@ -26,7 +26,7 @@ _ULPS, _MOST_NOISE = 32, 1e-3
 
 
 class Untestable(Exception):
-    """Its message says why a question cannot be answered for this call."""
+    """The message says why a question cannot be answered for this call."""
 
 
 class Output(NamedTuple):

@@ -171,8 +171,9 @@ class BackwardRecorder:
         timeline = self.ledger.timeline
         event = self._start(timeline.now)
         graph = graphs.walk(map(graphs.node_of, roots), enters=self._made_after(inputs))
-        for node in graph if self._has_made_graphs else ():
-            internals.forget_dead_parent(node)
+        if self._has_made_graphs:
+            for node in graph:
+                internals.forget_dead_parent(node)
         running: Collection[Node] = graph
         wanted: Collection[Node] = graph
         if inputs:

@@ -85,7 +85,7 @@ class RunContext:
         self.outer_frames = outer_frames
         """For a replay that starts inside the program, the frames that led there."""
         self.is_step = False
-        """It is the replay of a training step, which may end before the optimizer's step."""
+        """The run is the replay of a training step, which may end before the optimizer's step."""
         self.outer_variables: Mapping[str, object] = {}
         """For such a replay, the local variables that it started from."""
         self.roots_of_stacks: Collection[int] = ()

@@ -18,7 +18,7 @@ def environment_of(context: RunContext, own_version: str) -> Environment:
 
 
 def _devices(context: RunContext) -> set[torch.device]:
-    """Those of the failing call's tensors, or else of all that the recording saw."""
+    """The devices of the failing call's tensors, or else of all that the recording saw."""
     if context.message and (tensors := context.roots or context.operands):
         return {tensor.device for tensor in tensors}
     records = list(context.recorder.ledger.storages.values()) if context.recorder else []

@@ -37,7 +37,7 @@ class NanSource:
     """The data or the weights."""
     shape: tuple[int, ...] = ()
     is_half: bool = False
-    """They are infinities in float16, whose greatest number is 65504."""
+    """The values are infinities in float16, whose greatest number is 65504."""
     rows: Sequence[int] = ()
     """The positions along the first axis, which is usually the batch, that hold them."""
     ignored_label: object = None

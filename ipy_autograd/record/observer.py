@@ -63,7 +63,7 @@ class BackwardPass:
     """The nodes that get a final gradient."""
     retains: bool
     accumulates: bool
-    """It is `backward`, which adds to `.grad`, and not `autograd.grad`."""
+    """The pass is a `backward`, which adds to `.grad`, and not `autograd.grad`."""
     keep_graph: bool = False
     """An observer wants the graph to outlive the pass."""
     results: list[tuple[Node, torch.Tensor | None]] | None = None

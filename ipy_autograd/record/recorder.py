@@ -55,7 +55,7 @@ FULL_PASSES, LIGHT_PASSES = 3, 200
 FIRST_STEPS, FIRST_PASSES = 8, 40
 """When training starts, it observes this many optimizer steps in full, within this many passes."""
 FULL_CALLS = 5000
-"""It stops observing when this many calls go by without a backward pass."""
+"""Light recording stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
 COMPILED_CODE = "Ops inside torch.compile were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
@@ -401,14 +401,16 @@ class Recorder(TorchFunctionMode):
         return None
 
     def _note_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
-        for notify in self._before_change if targets else ():
-            notify(call, targets, args)
+        if targets:
+            for notify in self._before_change:
+                notify(call, targets, args)
 
     def _note_grad_mode(
         self, before: bool, after: bool, leaving: bool, frame: types.FrameType | None
     ) -> None:
-        for notify in self._on_grad_mode if before != after else ():
-            notify(after, leaving, frame)
+        if before != after:
+            for notify in self._on_grad_mode:
+                notify(after, leaving, frame)
 
     def _note_failure(self, call: Call, args: Args, kwargs: Kwargs, error: Exception) -> None:
         if message := self._classify(error):
@@ -441,8 +443,9 @@ class Recorder(TorchFunctionMode):
         if call.special and call.name != "data=":
             if call.name in ops.FLAG_SETTERS:
                 self._note_flag(args[0])
-            for notify in self._on_escape if call.name in ops.ESCAPES else ():
-                notify(call.name, args[0], result)
+            if call.name in ops.ESCAPES:
+                for notify in self._on_escape:
+                    notify(call.name, args[0], result)
             return
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
@@ -460,8 +463,9 @@ class Recorder(TorchFunctionMode):
         self._tell(Op(call, args, kwargs, inputs, outputs, event, made is not None, bool(pending)))
 
     def _tell(self, op: Op) -> None:
-        for notify in () if self._is_light else self._after_op:
-            notify(op)
+        if not self._is_light:
+            for notify in self._after_op:
+                notify(op)
 
     def _note_flag(self, tensor: torch.Tensor) -> TensorRecord | None:
         """`requires_grad` was just set."""
@@ -514,8 +518,9 @@ class Recorder(TorchFunctionMode):
         if not self.is_mine():
             return
         self._come_back()
-        for notify in () if self._is_light else self._after_optimizer:
-            self.contained(notify, optimizer, _has_closure(args, kwargs))
+        if not self._is_light:
+            for notify in self._after_optimizer:
+                self.contained(notify, optimizer, _has_closure(args, kwargs))
         if self.light and self._optimizers.get(id(optimizer)) is None:
             self._optimizers[id(optimizer)] = optimizer
             if self._is_light:  # another model starts to train, so its first steps are observed

@@ -57,10 +57,10 @@ class Event:
     probe: int = 0
     """The number of the probe of the op's result, if it has one."""
     data_probes: tuple[int, ...] = ()
-    """Those of its operands that have no history."""
+    """The probes of the op's operands that have no history."""
     watches: tuple[object, ...] = ()
     exact: bool = True
-    """Its innermost step points at the very expression, not only at the line."""
+    """The innermost step of the stack points at the very expression, not only at the line."""
     hooked: bool = False
     """Saved-tensor hooks were active."""
     in_backward: bool = False
@@ -122,9 +122,9 @@ class Cut:
     first_op: Event | None = None
     """For grad mode that was off, the first op that it kept out of the graph."""
     is_target: bool = False
-    """Its result has gone into a loss function as the target."""
+    """The cut's result has gone into a loss function as the target."""
     has_escaped: bool = False
-    """Its result has gone on to Python or numpy, and from there into the loss."""
+    """The cut's result has gone on to Python or numpy, and from there into the loss."""
     distribution: tuple[str, bool] | None = None
     """For a call of `sample`: the distribution's name, and whether it has `rsample`."""
     subject: int = 0
@@ -142,7 +142,7 @@ class TensorRecord:
     restriction: str = ""
     version: int | None = None
     own_counter: bool = False
-    """It came through `.data`, so writes to it raise no version that a node checks."""
+    """The tensor came through `.data`, so its writes increment no version counter that a node checks."""
     flagged: Event | None = None
     """When `requires_grad` was last set."""
     cuts: tuple[Cut, ...] = ()
@@ -189,7 +189,7 @@ class DataLook:
     """What is known of the values of a tensor without history, at one version."""
 
     key: tuple[int, int | None]
-    """Its identity and version."""
+    """The tensor's identity and version."""
     passes: int | None
     """How many backward passes had started at its first use. None once all of it has a probe."""
     is_finite: bool = False

@@ -179,7 +179,7 @@ def dependence_lines(picture: Dependence) -> list[str]:
 
 
 def of_report(report: Report) -> list[Picture]:
-    """Those that belong to no one finding."""
+    """The pictures that belong to the whole report."""
     return [
         *map(dependence, report.dependences),
         *([by_layer(report.layers)] if report.layers else []),

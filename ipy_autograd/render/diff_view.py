@@ -13,7 +13,7 @@ _KINDS = {"+": "added", "-": "removed"}
 
 
 class DiffLine(NamedTuple):
-    """Its kind is "added", "removed", "kept", "place" (a cell or a file) or "gap"."""
+    """A line's kind is "added", "removed", "kept", "place" (a cell or a file) or "gap"."""
 
     kind: str
     text: str

@@ -38,7 +38,7 @@ STYLES = {
 _INK = "#1f2937"
 _TITLE_SIZE, _SMALL_SIZE = "12", "11"
 _PIXELS_A_POINT = 1.02
-"""So that rounding never takes the smallest text under 11 px."""
+"""This is just above 1, so that rounding never takes the smallest text under 11 px."""
 _WORKER = """
 import json, sys
 sys.path[:] = sys.argv[1:]

@@ -52,7 +52,7 @@ def caption(memory: MemoryMap) -> str:
 
 
 def to_svg(memory: MemoryMap, region: Region) -> str:
-    """It holds only numbers and our own words. A style sheet may replace the colours."""
+    """The SVG holds only numbers and our own words. A style sheet may replace the colours."""
     size = 16 if memory.columns <= 24 else 8 if memory.columns > 40 else 12
     rows = math.ceil(memory.cells / memory.columns)
     width, height = memory.columns * size, rows * size

@@ -68,9 +68,10 @@ class _Writer:
         changes = [change for edit in fix.edits for change in _numbered(edit.diff)]
         indent = min((len(line) - len(line[1:].lstrip()) for _, line in changes), default=1)
         digits = max((len(str(at)) for at, _ in changes), default=1)
-        for at, line in changes[:_DIFF_LINES] if with_diff else ():
-            shown = words.printable(f"{at:>{digits}} {line[0]} {line[indent:]}")
-            self.lines.append("    " + self.paint(words.clip(shown, self.columns - 4), line[0]))
+        if with_diff:
+            for at, line in changes[:_DIFF_LINES]:
+                shown = words.printable(f"{at:>{digits}} {line[0]} {line[indent:]}")
+                self.lines.append("    " + self.paint(words.clip(shown, self.columns - 4), line[0]))
         if with_diff and len(changes) > _DIFF_LINES:
             self.say(
                 f"… and {words.counted(len(changes) - _DIFF_LINES, 'more line')}", "dim", "    "
@@ -107,15 +108,18 @@ def to_text(
     for finding in report.findings:
         if diagnosis:
             out.finding(finding)
-        for number, fix in words.numbered_fixes(report, finding) if fixes else ():
-            out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")
-    for picture in report.dependences if diagnosis else ():
-        out.plot(charts.dependence_lines(picture))
+        if fixes:
+            for number, fix in words.numbered_fixes(report, finding):
+                out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")
+    if diagnosis:
+        for picture in report.dependences:
+            out.plot(charts.dependence_lines(picture))
     for hint in report.hints:
         if diagnosis:
             out.say(words.hint_line(hint))
-        for number, fix in words.numbered_fixes(report, hint) if fixes else ():
-            out.fix(number, fix, with_diff=True)
+        if fixes:
+            for number, fix in words.numbered_fixes(report, hint):
+                out.fix(number, fix, with_diff=True)
     if diagnosis and report.findings:
         for sentence in words.footer(report, status):
             out.say(sentence, "dim")

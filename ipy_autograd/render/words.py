@@ -271,7 +271,7 @@ def fix_heading(number: int, fix: Fix) -> str:
 
 
 def fix_note(fix: Fix) -> str:
-    """Its warnings come before what was checked."""
+    """What a fix loses, followed by what its trial checked."""
     return " ".join(
         filter(None, (fix.stale and f"It may be out of date: {fix.stale}", fix.loses, fix.note))
     )

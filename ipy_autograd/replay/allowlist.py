@@ -232,7 +232,7 @@ def knows_operator(name: str) -> bool:
 
 @functools.cache
 def unknown_methods(module: types.ModuleType) -> list[tuple[type, str]]:
-    """Those of a pybind11 module's classes. Python does not show a call of one that has `**`."""
+    """The unlisted methods of pybind11 classes. Python does not show a call of one that has `**`."""
     return [
         (kind, name)
         for kind in vars(module).values()
@@ -299,7 +299,7 @@ def native_base(kind: type) -> type | None:
 
 
 def unknown_callable(value: object) -> Callee | None:
-    """Its name, if this is a native function or class that no list covers."""
+    """The callable's name, if it is a native function or class that no list covers."""
     kind = type(value)
     if kind is types.BuiltinFunctionType or kind.__module__.startswith("_cython"):
         return native_callee(value) if trust_in_native(value) is Trust.UNKNOWN else None

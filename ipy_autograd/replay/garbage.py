@@ -51,9 +51,10 @@ class Heap:
                 finalizer.detach()
             survivors = gc.get_objects()
             kinds = set(filter(_has_users_finalizer, set(map(type, survivors))))
-            for value in survivors if kinds else ():
-                if type(value) in kinds and id(value) not in self._older:
-                    _disarm(value)
+            if kinds:
+                for value in survivors:
+                    if type(value) in kinds and id(value) not in self._older:
+                        _disarm(value)
             if self._may_freeze:
                 gc.unfreeze()
 

@@ -71,9 +71,12 @@ class Planner:
             tree = cell.tree_that_ran(self.sources)
             if tree is not None and index in chosen:
                 found += scopes_in(cell.unit, tree, "<module>")
-            for node in tree.body if tree and index not in chosen else ():
-                if (name := getattr(node, "name", "")) in named or (name and cell.unit in entered):
-                    found += scopes_in(cell.unit, node, name)
+            if tree and index not in chosen:
+                for node in tree.body:
+                    if (name := getattr(node, "name", "")) in named or (
+                        name and cell.unit in entered
+                    ):
+                        found += scopes_in(cell.unit, node, name)
             if index < min(chosen):  # still older definitions of these were out of use
                 named -= self.usage(index).binds
         for unit in entered:
@@ -109,9 +112,10 @@ class Planner:
             if names.isdisjoint(words) or names.isdisjoint(self.usage(index).affects):
                 continue
             names |= self.usage(index).reads | (words & self.usage(index).binds)
-            for node in unit.tree.body if unit.tree else ():
-                if isinstance(node, syntax.DEFINITIONS) and node.name in names:
-                    yield from scopes_in(unit, node, node.name)
+            if unit.tree:
+                for node in unit.tree.body:
+                    if isinstance(node, syntax.DEFINITIONS) and node.name in names:
+                        yield from scopes_in(unit, node, node.name)
             defined = {getattr(node, "name", "") for node in (unit.tree.body if unit.tree else ())}
             names -= defined  # older versions of these were out of use
 

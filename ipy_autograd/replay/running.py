@@ -46,9 +46,9 @@ class Plan:
     is_confirmed: bool = False
     """A replay of the step has met the fault."""
     prepare: Callable[[], None] = nothing
-    """It runs first, to put the session back into the state in which the step once started."""
+    """This runs first, to put the session back into the state in which the step once started."""
     resume: Callable[[Patches], None] = nothing
-    """It undoes, for the length of the run, what the step's trainer did when it stopped."""
+    """This undoes, for the length of the run, what the step's trainer did when it stopped."""
     point: FailurePoint | None = None
     """For a trial, where the last cell fails unedited."""
     horizon: int | None = None

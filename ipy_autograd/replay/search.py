@@ -125,19 +125,20 @@ class ReplaySearch:
         else:
             scopes = [] if is_exact else self.planner.scopes(cells, {u for u, _ in attempt.ran})
         seen_already = first.findings[0].evidence == "recorded" and first.findings[0].culprit
-        for role in () if is_exact else ("origin",) if seen_already else ("culprit", "origin"):
-            site = getattr(findings[0], role)
-            if (others := doubts(site, first, seen, scopes, attempt.ran, sources)) is None:
-                continue
-            fork = f"line {site.user_frame.line} did it this time, but {_ANOTHER_WAY}"
-            if role == "culprit":
-                suspects = dataclasses.replace(self.findings[0], suspects=(site, *others[:4]))
-                self.findings = (suspects, *self.findings[1:])
-                return Replay("not-reproduced", fork, cells, seconds)
-            unknown = f"The first marked line is not certain: {fork}."
-            findings[0] = dataclasses.replace(
-                findings[0], origin=None, unknown=unknown, incomplete=True
-            )
+        if not is_exact:
+            for role in ("origin",) if seen_already else ("culprit", "origin"):
+                site = getattr(findings[0], role)
+                if (others := doubts(site, first, seen, scopes, attempt.ran, sources)) is None:
+                    continue
+                fork = f"line {site.user_frame.line} did it this time, but {_ANOTHER_WAY}"
+                if role == "culprit":
+                    suspects = dataclasses.replace(self.findings[0], suspects=(site, *others[:4]))
+                    self.findings = (suspects, *self.findings[1:])
+                    return Replay("not-reproduced", fork, cells, seconds)
+                unknown = f"The first marked line is not certain: {fork}."
+                findings[0] = dataclasses.replace(
+                    findings[0], origin=None, unknown=unknown, incomplete=True
+                )
         first.needs.variables |= seen.needs.variables
         self.iteration = seen.failure.iteration if seen.failure else ""
         # Take the replay's word on the fault that it was run for, and on nothing else.

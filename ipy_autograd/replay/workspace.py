@@ -25,7 +25,7 @@ class CellRun:
     """How long it ran, less an allowance for first imports."""
     failed: bool = False
     refused: bool = False
-    """It failed with an autograd error."""
+    """The cell failed with an autograd error."""
     interrupted: bool = False
     ended_at: Stack = ()
     """Where it failed."""
@@ -41,9 +41,10 @@ class CellRun:
     def tree_that_ran(self, sources: Sources) -> ast.Module | None:
         """Without the statements after the one that failed."""
         tree = self.unit.tree
-        for frame in sources.frames(self.ended_at) if tree else ():
-            if tree is not None and sources.unit_of(frame).text == self.unit.text:
-                return ast.Module([s for s in tree.body if s.lineno <= frame.line], [])
+        if tree:
+            for frame in sources.frames(self.ended_at):
+                if tree is not None and sources.unit_of(frame).text == self.unit.text:
+                    return ast.Module([s for s in tree.body if s.lineno <= frame.line], [])
         return tree
 
 

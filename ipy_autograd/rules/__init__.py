@@ -69,12 +69,17 @@ def survey(context: RunContext) -> Survey:
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
         with contained():
             explained = with_rule_details(rule, explain(context), context)
-    for rule in rules.values() if context.recorder else ():
-        told = {f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind}
-        if rule.detect and not (rule.once and told):
-            with contained():
-                new = with_rule_details(rule, rule.detect(context), context)
-                found += [f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told]
+    if context.recorder:
+        for rule in rules.values():
+            told = {
+                f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind
+            }
+            if rule.detect and not (rule.once and told):
+                with contained():
+                    new = with_rule_details(rule, rule.detect(context), context)
+                    found += [
+                        f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told
+                    ]
     kinds = {finding.kind for finding in found if not finding.is_hint}
     found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
     kept = [finding for finding in found if not is_silenced(finding)]

@@ -28,16 +28,16 @@ class Call:
 
     name: str
     passive: bool
-    """It neither makes a tensor nor changes one."""
+    """The call neither makes a tensor nor changes one."""
     targets: Targets | None
     cause: str
     """If its writes do not increment a version counter, the reason."""
     is_nan_free: bool
     """Short of an overflow, it makes no NaN from finite inputs."""
     special: bool
-    """It is not a plain computation: the recorder has a rule for its name."""
+    """The call is not a plain computation: the recorder has a rule for its name."""
     routine: bool = False
-    """It writes nothing, and makes no NaN even of infinities that the user has asked for."""
+    """The call writes nothing, and makes no NaN even of infinities that the user has asked for."""
 
 
 def describe(func: Function) -> Call:

@@ -19,7 +19,7 @@ from ..weak import WeakValues, expiring
 
 
 class AssemblyObserver(Observer):
-    """Its tables go by id, and forget an object when it dies."""
+    """The tables are keyed by id, and forget an object when it dies."""
 
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger = ledger

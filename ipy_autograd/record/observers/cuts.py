@@ -53,7 +53,7 @@ class CutObserver(Observer):
         patches.wrap(*patch_points.CHECKPOINT_FORWARD, self._run_checkpoint, when)
 
     def _run_checkpoint(self, forward: Function, *args: object) -> object:
-        """It turns grad mode off unseen, and keeps a graph only through its inputs."""
+        """A reentrant checkpoint turns grad mode off unseen, and keeps a graph only through its inputs."""
         outer = self.off_by
         self.off_by = outer or self.ledger.containment.run(self._if_it_cuts, args)
         try:
@@ -119,8 +119,9 @@ class CutObserver(Observer):
                     record.constant = self._constant(op)
         elif op.wrote and not output.requires_grad and (memory := self.ledger.memory(output)):
             cuts = self.flow(op.call.name, op.args, op.inputs, output, op.event)
-            for one in self.ledger.record(memory, output).lineage() if cuts else ():
-                one.cuts = self.merge(one.cuts, cuts)
+            if cuts:
+                for one in self.ledger.record(memory, output).lineage():
+                    one.cuts = self.merge(one.cuts, cuts)
             if record is not None and record.constant:
                 record.constant = self._constant(op)
 

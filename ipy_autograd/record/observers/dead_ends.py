@@ -22,7 +22,7 @@ class DeadEnd:
     used: Event | None
     needed: Event
     is_term: bool = False
-    """It is only added to the loss."""
+    """The value is only added to the loss."""
 
 
 class DeadEndObserver(Observer):
@@ -55,10 +55,14 @@ class DeadEndObserver(Observer):
                         self.found.setdefault(key, DeadEnd(cut, event, backward.event, is_term))
             for leaf in map(internals.leaf_of, backward.receivers):
                 memory = None if leaf is None else self.ledger.find(leaf)
-                for record in memory.records.values() if memory else ():  # cut, then made a leaf
-                    for cut in record.cuts if record.event else ():
-                        key = cut.kind, cut.event and cut.event.key, False
-                        self.found.setdefault(key, DeadEnd(cut, record.event, backward.event))
+                if memory:
+                    for record in memory.records.values():  # cut, then made a leaf
+                        if record.event:
+                            for cut in record.cuts:
+                                key = cut.kind, cut.event and cut.event.key, False
+                                self.found.setdefault(
+                                    key, DeadEnd(cut, record.event, backward.event)
+                                )
         return self._behind_flat_ops(backward)
 
     def _behind_flat_ops(self, backward: BackwardPass) -> set[Node]:
@@ -80,10 +84,11 @@ class DeadEndObserver(Observer):
             (n for n in roots if n and not is_flat.get(type(n))),
             enters=lambda node: not is_flat.get(type(node)),
         )
-        for node in flat if self._passes <= _PASSES else ():
-            if (event := backward.nodes[node]) and ("flat", event.key) not in self.found:
-                cut = Cut("flat", event, upstream=set(map(mark, graphs.walk([node], 2000))))
-                self.found["flat", event.key] = DeadEnd(cut, event, backward.event)
+        if self._passes <= _PASSES:
+            for node in flat:
+                if (event := backward.nodes[node]) and ("flat", event.key) not in self.found:
+                    cut = Cut("flat", event, upstream=set(map(mark, graphs.walk([node], 2000))))
+                    self.found["flat", event.key] = DeadEnd(cut, event, backward.event)
         return {node for node in backward.receivers if node not in live}
 
 

@@ -27,7 +27,7 @@ _MAX_SOURCES = 8
 _MAX_WHOLE = 1 << 24
 """The most elements of a data set that are probed at once, in place of each batch."""
 _SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
-"""So many skipped steps in a row are more than a scaler that is finding its scale."""
+"""A scaler that is finding its scale skips fewer steps in a row than this."""
 
 
 @dataclass
@@ -131,9 +131,10 @@ class NonFiniteObserver(Observer):
         if is_probed:
             op.event.probe = self._probe(op, list(inputs.values()), sources)
             sources = (op.event.probe,)
-        for output in op.outputs if sources else ():
-            if not output.requires_grad and (memory := self.ledger.find(output)):
-                memory.probes = sources[-_MAX_SOURCES:]
+        if sources:
+            for output in op.outputs:
+                if not output.requires_grad and (memory := self.ledger.find(output)):
+                    memory.probes = sources[-_MAX_SOURCES:]
 
     def _is_known_finite(self, tensor: torch.Tensor, event: Event) -> bool:
         """Data that outlasts a step, or that batches are sliced from, gets one probe as a whole."""
@@ -189,10 +190,11 @@ class NonFiniteObserver(Observer):
                 nan_free[kind] = (
                     graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.probes_every_op
                 )
-        for node in () if all(map(nan_free.get, backward.kinds)) else backward.nodes:
-            if not nan_free[type(node)] and internals.leaf_of(node) is None:
-                hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)
-                hooks.handles.append(node.register_hook(hook))
+        if not all(map(nan_free.get, backward.kinds)):
+            for node in backward.nodes:
+                if not nan_free[type(node)] and internals.leaf_of(node) is None:
+                    hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)
+                    hooks.handles.append(node.register_hook(hook))
 
     def _note(
         self,

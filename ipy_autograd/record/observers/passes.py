@@ -25,7 +25,7 @@ class PassLog:
     event: Event
     retains: bool
     leaves: list[Leaf] = field(default_factory=list)
-    """Those that are nearest to the loss come first."""
+    """The leaves that are nearest to the loss come first."""
     is_read: bool = False
     """The user's code has read one of its gradients, or a hook has run during it."""
     stepped_by: list[Leaf] | None = None
@@ -46,7 +46,7 @@ class Recurring:
 
 
 class PassTracker:
-    """Its tables go by the stacks of the passes, so they do not grow with the length of a run."""
+    """The tables are keyed by the stacks of the passes, so they do not grow with the length of a run."""
 
     def __init__(self) -> None:
         self.open: list[PassLog] = []

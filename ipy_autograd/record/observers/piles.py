@@ -38,7 +38,7 @@ class Pile:
     made: Event
     """When the tensor that was kept last was made."""
     is_sum: bool
-    """They hang on one tensor, which that event adds to."""
+    """The graphs belong to one tensor, a running sum."""
     sample: set[Event]
     """The events of some nodes that keep activations."""
     passes: int

@@ -90,9 +90,10 @@ class SharedMemoryObserver(Observer):
         self._watches.clear()
 
     def after_op(self, op: Op) -> None:
-        for tensor in op.inputs if op.has_node else ():
-            if not tensor.requires_grad or type(tensor) is Parameter:
-                self.watch(tensor, op.event)
+        if op.has_node:
+            for tensor in op.inputs:
+                if not tensor.requires_grad or type(tensor) is Parameter:
+                    self.watch(tensor, op.event)
 
     def after_routine_op(self, call: Call, args: Args, result: torch.Tensor, event: Event) -> None:
         for value in args:
@@ -139,9 +140,10 @@ class SharedMemoryObserver(Observer):
     def after_backward(self, backward: BackwardPass) -> None:
         if backward.results is not None and not backward.retains:
             self._exports = []
-            for event in backward.nodes.values() if self._watches else ():
-                if event is not None and event.watches:
-                    event.watches = ()
+            if self._watches:
+                for event in backward.nodes.values():
+                    if event is not None and event.watches:
+                        event.watches = ()
 
     def _compare(
         self,

@@ -102,18 +102,19 @@ class SilentWriteObserver(Observer):
     def check_graph(self, backward: BackwardPass) -> None:
         """Has anything that the nodes will read changed?"""
         wanted, needed = backward.wanted, backward.event
-        for node, event in backward.nodes.items() if self.latest >= 0 else ():
-            if self.latest <= (event.clock if event else -1):
-                continue
-            for saved in internals.saved_by(node, event is None or event.hooked):
-                if (
-                    saved.tensor is None
-                    or saved.problem
-                    or not graphs.is_read(node, saved.slot, wanted)
-                ):
+        if self.latest >= 0:
+            for node, event in backward.nodes.items():
+                if self.latest <= (event.clock if event else -1):
                     continue
-                if write := self.find_write(saved.tensor, event, node):
-                    self.report(saved.tensor, write, event, graphs.op_name(node), needed, node)
+                for saved in internals.saved_by(node, event is None or event.hooked):
+                    if (
+                        saved.tensor is None
+                        or saved.problem
+                        or not graphs.is_read(node, saved.slot, wanted)
+                    ):
+                        continue
+                    if write := self.find_write(saved.tensor, event, node):
+                        self.report(saved.tensor, write, event, graphs.op_name(node), needed, node)
 
     def find_write(
         self, saved: torch.Tensor, event: Event | None, node: Node | None

@@ -64,7 +64,7 @@ class LeafLog:
     unscaled: tuple[Event, torch.Tensor] | None = None
     """When a `GradScaler` has divided its gradient since the latest pass, and the factor."""
     is_scaled: bool = False
-    """Its gradient still holds a scaler's factor."""
+    """The gradient still holds a scaler's factor."""
 
     @property
     def has_only_zeros(self) -> bool:
@@ -72,7 +72,7 @@ class LeafLog:
 
     @property
     def writes(self) -> list[Event]:
-        """Those since it was first seen to train."""
+        """The writes to the leaf since it was first seen to train."""
         return [write.event for write in self.memory.writes if write.event.clock > self.since]
 
 
@@ -83,7 +83,7 @@ class OptimizerLog:
     optimizer: Callable[[], Optimizer | None]
     step: Event
     leaves: list[LeafLog] = field(default_factory=list)
-    """Those that require grad."""
+    """The optimizer's parameters that require grad."""
     steps: int = 0
     fed: int = 0
     """Steps at which some leaf had a gradient."""
@@ -122,7 +122,7 @@ class TrainingObserver(Observer):
         self.optimizers: dict[int, OptimizerLog] = {}
         self.by_hand: dict[LeafLog, OptimizerLog] = {}
         self.passes = 0
-        """Those that added to `.grad`."""
+        """The number of passes that added to `.grad`."""
         self.is_current = False
         """The logs are of the running cell. Until it trains, those of an earlier one are kept."""
         self._gradients: dict[int, LeafLog] = {}
@@ -204,7 +204,7 @@ class TrainingObserver(Observer):
                     self._tracker.read(log)
 
     def _is_left(self, gradient: torch.Tensor) -> bool:
-        """It may have been cleared where we cannot see. One look tells."""
+        """Whether a gradient is still there. It may have been cleared unseen, so the first one is read."""
         if self._is_cleared_unseen is None and can_be_nan(gradient):
             self._is_cleared_unseen = not norms([gradient])[0]
         return self._is_cleared_unseen is False
@@ -213,16 +213,17 @@ class TrainingObserver(Observer):
         if len(self._gradients) > 2 * len(self.leaves):
             self._gradients = {log.gradient_address: log for log in list(self.leaves.values())}
         factor = backward.reading.scale if backward.reading else 1.0
-        for node, gradient in backward.results or () if backward.accumulates else ():
-            log = self.leaves.get(id(internals.leaf_of(node)))
-            if log is not None and (size := backward.norms.get(node)) is not None:
-                log.size, log.seen = size / factor, log.seen + 1
-                log.zeros = 0 if size else log.zeros + 1
-            elif log is not None and gradient is None:
-                log.size, log.seen, log.zeros = 0.0, log.seen + 1, log.zeros + 1
-            if log is not None and gradient is not None and gradient.layout is torch.strided:
-                log.gradient_address = gradient.data_ptr()
-                self._gradients[log.gradient_address] = log
+        if backward.accumulates:
+            for node, gradient in backward.results or ():
+                log = self.leaves.get(id(internals.leaf_of(node)))
+                if log is not None and (size := backward.norms.get(node)) is not None:
+                    log.size, log.seen = size / factor, log.seen + 1
+                    log.zeros = 0 if size else log.zeros + 1
+                elif log is not None and gradient is None:
+                    log.size, log.seen, log.zeros = 0.0, log.seen + 1, log.zeros + 1
+                if log is not None and gradient is not None and gradient.layout is torch.strided:
+                    log.gradient_address = gradient.data_ptr()
+                    self._gradients[log.gradient_address] = log
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         if self._in_step or not self.is_current:
@@ -257,10 +258,11 @@ class TrainingObserver(Observer):
         return log if log is not None and log.gradient_address == address else None
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
-        for parameter in parameters_of(optimizer) if self.is_current and not self._in_step else ():
-            if (log := self.leaves.get(id(parameter))) and parameter.grad is not None:
-                log.gradient_address = 0
-                self._change(log, clears=True)
+        if self.is_current and not self._in_step:
+            for parameter in parameters_of(optimizer):
+                if (log := self.leaves.get(id(parameter))) and parameter.grad is not None:
+                    log.gradient_address = 0
+                    self._change(log, clears=True)
 
     def _write(self, name: str, target: torch.Tensor) -> None:
         if not target.is_leaf or internals.in_transform() or not internals.is_dense(target):

@@ -56,7 +56,7 @@ class UpdateLog:
     has_moved: set[LeafLog] = field(default_factory=set)
 
     def movements(self) -> list[dict[LeafLog, Movement]]:
-        """Those of the latest steps that were measured, oldest first."""
+        """The movements of the latest steps that were measured, oldest first."""
         for step in self.measured:
             if step.movements is None:
                 step.movements, step.samples = _read(step), {}
@@ -130,13 +130,14 @@ class UpdateObserver(Observer):
         return [(log, p) for log, p in found if log and can_be_nan(p) and not p.is_complex()]
 
     def conclude(self) -> None:
-        for log in self.logs.values() if self._training.is_current else ():
-            if log.idle or log.is_stalled():
-                self.ledger.add_incident(Unsettled, Unsettled())
+        if self._training.is_current:
+            for log in self.logs.values():
+                if log.idle or log.is_stalled():
+                    self.ledger.add_incident(Unsettled, Unsettled())
 
 
 def _read(step: _Measured) -> dict[LeafLog, Movement]:
-    """It reads each device once."""
+    """Read the measurements, with one transfer from each device."""
     whole = {
         log: parts
         for log, parts in step.samples.items()

@@ -34,7 +34,7 @@ class Blockage:
     is_open_elsewhere: bool
     """The same line passed a gradient on at another call."""
     is_switched_off: bool
-    """It multiplies by a single constant, such as the weight of a term of the loss."""
+    """The op multiplies by a single constant, such as the weight of a term of the loss."""
     factors: int
     """How many of its inputs require grad."""
     has_layers_behind: bool
@@ -67,10 +67,15 @@ class ZeroObserver(Observer):
 
     def before_backward(self, backward: BackwardPass) -> None:
         suspects, logs = {}, self._training.leaves
-        for node in backward.receivers if backward.accumulates and self._looks < _MAX_LOOKS else ():
-            log = logs.get(id(internals.leaf_of(node)))
-            if log and log.zeros and (log.zeros == log.seen <= 2 or log.zeros == LATE_ZEROS - 1):
-                suspects[node] = log
+        if backward.accumulates and self._looks < _MAX_LOOKS:
+            for node in backward.receivers:
+                log = logs.get(id(internals.leaf_of(node)))
+                if (
+                    log
+                    and log.zeros
+                    and (log.zeros == log.seen <= 2 or log.zeros == LATE_ZEROS - 1)
+                ):
+                    suspects[node] = log
         look = _Look(suspects) if suspects else None
         self._running.append(look)
         if look is None:
@@ -101,9 +106,10 @@ class ZeroObserver(Observer):
             passes_on = any(is_set.get(id(flag)) for at, flag in enumerate(given) if at != bias)
             if not passes_on and any(is_set.get(id(flag)) for flag in received):
                 closed.append(node)
-        for node, event in backward.nodes.items() if closed else ():
-            if event is not None and node not in closed and type(node) in map(type, closed):
-                open_places.add(event.key)
+        if closed:
+            for node, event in backward.nodes.items():
+                if event is not None and node not in closed and type(node) in map(type, closed):
+                    open_places.add(event.key)
         for log in look.suspects.values():
             self.found.pop(log, None)
         for node in closed:

@@ -126,9 +126,10 @@ class _Rules:
         self.watchdog = watchdog
 
     def route(self, owner: object, names: str, around: Function) -> None:
-        for name in names.split() if owner is not None else ():
-            with contextlib.suppress(TypeError):  # a native class that cannot be patched
-                self.patches.wrap(owner, name, around, self.watchdog.applies)
+        if owner is not None:
+            for name in names.split():
+                with contextlib.suppress(TypeError):  # a native class that cannot be patched
+                    self.patches.wrap(owner, name, around, self.watchdog.applies)
 
     def skip(self, owner: object, names: str, result: object = None) -> None:
         self.route(owner, names, lambda *args, **kwargs: result)

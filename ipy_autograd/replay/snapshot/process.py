@@ -108,12 +108,13 @@ def _settings() -> Iterator[Setting]:
             yield read, getattr(torch.backends.cuda, f"enable_{name}_sdp")
     yield internals.modes, internals.set_modes
     yield internals.default_device, torch.set_default_device
-    for device in ("cpu", "cuda") if hasattr(torch, "get_autocast_dtype") else ():
-        for getter, setter in (
-            (torch.is_autocast_enabled, torch.set_autocast_enabled),
-            (torch.get_autocast_dtype, torch.set_autocast_dtype),
-        ):
-            yield functools.partial(getter, device), functools.partial(setter, device)
+    if hasattr(torch, "get_autocast_dtype"):
+        for device in ("cpu", "cuda"):
+            for getter, setter in (
+                (torch.is_autocast_enabled, torch.set_autocast_enabled),
+                (torch.get_autocast_dtype, torch.set_autocast_dtype),
+            ):
+                yield functools.partial(getter, device), functools.partial(setter, device)
 
 
 def preserve(undo: UndoLog, patches: Patches) -> None:

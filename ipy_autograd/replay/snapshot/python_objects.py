@@ -476,12 +476,15 @@ class Snapshot:
                 self.add(item, root, holder=value)
         for base in type(value).__mro__:
             has_fields = str(base.__module__).startswith(_FIELD_MODULES)
-            for name, field in vars(base).items() if has_fields else ():
-                if type(field) is types.GetSetDescriptorType and not name.startswith("__"):
-                    with contextlib.suppress(AttributeError, TypeError, ValueError):  # read-only
-                        field.__set__(value, content := field.__get__(value))
-                        self._undo.add(root, restoring.put_field, value, field, content)
-                        self.add(content, root, holder=value)
+            if has_fields:
+                for name, field in vars(base).items():
+                    if type(field) is types.GetSetDescriptorType and not name.startswith("__"):
+                        with contextlib.suppress(
+                            AttributeError, TypeError, ValueError
+                        ):  # read-only
+                            field.__set__(value, content := field.__get__(value))
+                            self._undo.add(root, restoring.put_field, value, field, content)
+                            self.add(content, root, holder=value)
         if restore := huggingface.saved_tokenizer_settings(value):
             self._undo.add(root, restore)
 

@@ -50,9 +50,9 @@ _CONCURRENT = name_set(
 TRACKERS = name_set("wandb mlflow comet_ml neptune clearml aim trackio dvclive")
 _NOT_RESTORABLE = name_set("""zlib _bz2 _lzma _hashlib _blake2 _md5 _sha1 _sha2 _sha256 _sha3 _sha512
     xxhash mmap _io _pickle _csv pyexpat _elementtree xml""")
-"""Their functions may run, but an older object of theirs has a state that cannot be read."""
+"""These modules' functions may run, but their older objects have a state that cannot be read."""
 WITH_FIELDS = name_set("pandas tokenizers decimal")
-"""Their native objects keep their state in fields that can be read and set."""
+"""These packages' native objects keep their state in fields that can be read and set."""
 _IMMUTABLE = name_set("""pyarrow regex tiktoken sentencepiece markupsafe rpds pydantic_core ml_dtypes
     zoneinfo posix nt os""")
 """The listed packages whose native objects have no state that a call can change."""

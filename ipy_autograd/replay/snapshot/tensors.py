@@ -68,7 +68,7 @@ class TensorState(Observer):
         self._copies: set[int] = set()
         self._versions: dict[int, torch.Tensor] = {}
         self._reassigned: set[int] = set()
-        """Those whose `.data` was set: later writes raise their version, but go to other memory."""
+        """The tensors whose `.data` was set: later writes increment their version, but go to other memory."""
         self._noted: dict[int, torch.Tensor] = {}
         self._aliases: dict[int, torch.Tensor] = {}
         """By the identity of each old tensor that has an alias, the object that now is the alias."""

@@ -97,10 +97,11 @@ def in_methods(context: RunContext, kind: type, names: Collection[str] = ()) -> 
                 continue
             unit, shift = context.sources.locate(code)
             start = code.co_firstlineno + shift
-            for node in ast.walk(unit.tree) if unit.tree else ():
-                if isinstance(node, ast.FunctionDef) and start == syntax.first_line(node):
-                    parts = (part for statement in node.body for part in ast.walk(statement))
-                    found += [Line(unit, part, f"{base.__name__}.{name}") for part in parts]
+            if unit.tree:
+                for node in ast.walk(unit.tree):
+                    if isinstance(node, ast.FunctionDef) and start == syntax.first_line(node):
+                        parts = (part for statement in node.body for part in ast.walk(statement))
+                        found += [Line(unit, part, f"{base.__name__}.{name}") for part in parts]
     return found
 
 

@@ -16,14 +16,14 @@ _MAX_NAMES = 4
 
 
 class Crossing(NamedTuple):
-    """Its names are like a finding's carriers."""
+    """A place where an old part of a graph joins the new one. Its names are like a finding's carriers."""
 
     names: tuple[str, ...]
     nodes: set[Node]
     leaves: list[torch.Tensor]
-    """Those behind the old part."""
+    """The leaves behind the old part."""
     only_there: list[torch.Tensor]
-    """Those of them that the new part does not reach by itself."""
+    """The leaves among them that the new part does not reach by itself."""
 
 
 def find(context: RunContext, is_old: Callable[[Node], bool]) -> Crossing:

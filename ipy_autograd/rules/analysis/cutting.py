@@ -234,11 +234,14 @@ def _site(context: RunContext, cut: Cut) -> Site | None:
     if code is None or role_of(code.co_filename) is Role.NOISE:
         return site
     unit, shift = context.sources.locate(code)
-    for node in ast.walk(unit.tree) if unit.tree else ():
-        decorators = getattr(node, "decorator_list", None)
-        if decorators and decorators[0].lineno == code.co_firstlineno + shift:
-            for decorator in decorators:
-                name = syntax.callee(decorator) or getattr(decorator, "attr", "")
-                if name in ops.GRAD_MODE_SWITCHES:
-                    return with_frame(site, context.sources.frame_at(unit, decorator, code.co_name))
+    if unit.tree:
+        for node in ast.walk(unit.tree):
+            decorators = getattr(node, "decorator_list", None)
+            if decorators and decorators[0].lineno == code.co_firstlineno + shift:
+                for decorator in decorators:
+                    name = syntax.callee(decorator) or getattr(decorator, "attr", "")
+                    if name in ops.GRAD_MODE_SWITCHES:
+                        return with_frame(
+                            site, context.sources.frame_at(unit, decorator, code.co_name)
+                        )
     return site

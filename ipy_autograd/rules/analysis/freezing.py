@@ -87,23 +87,27 @@ def _plain_attributes(context: RunContext) -> Iterator[FailedUnfreezing]:
         flags = [
             key for key, value in attributes(name.value).items() if value is True and "grad" in key
         ]
-        for flag in difflib.get_close_matches(_FLAG, flags, cutoff=0.85) if flags else ():
-            if flag in seen or not _is_frozen(name.value):
-                continue
-            seen.add(flag)
-            lines = [line for line in _stores(context, flag) if _may_be(context, line, name.value)]
-            if len({ast.unparse(line.node) for line in lines}) == 1:
-                yield FailedUnfreezing(lines[0], name, flag)
+        if flags:
+            for flag in difflib.get_close_matches(_FLAG, flags, cutoff=0.85):
+                if flag in seen or not _is_frozen(name.value):
+                    continue
+                seen.add(flag)
+                lines = [
+                    line for line in _stores(context, flag) if _may_be(context, line, name.value)
+                ]
+                if len({ast.unparse(line.node) for line in lines}) == 1:
+                    yield FailedUnfreezing(lines[0], name, flag)
 
 
 def _stores(context: RunContext, flag: str) -> Iterator[Line]:
     for unit, tree in assignments.units_of(context, None):
-        for node in ast.walk(tree) if flag in unit.text else ():
-            is_off = getattr(getattr(node, "value", None), "value", True) is False
-            if not is_off and any(
-                getattr(t, "attr", "") == flag for t in assignments.targets(node)
-            ):
-                yield Line(unit, node, scope_at(unit, getattr(node, "lineno", 0)).name)
+        if flag in unit.text:
+            for node in ast.walk(tree):
+                is_off = getattr(getattr(node, "value", None), "value", True) is False
+                if not is_off and any(
+                    getattr(t, "attr", "") == flag for t in assignments.targets(node)
+                ):
+                    yield Line(unit, node, scope_at(unit, getattr(node, "lineno", 0)).name)
 
 
 def _may_be(context: RunContext, line: Line, holder: object) -> bool:

@@ -22,10 +22,11 @@ def loops_around(context: RunContext, site: Site | None) -> list[syntax.Loop]:
 
 def _loops_by_cell(context: RunContext, site: Site | None) -> list[tuple[int | None, syntax.Loop]]:
     found: list[tuple[int | None, syntax.Loop]] = []
-    for frame in site.frames if site else ():
-        if not frame.library and (tree := context.sources.unit_of(frame).tree):
-            path = syntax.path_in_scope(tree, frame.line)[1]
-            found += [(frame.cell, part) for part in path if isinstance(part, syntax.Loop)]
+    if site:
+        for frame in site.frames:
+            if not frame.library and (tree := context.sources.unit_of(frame).tree):
+                path = syntax.path_in_scope(tree, frame.line)[1]
+                found += [(frame.cell, part) for part in path if isinstance(part, syntax.Loop)]
     return found
 
 

@@ -52,15 +52,18 @@ def changes(context: RunContext, built: Line, leaves: list[Name]) -> Iterator[Ch
     skips_frozen = "requires_grad" in ast.unparse(built.node)
     for line in since(context, built):
         value = getattr(line.node, "value", None)
-        for target in assignments.targets(line.node) if value else ():
-            found = under(look_up(target, context.namespace), leaves)
-            if (
-                found
-                and isinstance(value, (ast.Call, ast.Tuple, ast.Name, ast.Attribute, ast.Subscript))
-                and not _returns_self(value, target)
-            ):
-                is_sure = not _is_given(target, value) and assignments.has_run(line, built)
-                yield Change(line, target, found, False, is_sure)
+        if value:
+            for target in assignments.targets(line.node):
+                found = under(look_up(target, context.namespace), leaves)
+                if (
+                    found
+                    and isinstance(
+                        value, (ast.Call, ast.Tuple, ast.Name, ast.Attribute, ast.Subscript)
+                    )
+                    and not _returns_self(value, target)
+                ):
+                    is_sure = not _is_given(target, value) and assignments.has_run(line, built)
+                    yield Change(line, target, found, False, is_sure)
         holder = freezing.switched_by(line, on=True) if skips_frozen else None
         if holder and (found := under(look_up(holder, context.namespace), leaves)):
             yield Change(line, holder, found, True, assignments.has_run(line, built))
@@ -96,7 +99,7 @@ def _calls_in(node: ast.AST) -> list[ast.Call]:
 
 
 def _given(call: ast.Call) -> list[ast.expr]:
-    """Its arguments, and the object that it is a method of."""
+    """A call's arguments, and the object whose method it calls."""
     owner = [call.func.value] if isinstance(call.func, ast.Attribute) else []
     return [*owner, *call.args, *(keyword.value for keyword in call.keywords)]
 

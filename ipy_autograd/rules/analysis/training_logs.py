@@ -63,11 +63,14 @@ def has_zero_loss(context: RunContext) -> bool:
 def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer]) -> None:
     """A replayed step may end with its backward pass. Count the optimizers' steps that would follow."""
     training = context.observed(TrainingObserver)
-    for optimizer in optimizers if training and training.passes and not context.error else ():
-        assert training is not None
-        reached = any(id(parameter) in training.leaves for parameter in parameters_of(optimizer))
-        if reached and id(optimizer) not in training.optimizers:
-            training.count_step(optimizer, None)
+    if training and training.passes and not context.error:
+        for optimizer in optimizers:
+            assert training is not None
+            reached = any(
+                id(parameter) in training.leaves for parameter in parameters_of(optimizer)
+            )
+            if reached and id(optimizer) not in training.optimizers:
+                training.count_step(optimizer, None)
 
 
 def summary(context: RunContext) -> str:

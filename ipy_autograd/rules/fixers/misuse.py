@@ -54,26 +54,31 @@ def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candid
     document, node = documents.open(finding.culprit.user_frame)
     name = finding.tensors[0].name if finding.tensors else ""
     holder = re.sub(r"\[\d+\]$", "", name)
-    for other in documents.mentioning(".append(", finding.culprit.frames) if holder != name else ():
-        for call in other.nodes(cst.Call):
-            if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
-                value = call.args[0].value
-                changes = other.call_on(value, "detach()")
-                yield other.candidate(f"put detached values into `{holder}`", changes)
-    for argument in node.args[:4] if isinstance(node, cst.Call) else ():
-        if isinstance(value := argument.value, (cst.Name, cst.Attribute, cst.Subscript, cst.Call)):
-            changes = document.replace(value, f"{document.code(value)}.detach()")
-            yield document.candidate(f"detach `{document.code(value)}`", changes)
+    if holder != name:
+        for other in documents.mentioning(".append(", finding.culprit.frames):
+            for call in other.nodes(cst.Call):
+                if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
+                    value = call.args[0].value
+                    changes = other.call_on(value, "detach()")
+                    yield other.candidate(f"put detached values into `{holder}`", changes)
+    if isinstance(node, cst.Call):
+        for argument in node.args[:4]:
+            if isinstance(
+                value := argument.value, (cst.Name, cst.Attribute, cst.Subscript, cst.Call)
+            ):
+                changes = document.replace(value, f"{document.code(value)}.detach()")
+                yield document.candidate(f"detach `{document.code(value)}`", changes)
 
 
 def _store_detached(attribute: str, finding: Finding, documents: Documents) -> Iterator[Candidate]:
     frames = finding.culprit.frames if finding.culprit else ()
-    for document in documents.mentioning(f".{attribute} =", frames) if attribute else ():
-        for assignment in document.nodes(cst.Assign):
-            if document.code(assignment.targets[0].target).endswith("." + attribute):
-                changes = document.call_on(assignment.value, "detach()")
-                maths = f"no gradient flows through `{attribute}`"
-                yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)
+    if attribute:
+        for document in documents.mentioning(f".{attribute} =", frames):
+            for assignment in document.nodes(cst.Assign):
+                if document.code(assignment.targets[0].target).endswith("." + attribute):
+                    changes = document.call_on(assignment.value, "detach()")
+                    maths = f"no gradient flows through `{attribute}`"
+                    yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)
 
 
 def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candidate]:

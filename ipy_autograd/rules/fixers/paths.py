@@ -163,14 +163,15 @@ def switches(site: Site | None, documents: Documents) -> Iterator[tuple[Document
         if frame.library:
             continue
         document, node = documents.open(frame)
-        for outer in (node, *document.ancestors(node)) if document else ():
-            if isinstance(outer, cst.With):
-                calls = [(outer, item.item) for item in outer.items]
-            else:
-                calls = [(d, d.decorator) for d in getattr(outer, "decorators", ())]
-            for holder, call in calls:
-                if any(name in document.code(call) for name in ops.GRAD_MODE_SWITCHES):
-                    yield document, holder, call
+        if document:
+            for outer in (node, *document.ancestors(node)):
+                if isinstance(outer, cst.With):
+                    calls = [(outer, item.item) for item in outer.items]
+                else:
+                    calls = [(d, d.decorator) for d in getattr(outer, "decorators", ())]
+                for holder, call in calls:
+                    if any(name in document.code(call) for name in ops.GRAD_MODE_SWITCHES):
+                        yield document, holder, call
 
 
 def _updates_with_grad_mode_off(finding: Finding, documents: Documents) -> bool:

@@ -52,7 +52,7 @@ def detach_carried_state(finding: Finding, documents: Documents) -> Iterator[Can
 
 
 def _in_loop(frame: Frame, documents: Documents) -> bool:
-    """It is not if a comprehension or a trainer does the repeating, or the user runs the cell again."""
+    """Whether a `for` or `while` statement repeats the line, and not a comprehension or a trainer."""
     document, node = documents.open(frame)
     return document is not None and document.enclosing(node, (cst.For, cst.While)) is not None
 

@@ -236,12 +236,13 @@ def inplace_false(finding: Finding, documents: Documents) -> Iterator[Candidate]
                 has_constructor, changes = True, {flag.value: cst.Name("False")}
                 title = f"build `{layer}` with `inplace=False`"
                 yield document.candidate(title, changes, live=live, **redirecting(_NEW_TENSOR))
-    for document in documents.mentioning(model) if live and not has_constructor else ():
-        for statement in [s for s in document.module.body if model in binds(document, s)][-1:]:
-            added = {statement: [statement, *map(document.parse, live)]}
-            title = f"turn `inplace` off in the `{layer}` layers of `{model}`"
-            yield document.candidate(title, added, live=live, **redirecting(_NEW_TENSOR))
-            return
+    if live and not has_constructor:
+        for document in documents.mentioning(model):
+            for statement in [s for s in document.module.body if model in binds(document, s)][-1:]:
+                added = {statement: [statement, *map(document.parse, live)]}
+                title = f"turn `inplace` off in the `{layer}` layers of `{model}`"
+                yield document.candidate(title, added, live=live, **redirecting(_NEW_TENSOR))
+                return
 
 
 def allow_the_write(finding: Finding, documents: Documents) -> Iterator[Candidate]:

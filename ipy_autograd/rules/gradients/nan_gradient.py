@@ -222,20 +222,21 @@ def _finding(
 
 def _lost_epsilon(context: RunContext, source: NanSource) -> tuple[str, str] | None:
     """Adam and its relatives divide by a root plus `eps`, which float16 may round to zero."""
-    for name in context.names.optimizers.values() if source.is_half else ():
-        for group in attributes(name.value).get("param_groups", ()):
-            eps = group.get("eps")
-            holds = any(context.memory(p) is source.memory for p in group["params"])
-            if (
-                holds
-                and type(eps) is float
-                and not torch.tensor(eps, dtype=torch.half, device="cpu")
-            ):
-                return (
-                    f"{type(name.value).__name__}'s eps of {eps:g} is zero in float16, so the "
-                    "step divides by zero.",
-                    "Keep the weights in float32 and use `autocast`, or use bfloat16.",
-                )
+    if source.is_half:
+        for name in context.names.optimizers.values():
+            for group in attributes(name.value).get("param_groups", ()):
+                eps = group.get("eps")
+                holds = any(context.memory(p) is source.memory for p in group["params"])
+                if (
+                    holds
+                    and type(eps) is float
+                    and not torch.tensor(eps, dtype=torch.half, device="cpu")
+                ):
+                    return (
+                        f"{type(name.value).__name__}'s eps of {eps:g} is zero in float16, so the "
+                        "step divides by zero.",
+                        "Keep the weights in float32 and use `autocast`, or use bfloat16.",
+                    )
     return None
 
 

@@ -76,9 +76,10 @@ class FreedNodeObserver(Observer):
     """Notes on each node the event of the pass that frees it."""
 
     def before_backward(self, backward: BackwardPass) -> None:
-        for node, made in () if backward.retains else backward.nodes.items():
-            if made is not None or not backward.keep_graph:
-                node.metadata.setdefault(_FREED_BY, backward.event)
+        if not backward.retains:
+            for node, made in backward.nodes.items():
+                if made is not None or not backward.keep_graph:
+                    node.metadata.setdefault(_FREED_BY, backward.event)
 
 
 def explain(context: RunContext) -> list[Finding]:

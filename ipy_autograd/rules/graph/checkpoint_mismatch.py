@@ -180,13 +180,14 @@ def _arms(
     for depth in range(len(shared[0].frames) if shared else len(site.frames), len(site.frames)):
         frame = site.frames[depth]
         tree = context.sources.unit_of(frame).tree
-        for statement in syntax.path_in_scope(tree, frame.line)[1] if tree else ():
-            if (
-                isinstance(statement, ast.If | syntax.Loop)
-                and frame.line >= statement.body[0].lineno
-            ):
-                in_body = frame.line <= (statement.body[-1].end_lineno or 0)
-                found[frame.place[:2], statement.lineno, in_body] = depth, statement
+        if tree:
+            for statement in syntax.path_in_scope(tree, frame.line)[1]:
+                if (
+                    isinstance(statement, ast.If | syntax.Loop)
+                    and frame.line >= statement.body[0].lineno
+                ):
+                    in_body = frame.line <= (statement.body[-1].end_lineno or 0)
+                    found[frame.place[:2], statement.lineno, in_body] = depth, statement
     return found
 
 

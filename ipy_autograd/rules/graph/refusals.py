@@ -22,7 +22,7 @@ class Guilty(enum.Enum):
 
 
 class Refusal(NamedTuple):
-    """Its words may hold `{name}` for the tensor, `{op}` and `{message}`."""
+    """The texts may hold `{name}` for the tensor, `{op}` and `{message}`."""
 
     patterns: tuple[str, ...]
     headline: str

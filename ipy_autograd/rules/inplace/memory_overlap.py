@@ -116,9 +116,10 @@ def _overlapping_view(
     target: TensorRecord | None, read: TensorRecord | None
 ) -> TensorRecord | None:
     """The view that brought the overlap about."""
-    for record in target.lineage() if target else ():
-        if record.layout.overlaps_itself():
-            return record
+    if target:
+        for record in target.lineage():
+            if record.layout.overlaps_itself():
+                return record
     if read and not read.event and target and read.layout != target.lineage()[0].layout:
         return None  # the operand is a view that is older than the recording
     return next((record for record in (read, target) if record and record.parent), None)

@@ -118,7 +118,7 @@ def _finding(context: RunContext, misuse: Misuse) -> Finding:
 
 
 def _operands(document: Document, node: object) -> list[cst.BaseExpression]:
-    """Those of an operator, or of a loss function or module that the user's line calls itself."""
+    """The operands of an operator, or of a loss function or module that the user's line calls itself."""
     if isinstance(node, cst.BinaryOperation):
         return [node.left, node.right]
     if not isinstance(node, cst.Call) or any(argument.star for argument in node.args):

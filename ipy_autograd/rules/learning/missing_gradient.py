@@ -37,7 +37,7 @@ class _Starved:
     end: DeadEnd
     logs: list[LeafLog] = field(default_factory=list)
     is_whole: bool = False
-    """They include a whole parameter group, which nobody gives a learning rate in order to freeze it."""
+    """The weights include a whole parameter group, and nobody gives frozen weights a learning rate."""
 
 
 def detect(context: RunContext) -> list[Finding]:

@@ -35,13 +35,14 @@ _SPELLS_ZERO = re.compile(r"""\blr['"]?[=:] ?0(\.0*)?[,)}]""")
 def detect(context: RunContext) -> list[Finding]:
     training, updates = training_logs.training_of(context), context.observed(UpdateObserver)
     found = []
-    for steps, log in updates.logs.items() if training and updates else ():
-        assert training is not None
-        if (optimizer := steps.optimizer()) is not None and steps.fed >= _FEWEST_STEPS:
-            found.append(
-                _zero_rate(context, training, steps, log)
-                or _rounded_away(context, optimizer, steps, log)
-            )
+    if training and updates:
+        for steps, log in updates.logs.items():
+            assert training is not None
+            if (optimizer := steps.optimizer()) is not None and steps.fed >= _FEWEST_STEPS:
+                found.append(
+                    _zero_rate(context, training, steps, log)
+                    or _rounded_away(context, optimizer, steps, log)
+                )
     return list(filter(None, found))
 
 

@@ -159,13 +159,14 @@ def _recorded(context: RunContext, steps: OptimizerLog, orphans: list[Name]) -> 
     since = built.clock if built else -1
     for key, events in assembly.replaced.items():
         owner = context.names.modules.get(key)
-        for attribute, event in events.items() if owner else ():
-            assert owner is not None
-            leaves = under(
-                look_up(ast.Attribute(ast.Name("it"), attribute), {"it": owner.value}), orphans
-            )
-            if leaves and event.clock > since and (site := context.site(event)):
-                return _Cause("in-forward" if site.module else "replaced", leaves, site)
+        if owner:
+            for attribute, event in events.items():
+                assert owner is not None
+                leaves = under(
+                    look_up(ast.Attribute(ast.Name("it"), attribute), {"it": owner.value}), orphans
+                )
+                if leaves and event.clock > since and (site := context.site(event)):
+                    return _Cause("in-forward" if site.module else "replaced", leaves, site)
     for name in orphans:
         memory = context.memory(name.value) if name.path else name.value
         made = [r.flagged for r in memory.records.values() if r.flagged] if memory else []

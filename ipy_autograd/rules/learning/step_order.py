@@ -24,18 +24,19 @@ def detect(context: RunContext) -> list[Finding]:
 
 def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
     found: dict[object, Finding] = {}
-    for steps in (*training.optimizers.values(), *training.by_hand.values()) if training else ():
-        finding = None
-        if steps.stale >= 2 or 0 < steps.stale == steps.steps - 1:
-            finding = _stale(context, steps)
-        elif steps.emptied and not steps.fed:
-            finding = _emptied(context, steps)
-        elif lost := _every_time(steps.discarded, steps):
-            finding = _discarded(context, steps, lost)
-        elif mixed := _every_time(steps.mixed, steps):
-            finding = _mixed(context, steps, mixed)
-        if finding is not None and finding.culprit:
-            found.setdefault(finding.culprit.frames[-1].place, finding)
+    if training:
+        for steps in (*training.optimizers.values(), *training.by_hand.values()):
+            finding = None
+            if steps.stale >= 2 or 0 < steps.stale == steps.steps - 1:
+                finding = _stale(context, steps)
+            elif steps.emptied and not steps.fed:
+                finding = _emptied(context, steps)
+            elif lost := _every_time(steps.discarded, steps):
+                finding = _discarded(context, steps, lost)
+            elif mixed := _every_time(steps.mixed, steps):
+                finding = _mixed(context, steps, mixed)
+            if finding is not None and finding.culprit:
+                found.setdefault(finding.culprit.frames[-1].place, finding)
     return list(found.values())
 
 
@@ -149,7 +150,7 @@ def _emptied(context: RunContext, steps: OptimizerLog) -> Finding:
 
 
 def move_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    """It goes right after the step, so inside any `if` that the step is in."""
+    """The zeroing goes right after the step, so inside any `if` that the step is in."""
     document, statements = order.together(documents, finding.culprit, finding.site("needed"))
     if document is None or "zero_grad" not in document.code(statements[0]):
         return
@@ -171,14 +172,15 @@ def zero_the_leftovers(finding: Finding, documents: Documents) -> Iterator[Candi
     owners = [*finding.facts.names]
     if document and isinstance(getattr(step, "func", None), cst.Attribute) and not step.args:
         owners.insert(0, document.code(step.func.value))
-    for owner in dict.fromkeys(filter(None, owners)) if document else ():
-        assert document is not None
-        yield document.candidate(
-            f"zero the gradients of `{owner}` after the other loss's backward pass",
-            document.insert_after(statements[0], f"{owner}.zero_grad()"),
-            maths=f"`{owner}` now applies only the gradients of its own loss",
-            needs_trial=True,
-        )
+    if document:
+        for owner in dict.fromkeys(filter(None, owners)):
+            assert document is not None
+            yield document.candidate(
+                f"zero the gradients of `{owner}` after the other loss's backward pass",
+                document.insert_after(statements[0], f"{owner}.zero_grad()"),
+                maths=f"`{owner}` now applies only the gradients of its own loss",
+                needs_trial=True,
+            )
 
 
 def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Candidate]:

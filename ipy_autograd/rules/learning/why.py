@@ -125,25 +125,26 @@ def _holders(context: RunContext, training: TrainingObserver) -> dict[LeafLog, A
 
 def _moves(context: RunContext) -> dict[LeafLog, tuple[Answer, float]]:
     updates, found = context.observed(UpdateObserver), {}
-    for log in updates.logs.values() if updates else ():
-        for leaf, move in (log.movements() or [{}])[-1].items():
-            answer = Answer("no", True, "The last step that was measured left it as it was")
-            if move.ratio and (leaf.has_only_zeros or not leaf.stepped_with):
-                answer = Answer("decays", True, "Only weight decay or momentum moves it")
-            elif move.ratio:
-                answer = _YES
-            elif move.rate == 0:
-                answer = Answer("no", True, "Its learning rate was zero")
-            elif leaf.stepped_with is False:
-                answer = Answer("no", True, "It had no gradient at the last step")
-            elif not move.fed and leaf.size:
-                answer = _UNKNOWN  # the sample has missed the rows that had a gradient
-            found[leaf] = answer, move.ratio
+    if updates:
+        for log in updates.logs.values():
+            for leaf, move in (log.movements() or [{}])[-1].items():
+                answer = Answer("no", True, "The last step that was measured left it as it was")
+                if move.ratio and (leaf.has_only_zeros or not leaf.stepped_with):
+                    answer = Answer("decays", True, "Only weight decay or momentum moves it")
+                elif move.ratio:
+                    answer = _YES
+                elif move.rate == 0:
+                    answer = Answer("no", True, "Its learning rate was zero")
+                elif leaf.stepped_with is False:
+                    answer = Answer("no", True, "It had no gradient at the last step")
+                elif not move.fed and leaf.size:
+                    answer = _UNKNOWN  # the sample has missed the rows that had a gradient
+                found[leaf] = answer, move.ratio
     return found
 
 
 def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Report:
-    """It reads the gradients from each device once, and changes nothing."""
+    """This reads the gradients from each device once, and changes nothing."""
     optimizers, frozen_by = context.names.optimizers.values(), freezing.freezing_lines(context)
     layers: dict[str, list[tuple[int, float | None, float | None]]] = {}
     groups = {

@@ -44,12 +44,19 @@ def zero_gradients(context: RunContext, training: TrainingObserver) -> list[Find
         leaf for steps in training.optimizers.values() if steps.steps > 1 for leaf in steps.leaves
     }
     groups: dict[object, tuple[Blockage, list[LeafLog]]] = {}
-    for leaf, blockages in zeros.found.items() if zeros else ():
-        has_lasted = leaf.zeros >= (_FEWEST_PASSES if leaf.has_only_zeros else LATE_ZEROS)
-        sites = [context.site(blockage.event) for blockage in blockages]
-        places = {site and (site.user_frame.place, site.frames[-1].place) for site in sites}
-        if has_lasted and leaf.was_reached and leaf in stepped and len(places) == 1 and all(sites):
-            groups.setdefault(places.pop(), (blockages[0], []))[1].append(leaf)
+    if zeros:
+        for leaf, blockages in zeros.found.items():
+            has_lasted = leaf.zeros >= (_FEWEST_PASSES if leaf.has_only_zeros else LATE_ZEROS)
+            sites = [context.site(blockage.event) for blockage in blockages]
+            places = {site and (site.user_frame.place, site.frames[-1].place) for site in sites}
+            if (
+                has_lasted
+                and leaf.was_reached
+                and leaf in stepped
+                and len(places) == 1
+                and all(sites)
+            ):
+                groups.setdefault(places.pop(), (blockages[0], []))[1].append(leaf)
     is_whole = all(leaf.zeros for leaf in stepped if leaf.seen)
     found = (_zeros_finding(context, *group, is_whole) for group in groups.values())
     return list(filter(None, found))
