@@ -13,7 +13,7 @@ from . import sweep
 
 CELLS = [
     "import torch\nw = torch.nn.Parameter(torch.ones(3, 2))",
-    "%autograd_probe torch.tanh(w)",
+    "%autograd_probe torch.nn.Linear(2, 2)(w.detach())",
     "%autograd_watch on\nfor i in range(50): w.sum().backward()",
     "y = w.exp()\ny += 1\ny.sum().backward()",
 ]

@@ -231,7 +231,7 @@ def _testable(
     if not has_tensors:
         raise Untestable("it returns no tensor")
     if not inputs.tensors:
-        raise Untestable("it is given no tensor as an input")
+        raise Untestable("it is given no tensor as an input, and a parameter is not one")
     if not inputs.sources:
         raise Untestable(
             "its inputs are integers, and none was seen to reach an embedding with grad mode on"
