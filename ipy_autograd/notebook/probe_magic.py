@@ -18,6 +18,7 @@ from ..objects import look_up
 from ..probing.questions import Options, run_probe
 from ..replay.workspace import Budget, Workspace
 from ..report import Report
+from ..torchapi.internals import is_tensor
 
 _USAGE = "%autograd_probe [--causal] [--batch-axis N] [--time-axis N] CALL, such as `model(x)`"
 _OPTION = re.compile(r"--(causal)(?:\s+|$)|--(batch|time)-axis[ =]\s*(\S+)\s*")
@@ -76,7 +77,9 @@ def _compiled(call: str, workspace: Workspace) -> types.FunctionType:
 
 
 def _is_plumbing(call: ast.Call, variables: Mapping[str, object]) -> bool:
-    """A function of torch or numpy, as in `model(torch.cat([a, b]))`, only prepares an input."""
+    """A function of torch or numpy, or a tensor's method, only prepares an input."""
+    if isinstance(call.func, ast.Attribute) and is_tensor(look_up(call.func.value, variables)):
+        return True
     root = look_up(ast.Name(syntax.root_name(call.func) or ""), variables)
     return isinstance(root, types.ModuleType) and root.__name__.partition(".")[0] in (
         "torch",
