@@ -14,6 +14,9 @@ NO_BROWSER = (
     "or with `.venv/bin/python -m playwright install chromium`."
 )
 
+WARM_UP = "import torch, torch._dynamo"
+MAX_BLOCKS = 2_000_000
+"""Each replay scans the heap, so a kernel that has grown past this many objects is restarted."""
 RESET = """
 get_ipython().run_line_magic("unload_ext", "ipy_autograd")
 with __import__("unittest.mock").mock.patch("gc.collect"): get_ipython().reset(new_session=True)
@@ -60,14 +63,18 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def shared_kernel(tmp_path_factory):
     kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    kernel.ok("import torch, torch._dynamo")
+    kernel.ok(WARM_UP)
     yield kernel
     kernel.close()
 
 
 @pytest.fixture
-def bare(shared_kernel, tmp_path):
+def bare(shared_kernel, tmp_path, request):
     """A kernel without the extension, emptied, in the test's own folder."""
+    is_bloated = shared_kernel.value("__import__('sys').getallocatedblocks()") > MAX_BLOCKS
+    if is_bloated and "frameworks" not in request.keywords:
+        shared_kernel.restart()
+        shared_kernel.ok(WARM_UP)
     shared_kernel.ok(RESET.format(folder=str(tmp_path)), silent=True)
     return shared_kernel
 

@@ -58,6 +58,10 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(120)
 
+    def restart(self):
+        self.manager.restart_kernel(now=True)
+        self.client.wait_for_ready(120)
+
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
@@ -90,8 +94,7 @@ class Kernel:
                 code, output_hook=collect, stdin_hook=prompt, **options
             )["content"]
         except TimeoutError:  # or each later test on a shared kernel would wait as long
-            self.manager.restart_kernel(now=True)
-            self.client.wait_for_ready(120)
+            self.restart()
             raise TimeoutError(f"the kernel did not finish {code!r}") from None
         reply.status, reply.number = done["status"], done.get("execution_count")
         reply.payload, reply.content = done.get("payload"), done

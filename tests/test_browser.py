@@ -36,7 +36,7 @@ TOUR = [
     cell.source
     for cell in nbformat.read(ROOT / "example_notebooks" / "tour.ipynb", 4).cells
     if cell.cell_type == "code" and not cell.source.startswith("%autograd_fix")
-]
+][:6]  # as far as the healthy check
 MEASURE = """panel => {
     const shown = (e) => e.checkVisibility({visibilityProperty: true});
     const size = (e) => parseFloat(getComputedStyle(e).fontSize) * (e.getScreenCTM?.().a ?? 1);

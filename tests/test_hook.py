@@ -249,6 +249,7 @@ def test_nbclient_stops_at_the_error():
     assert notebook.cells[2].outputs == []
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "example_notebooks").glob("*.ipynb")), ids=lambda p: p.stem
 )

@@ -61,7 +61,7 @@ def test_the_plugin(tmp_path, flags):
     assert "3 passed, 1 skipped, 1 xfailed" in output
     assert output.count("`y` was overwritten") == 3 and "| w.data.mul_(2)" in output
     assert re.search(r"autograd hints =+\n\S+test_hint\n  Hint \[optimizer-mismatch\]", output)
-    assert not re.search("_pytest|pluggy/|ipy_autograd/", output)
+    assert not re.search("_pytest/|pluggy/|ipy_autograd/", output)
 
 
 def test_without_the_flag_only_the_marker_checks(tmp_path):

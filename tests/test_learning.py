@@ -201,7 +201,7 @@ def rows(kernel):
 def test_why_from_memory_alone(kernel):
     kernel.ok(MODEL)
     kernel.ok(STEP)
-    assert "Run a training step under" in kernel.ok("%autograd_why").text
+    assert "Run a step under" in kernel.ok("%autograd_why").text
     found = rows(kernel)
     assert found["net.stem"]["requires_grad"]["is_no"] and found["net.head"]["optimizer"]["is_no"]
     assert found["net.body"]["gradient"]["text"].startswith("yes, norm")

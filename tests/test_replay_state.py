@@ -241,7 +241,7 @@ def test_state_is_restored_when_our_code_crashes_in_the_replay(kernel):
         from unittest import mock
         import ipy_autograd.replay.transaction
         t, items = torch.zeros(2), []
-        broken = mock.patch("ipy_autograd.replay.transaction.RunContext", side_effect=KeyError("oops"))
+        broken = mock.patch("ipy_autograd.replay.transaction.RunContext", side_effect=KeyError("in the replay"))
         lenient = mock.patch.dict(os.environ, IPY_AUTOGRAD_STRICT="")
         broken.start(), lenient.start()
         """)

@@ -55,7 +55,7 @@ def test_a_session_is_the_same_with_and_without_the_extension(seed):
         return eval(look.replace("IT", reach), shell.user_ns)
 
     plain = sweep.play(cells, look=state)
-    extended = sweep.play(cells, {}, look=state)
+    extended = sweep.play(cells, {"try_fixes": seed % 4 == 0}, look=state)
     assert plain.error == extended.error == (3, "RuntimeError"), plain.printed
     assert extended.seen == plain.seen, cells
     assert (

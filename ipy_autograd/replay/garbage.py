@@ -10,7 +10,6 @@ import itertools
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from ..code.source import is_users
 
@@ -25,12 +24,12 @@ class Heap:
     def __init__(self) -> None:
         everything = gc.get_objects()
         kinds = list(map(type, everything))  # there may be millions, so each is read only once
-        wanted = {*_WRITABLE_FILES, *filter(_has_users_finalizer, set(kinds))}
-        found = _instances(everything, kinds, wanted)
+        wanted = {*_WRITABLE_FILES, types.FunctionType, *filter(_has_users_finalizer, set(kinds))}
+        found = list(itertools.compress(everything, map(wanted.__contains__, kinds)))
         self.open_files = [value for value in found if type(value) in _WRITABLE_FILES]
         """Every file object of the process. Writes to these raise no audit event."""
-        self.functions = _instances(everything, kinds, {types.FunctionType})
-        self._older = set(map(id, found))
+        self.functions = [value for value in found if type(value) is types.FunctionType]
+        self._older = {id(value) for value in found if type(value) is not types.FunctionType}
         # Unfreezing would undo a `gc.freeze()` of the user's.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
 
@@ -57,10 +56,6 @@ class Heap:
                         _disarm(value)
             if self._may_freeze:
                 gc.unfreeze()
-
-
-def _instances(values: list[Any], kinds: list[type], wanted: set[type]) -> list[Any]:
-    return list(itertools.compress(values, map(wanted.__contains__, kinds)))
 
 
 def _has_users_finalizer(kind: type) -> bool:
