@@ -116,11 +116,11 @@ def check():
             timed = TIMED.format(steps)
             variants = [
                 [timed],
-                [ANOMALY.format(steps)],
+                [ANOMALY.format(steps // 10), "seconds *= 10"],
                 [CHECK + timed],
                 ["%autograd_watch on", timed, "%autograd_watch off"],
             ]
-            plain, *others = medians(k, variants, 9)
+            plain, *others = medians(k, variants, 7)
             anomaly, checked, watched = (f"{seconds / plain:.2f}x" for seconds in others)
             measured = f"anomaly mode {anomaly}, check {checked}, watch {watched}"
             row(f"Step time against plain: {name}", measured, f"watch {target}x")

@@ -252,7 +252,7 @@ def test_an_edit_to_a_file_is_tried_in_memory(kernel, tmp_path):
     fix = kernel.fail("squash(torch.ones(2, requires_grad=True)).sum().backward()").finding[
         "fixes"
     ][0]
-    assert fix["grade"] == "same-result" and fix["edits"][0]["patch"], fix
+    assert fix["grade"] == "same-result" and fix["edits"][0]["patch"], str(fix["edits"])
     assert (tmp_path / "squashing.py").read_bytes() == source.encode()
     subprocess.run(
         ["git", "apply"], input=fix["edits"][0]["patch"].encode(), cwd=tmp_path, check=True
