@@ -24,13 +24,15 @@ ANOMALY = TIMED.replace(
 CHECK = "%%autograd_check\n"
 SMALL_BUG = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())\ny = model(torch.ones(2, 4))\ny += 1\ny.sum().backward()"
 FIT = """
+import random
 model, loss_of = workloads.{model}
 optimizer = torch.optim.Adam(model.parameters())
 def fit(steps, fails):
     for step in range(steps):
         optimizer.zero_grad()
         buffer.append((step, [0.5]))
-        loss_of(fails and step == steps - 1, buffer[step % 2]).backward()
+        sample = random.choice(buffer)
+        loss_of(fails and step == steps - 1, sample).backward()
         optimizer.step()
 buffer = [(i, [0.5]) for i in range({entries})]
 globals().update({{f"v{{i}}": torch.ones(2) for i in range({variables})}})

@@ -182,7 +182,7 @@ class Monitor:
 
     def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool) -> None:
         assert self.recorder is not None
-        if self.scope is None:
+        if self.roots and self.scope is None:
             self._keep_scope()
         tells = self.recorder.light and self.on_wrong_pass is not None
         if has_gone_wrong and (tells or self.keeps_steps):

@@ -121,11 +121,13 @@ class BackwardRecorder:
             ledger.timeline.light_passes[place] = event
         if returned is not None:
             return  # a gradient that `autograd.grad` returns is tested when it reaches a loss
-        found = [(leaf, leaf.grad) for leaf in graphs.leaves_behind(roots)]
-        found = [pair for pair in found if can_be_nan(pair[1])]
-        leaves, gradients = [pair[0] for pair in found], [pair[1] for pair in found]
+        leaves, gradients = [], []
+        for leaf in graphs.leaves_behind(roots):
+            if (gradient := leaf.grad) is not None and can_be_nan(gradient):
+                leaves.append(leaf)
+                gradients.append(gradient)
         key = self._place(event.raw[::2], event.raw[1::2], place)
-        reading = ledger.health.measure(key, _loss_of(roots), leaves, gradients, each=False)  # type: ignore[arg-type]
+        reading = ledger.health.measure(key, _loss_of(roots), leaves, gradients, each=False)
         has_gone_wrong = self._note_growth(reading, leaves)
         if not (reading.is_finite or has_gone_wrong):
             has_gone_wrong = self._nonfinite.note_unobserved(reading, leaves)

@@ -44,7 +44,7 @@ class _Method:
     def __get__(self, tensor: Any, owner: type | None = None) -> object:
         if tensor is None:
             return self._original
-        if self._log.is_paused or type(tensor) not in _PLAIN:
+        if self._log.is_paused or not self._log.is_on or type(tensor) not in _PLAIN:
             return self._bind(tensor, owner)
         return types.MethodType(self.patched_call, tensor)
 
@@ -67,7 +67,7 @@ class _Data:
         if tensor is None:
             return self._original
         data, log = self._original.__get__(tensor), self._log
-        if not log.is_paused and type(tensor) in _PLAIN and log.is_mine():
+        if log.is_on and not log.is_paused and type(tensor) in _PLAIN and log.is_mine():
             log.contained(log.note_data, data)
         return data
 
@@ -86,9 +86,15 @@ class LightWrites:
         self.contained = ledger.containment.run
         self.is_paused = False
         """An optimizer's kernel or compiled code is running, whose writes are not noted one by one."""
+        self.is_on = self._is_installed = False
         self.count = 0
 
     def install(self, patches: Patches) -> None:
+        """The wrappers stay through the steps that are observed in full, since changing a class is slow."""
+        if self._is_installed:
+            return
+        patches.callback(setattr, self, "_is_installed", False)
+        self._is_installed = True
         internals.never_compile(
             [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
         )

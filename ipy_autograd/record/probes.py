@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ..torchapi import internals
+from ..torchapi.internals import is_dense
 from ..torchapi.layout import Layout
 from .records import DataLook, Event, StorageRecord
 
@@ -46,7 +47,7 @@ class Digest(NamedTuple):
 
 def can_be_nan(tensor: torch.Tensor | None) -> bool:
     """Whether it holds floats that ordinary ops can read. 8-bit floats have no such ops."""
-    return tensor is not None and tensor.dtype in _READABLE and internals.is_dense(tensor)
+    return tensor is not None and tensor.dtype in _READABLE and is_dense(tensor)
 
 
 def digest(tensor: torch.Tensor, limit: int) -> Digest:

@@ -119,7 +119,6 @@ class Recorder(TorchFunctionMode):
         """The mode is `LIGHT`. The handler asks this at every call."""
         self._is_lent = False
         """Torch has taken us off its stack for the length of a handler, and will put us back."""
-        self._light_patches = Patches()
         self._before_call = self.observers.calling(Observer.before_call)
         self._before_change = self.observers.calling(Observer.before_change)
         self._after_op = self.observers.calling(Observer.after_op)
@@ -161,10 +160,10 @@ class Recorder(TorchFunctionMode):
 
     def _apply_mode(self) -> None:
         self.anomaly.need(not self._is_light)
-        self._light_patches.close()
+        self.light_writes.is_on = self._is_light
         if self._is_light:
             internals.remove_mode(self)
-            self.light_writes.install(self._light_patches)
+            self.light_writes.install(self._patches)
         elif not (self._is_lent or self._stepping or self in internals.modes()):
             internals.push_mode(self)
 
@@ -178,7 +177,6 @@ class Recorder(TorchFunctionMode):
         patches.set(*patch_points.FORMAT_STACK, self._stamp)
         internals.never_compile([Recorder._stamp, Recorder._observe])
         self.anomaly.install(patches)
-        patches.callback(self._light_patches.close)
         patches.callback(setattr, self, "_is_installed", False)
         patches.wrap(*patch_points.MODE_RETURNS, self._return_mode, lambda: self._is_light)
         patches.wrap(*patch_points.SCALE_LOSS, self._scale, self.is_mine)

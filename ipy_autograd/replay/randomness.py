@@ -6,19 +6,18 @@ import array
 import contextlib
 import random
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..patches import loaded
 
 
-@dataclass(frozen=True)
-class RandomState:
+class RandomState(NamedTuple):
     """The state of the global generators."""
 
     python: tuple[Any, ...] | None
     numpy: object
-    cpu: bytes | None
+    cpu: Any
+    """The state of torch's generator: bytes, or the tensor that torch gave."""
     devices: tuple[tuple[str, int, bytes], ...]
 
     @classmethod
@@ -27,7 +26,10 @@ class RandomState:
         numpy = loaded("numpy.random")
         state = numpy.get_state(legacy=False) if numpy else None
         of_torch = cls.of_torch() if loaded("torch") else cls(None, None, None, ())
-        return cls((version, array.array("I", words), gauss), state, of_torch.cpu, of_torch.devices)
+        cpu = (
+            None if of_torch.cpu is None else _to_bytes(of_torch.cpu)
+        )  # a cell keeps no tensor alive
+        return cls((version, array.array("I", words), gauss), state, cpu, of_torch.devices)
 
     @classmethod
     def of_torch(cls) -> RandomState:
@@ -39,9 +41,9 @@ class RandomState:
                 with contextlib.suppress(RuntimeError):  # after a device-side assert
                     states = enumerate(backend.get_rng_state_all())
                     devices += [(kind, index, _to_bytes(state)) for index, state in states]
-        if torch.backends.mps.is_available():
+        if sys.platform == "darwin" and torch.backends.mps.is_available():
             devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
-        return cls(None, None, _to_bytes(torch.get_rng_state()), tuple(devices))
+        return cls(None, None, torch.default_generator.get_state(), tuple(devices))
 
     def restore(self) -> None:
         if self.python is not None:
@@ -51,7 +53,7 @@ class RandomState:
             loaded("numpy.random").set_state(self.numpy)
         if self.cpu is not None:
             torch = loaded("torch")
-            torch.set_rng_state(_to_tensor(self.cpu))
+            torch.set_rng_state(_to_tensor(self.cpu) if type(self.cpu) is bytes else self.cpu)
             for kind, index, state in self.devices:
                 where = () if kind == "mps" else (index,)
                 backend = getattr(torch, kind)

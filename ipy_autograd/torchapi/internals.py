@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import operator
 import os
 import re
@@ -199,7 +200,10 @@ def joint_sum(tensors: Sequence[torch.Tensor]) -> complex:
 
 
 def joint_norm(tensors: Sequence[torch.Tensor]) -> float:
-    return torch.linalg.vector_norm(_C._nn.flatten_dense_tensors(tensors)).item()
+    flat = _C._nn.flatten_dense_tensors(tensors)
+    if flat.dtype is torch.float32 and (square := flat.dot(flat).item()) < math.inf:
+        return math.sqrt(square)  # which takes a third of the time
+    return torch.linalg.vector_norm(flat).item()
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
