@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -40,24 +40,25 @@ def walk(
     return reached
 
 
-def leaves_behind(roots: Sequence[object]) -> list[torch.Tensor]:
+def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
     """The leaves to which a backward pass from these tensors gives a gradient.
 
     The watch calls this after every pass, so it does less than `walk`.
     """
     accumulator, leaves = internals.ACCUMULATOR, []
-    queue: list[Any] = [node for node in dict.fromkeys(map(node_of, roots)) if node is not None]
+    starts = [node for node in dict.fromkeys(map(node_of, roots)) if node is not None]
+    queue: list[Any] = list(starts)
     reached = {None, *queue}
     for node in queue:
         if type(node) is accumulator:
-            leaves.append(node.variable)
+            leaves.append(node.variable)  # type: ignore[attr-defined]
             continue
         for child, _ in node.next_functions:
             if child not in reached:
                 reached.add(child)
                 queue.append(child)
     if len(queue) > _DEEP:
-        walk(map(node_of, roots))  # which arranges for a deep graph to be freed without recursion
+        walk(starts)  # which arranges for a deep graph to be freed without recursion
     return leaves
 
 
