@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -35,7 +36,7 @@ os.chdir({folder!r})
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-samples", action="store_true", help="every op and module of torch")
+    parser.addoption("--all-samples", action="store_true", help="leave out no sample")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -47,7 +48,19 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"Skipped {len(skipped)} tests in {files}: {NO_BROWSER}")
 
 
-def pytest_collection_modifyitems(items):
+def without_surplus_samples(items):
+    """Of the parameters of a test that is marked `sampled(n)`, keep every nth."""
+    counts = collections.Counter()
+    for item in items:
+        marker = item.get_closest_marker("sampled")
+        if marker is None or counts[item.function] % marker.args[0] == 0:
+            yield item
+        counts[item.function] += 1
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--all-samples") or config.getoption("keyword")):
+        items[:] = without_surplus_samples(items)
     lacks_browser = any("browser" in item.fixturenames for item in items) and not find_chromium()
     for item in items:
         if lacks_browser and "browser" in item.fixturenames and not os.environ.get("CI"):

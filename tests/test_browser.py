@@ -224,6 +224,7 @@ def test_zoom_drag_and_copy(page, panel):
 
 
 @pytest.mark.parametrize("app", ["lab", "notebook"])
+@pytest.mark.sampled(2)
 def test_the_replay_button_and_reopening(server, browser, app):
     name = f"button-{app}.ipynb"
     settings = "%config AutogradCheck.auto_replay = False\n%config AutogradCheck.record_cells = 0\nimport time\nn = 0"

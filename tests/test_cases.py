@@ -19,7 +19,7 @@ def parameters(cases):
 
 
 @pytest.mark.parametrize("case", parameters(CASES))
-def test_in_process(case):
+def test_in_process(case, request):
     def untrue_pictures(shell):
         history = shell.history_manager.input_hist_raw
         if case.kind not in sweep.QUIET:
@@ -28,7 +28,9 @@ def test_in_process(case):
 
     plain = sweep.play(case.cells)
     assert bool(plain.error) == case.raises
-    for way, cells in sweep.ways_to_run(case).items():
+    ways = list(sweep.ways_to_run(case).items())
+    is_sampled = request.config.getoption("--all-samples") or CASES.index(case) % 4 == 0
+    for way, cells in ways if is_sampled else ways[:1]:
         run = sweep.play(cells, {"try_fixes": False}, look=untrue_pictures)
         assert sweep.judge(case, way, plain, run) == ("right", ""), run.printed
         assert run.seen == []

@@ -33,6 +33,7 @@ def failed(kernel, tmp_path, request):
 
 @pytest.mark.parametrize("option", ["--write", ""])
 @pytest.mark.parametrize("failed", SAVED_AS, indirect=True)
+@pytest.mark.sampled(3)
 def test_following_a_fix_saves_the_file_as_it_was_saved(kernel, failed, option, request):
     before, encode = failed.read_bytes(), SAVED_AS[request.node.callspec.params["failed"]]
     cell = kernel.ok(f"%autograd_fix 1 {option}").payload[0]["text"]

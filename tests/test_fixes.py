@@ -76,6 +76,7 @@ def follow(kernel, number=1):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.sampled(2)
 def test_the_fix_is_offered_and_works(kernel, name):
     case, (grade, code) = read_case(name), EXPECTED[name]
     case.cells[-1] = "%%autograd_check\n" * (not case.raises) + case.cells[-1]

@@ -136,6 +136,7 @@ def test_the_anomaly_warning_is_folded_into_the_report(kernel):
         "%env A=1\n!echo hi\n",
     ],
 )
+@pytest.mark.sampled(2)
 def test_lines_count_as_in_the_editor(kernel, head):
     for _ in range(2):  # the same text twice has one file name
         reply = kernel.fail(head + BUG)

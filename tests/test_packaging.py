@@ -16,6 +16,7 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.sampled(2)
 def test_install(tmp_path, monkeypatch, how):
     source = f"git+{ROOT.as_uri()}"
     if how == "wheel":

@@ -94,6 +94,7 @@ def scaled_by_the_largest(x):
         scaled_by_the_largest,
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_leak_between_samples_is_named(function, shape):
     report = probe(function, torch.randn(shape))
     assert "# guilty" in blamed(report)
@@ -139,6 +140,7 @@ def unmasked_within_chunks(x):
         unmasked_within_chunks,
     ],
 )
+@pytest.mark.sampled(3)
 def test_a_leak_from_a_later_position_is_named(function, shape):
     report = probe(function, torch.randn(shape) / 4, causal=True)
     assert "# guilty" in blamed(report)

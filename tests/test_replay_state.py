@@ -218,6 +218,7 @@ STATE = {
 
 
 @pytest.mark.parametrize("name", STATE)
+@pytest.mark.sampled(2)
 def test_state_is_as_without_the_extension(bare, tmp_path, name):
     from .conftest import RESET
 

@@ -40,6 +40,7 @@ SIZES = (2, 60, 300, 2100, 3100, 12_000)
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sampled(2)
 def test_a_session_is_the_same_with_and_without_the_extension(seed):
     pytest.importorskip("scipy")
     draw = random.Random(seed)

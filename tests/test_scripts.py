@@ -148,6 +148,7 @@ for step in range(3):
 
 
 @pytest.mark.parametrize("both", [True, False])
+@pytest.mark.sampled(2)
 def test_each_rank_reports_its_own_failure(tmp_path, monkeypatch, both):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     (tmp_path / "train.py").write_text(DISTRIBUTED.replace("BOTH", str(both)))
@@ -191,6 +192,7 @@ for step in range(3):
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_ddp_on_two_ranks(tmp_path, monkeypatch, forward, culprit):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     (tmp_path / "train.py").write_text(TWO_HEADS.replace("FORWARD", forward))

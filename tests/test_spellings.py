@@ -61,6 +61,7 @@ def with_from_imports(cells):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.sampled(4)
 def test_the_same_line_and_a_fix_that_works(name):
     case, draw = read_case(name), random.Random(name)
     imports, cells = ["pass"], case.cells

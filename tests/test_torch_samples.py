@@ -1,6 +1,6 @@
 """Torch's own samples of every op and module give the same bits under `check()`, and no false finding.
 
-A seeded part runs by default. `--all-samples` runs every op and module.
+A seeded part of the modules runs by default. `--all-samples` runs every op and module.
 """
 
 import contextlib
@@ -120,6 +120,8 @@ def failures(table, samples_of):
 
 
 def test_ops(request):
+    if not request.config.getoption("--all-samples"):
+        pytest.skip("importing the samples takes a minute; pass --all-samples")
     from torch.testing._internal.common_methods_invocations import op_db
 
     assert failures(chosen(request, op_db, 25), op_samples) == {}
