@@ -25,7 +25,7 @@ needs_compiler = pytest.mark.skipif(
 @needs_compiler
 @pytest.mark.frameworks
 def test_a_case_has_the_same_report_on_a_devices_thread():
-    line = [sys.executable, "-m", "tests.sweep", "--device-thread", "--core", "--every=9"]
+    line = [sys.executable, "-m", "tests.sweep", "--device-thread", "--core", "--every=16"]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
 

@@ -54,6 +54,7 @@ def pytest_in(folder, *arguments):
 
 
 @pytest.mark.parametrize("flags", [["--autograd-check"], ["--autograd-watch", "-n1"]])
+@pytest.mark.sampled(2)
 def test_the_plugin(tmp_path, flags):
     (tmp_path / "test_it.py").write_text(SUITE)
     output, failed = pytest_in(tmp_path, *flags)

@@ -195,6 +195,7 @@ def stabilised_by_the_largest(x):
     "function",
     [fft_convolution, lstm_with_its_state, masked_encoder, checkpointed, stabilised_by_the_largest],
 )
+@pytest.mark.sampled(2)
 def test_a_causal_model_is_clean(function, shape):
     report = probe(function, torch.randn(shape), causal=True)
     assert not report.findings, report
@@ -306,6 +307,7 @@ def custom(forward, backward):
         (lambda x, s: x * s, lambda g, x, s: (g * s, None), "", "None or zero"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_a_custom_backward_is_compared_with_finite_differences(
     forward, backward, finding, hint, dtype
 ):

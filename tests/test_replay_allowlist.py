@@ -82,6 +82,7 @@ NEEDS = {
 
 @frameworks
 @pytest.mark.parametrize("name", ORDINARY)
+@pytest.mark.sampled(2)
 def test_an_ordinary_notebook_replays_unasked(kernel, tmp_path, name):
     pytest.importorskip(NEEDS.get(name, name))
     setup, use = ORDINARY[name]

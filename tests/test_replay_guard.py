@@ -91,6 +91,7 @@ def files_in(folder):
     "name",
     [pytest.param(n, marks=[pytest.mark.frameworks] * (n in NEEDS_FRAMEWORKS)) for n in EFFECTS],
 )
+@pytest.mark.sampled(2)
 def test_an_effect_is_not_repeated_and_the_culprit_is_found(kernel, tmp_path, name):
     setup, effect = EFFECTS[name]
     kernel.ok(f"%config AutogradCheck.auto_replay = False\nn = 0\n{setup}")

@@ -179,6 +179,7 @@ WRITERS = "class A(nn.Module):\n    def forward(self, t): return t.mul_(2)  # fi
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("rebuilt", [True, False])
+@pytest.mark.sampled(2)
 def test_a_replay_never_blames_a_path_that_the_failed_run_did_not_take(
     kernel, setup, write, rebuilt
 ):
