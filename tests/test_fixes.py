@@ -244,8 +244,8 @@ def test_a_fix_is_stale_only_when_what_it_relies_on_has_changed(kernel, later, s
 
 def test_an_edit_to_a_file_is_tried_in_memory(kernel, tmp_path):
     source = "def squash(x):\r\n    y = x.tanh()\r\n    y *= 2\r\n    return y\r\n"
-    (tmp_path / "squashing.py").write_bytes(source.encode())
-    kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})\nfrom squashing import squash")
+    (tmp_path / "crlf_model.py").write_bytes(source.encode())
+    kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})\nfrom crlf_model import squash")
     kernel.fail(
         "y = torch.ones(2, requires_grad=True).exp(); y += 1; y.sum().backward()"
     )  # our imports
@@ -253,13 +253,13 @@ def test_an_edit_to_a_file_is_tried_in_memory(kernel, tmp_path):
     fix = kernel.fail("squash(torch.ones(2, requires_grad=True)).sum().backward()").finding[
         "fixes"
     ][0]
-    assert fix["grade"] == "same-result" and fix["edits"][0]["patch"], str(fix["edits"])
-    assert (tmp_path / "squashing.py").read_bytes() == source.encode()
+    assert fix["grade"] == "same-result" and fix["edits"][0]["patch"], fix
+    assert (tmp_path / "crlf_model.py").read_bytes() == source.encode()
     subprocess.run(
         ["git", "apply"], input=fix["edits"][0]["patch"].encode(), cwd=tmp_path, check=True
     )
     follow(kernel)
-    kernel.ok("sys.path.pop(0); del sys.modules['squashing']")
+    kernel.ok("sys.path.pop(0); del sys.modules['crlf_model']")
 
 
 @pytest.mark.parametrize(
