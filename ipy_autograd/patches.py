@@ -89,6 +89,10 @@ def loaded(path: str) -> Any:
     return found
 
 
+def package_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", "")).partition(".")[0]
+
+
 def nothing(*args: object, **kwargs: object) -> None:
     """What a muted call is routed to."""
 

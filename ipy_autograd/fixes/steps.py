@@ -20,6 +20,7 @@ import torch
 from ..code import syntax
 from ..code.source import Unit
 from ..objects import Name
+from ..render.words import joined
 from ..replay.planning import Planner
 from ..replay.workspace import CellRun
 from ..report import Step
@@ -453,8 +454,7 @@ def _always_binds(statement: Statement) -> set[str]:
 
 
 def _listed(names: Sequence[str] | dict[str, None]) -> str:
-    *first, last = (f"`{name}`" for name in names)
-    return f"{', '.join(first)} and {last}" if first else last
+    return joined([f"`{name}`" for name in names])
 
 
 def _losses(rebuilt: list[str], restarted: list[str]) -> str:

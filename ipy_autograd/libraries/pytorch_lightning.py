@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..patches import Patches
+from ..patches import Patches, package_of
 from ..report import Site
 
 PACKAGES = ("lightning", "pytorch_lightning")
@@ -30,8 +30,7 @@ def stage_of(callers: Iterable[object]) -> tuple[Any, object] | None:
     """The trainer that was running, and its stage. `callers` are the frames' `self`, outermost first."""
     found = None
     for caller in callers:
-        package = type(caller).__module__.partition(".")[0]
-        loop = type(caller).__name__ if package in PACKAGES else ""
+        loop = type(caller).__name__ if package_of(type(caller)) in PACKAGES else ""
         if loop == "_FitLoop":
             states = sys.modules[
                 type(caller).__module__.replace("loops.fit_loop", "trainer.states")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 
+from ..patches import package_of
+
 
 def only_redraws(thread: threading.Thread) -> bool:
     """Whether a thread is one of Rich's, which a replay can do without."""
-    return any(kind.__module__.partition(".")[0] == "rich" for kind in type(thread).__mro__)
+    return any(package_of(kind) == "rich" for kind in type(thread).__mro__)

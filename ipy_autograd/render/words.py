@@ -45,7 +45,12 @@ def listed(names: Sequence[str], total: int | None = None) -> str:
     shown = [f"`{name}`" for name in names[:3]]
     if more := (len(names) if total is None else total) - len(shown):
         shown.append(f"{more:,} more")
-    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+    return joined(shown)
+
+
+def joined(parts: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
 def width(text: str) -> int:

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..objects import attributes
+from ..patches import package_of
 
 
 class Trust(enum.IntEnum):
@@ -333,6 +334,6 @@ def uses_foreign_functions(values: Iterable[object]) -> bool:
                 return True
         elif not issubclass(type(value), type):
             for part in (value, *attributes(value).values()):
-                if str(type(part).__module__).partition(".")[0] in foreign:
+                if package_of(type(part)) in foreign:
                     return True
     return False

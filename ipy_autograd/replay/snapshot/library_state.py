@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any
 
-from ...patches import Function
+from ...patches import Function, package_of
 from ...torchapi import internals
 from .. import allowlist
 from . import arrays, restoring
@@ -78,8 +78,7 @@ class LibraryState:
 
     def _note_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            package = str(base.__module__).partition(".")[0]
-            if base in self._classes or package in _NOT_LIBRARIES:
+            if base in self._classes or package_of(base) in _NOT_LIBRARIES:
                 continue
             self._classes.add(base)
             for name, value in list(vars(base).items()):

@@ -22,20 +22,14 @@ import torch
 
 from ...code.source import Role, is_ours, role_of
 from ...libraries import huggingface
+from ...patches import package_of
 from ...torchapi import internals
 from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
 from . import arrays, bulk, restoring
 from .standins import MAY_HAVE_EFFECTS, Sink, tripwire
-from .strategies import (
-    WITH_FIELDS,
-    SnapshotStrategy,
-    is_file,
-    package_of,
-    saved_state,
-    strategy_for,
-)
+from .strategies import WITH_FIELDS, SnapshotStrategy, is_file, saved_state, strategy_for
 from .undo import UndoLog
 
 Place = Callable[[object], None]

@@ -19,6 +19,7 @@ import torch
 
 from ...code.syntax import name_set
 from ...libraries import pillow
+from ...patches import package_of
 from ...torchapi import internals
 from .. import allowlist
 
@@ -90,10 +91,6 @@ _CONTAINERS = (
 )
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 _SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
-
-
-def package_of(kind: type) -> str:
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 def is_file(value: object) -> bool:
