@@ -13,10 +13,10 @@ import itertools
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from keyword import iskeyword
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,6 +25,7 @@ from .code.source import is_users_module
 from .torchapi import internals
 from .torchapi.layout import Layout, packed_parameter
 
+T = TypeVar("T")
 _MAX_DEPTH, _MAX_DEPTH_IN_MODELS = 10, 32
 _MAX_ITEMS = 256
 _MAX_OBJECTS = 20_000
@@ -175,13 +176,16 @@ def may_read_locals(code: types.CodeType) -> bool:
 
 def locals_of(frame: types.FrameType) -> dict[str, object]:
     """The variables of a running frame, or none if asking could disturb it."""
-    if not may_read_locals(frame.f_code):
-        return {}
+    return read_locals(frame, dict) if may_read_locals(frame.f_code) else {}
+
+
+def read_locals(frame: types.FrameType, read: Callable[..., T], *args: object) -> T:
+    """Call `read(*args, variables)`, for a frame of which `may_read_locals` holds."""
     variables = frame.f_locals
-    found = dict(variables)
+    found = read(*args, variables)
     # The copy on the frame would keep activations alive after the function drops them. A tracer
     # writes it back into the frame, and a library may be reading it, as `DataFrame.query` does.
-    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
     if is_copy and frame.f_trace is None and sys.getrefcount(variables) <= 3:
         variables.clear()
     return found

@@ -52,12 +52,13 @@ class Patches(contextlib.ExitStack):
         original = getattr(owner, name, None)
         if not callable(original):
             return False
-        live = [(around, when)]
 
         def patched_call(*args: object, **kwargs: object) -> object:
-            if live and live[0][1]():
-                return live[0][0](original, *args, **kwargs)
-            return original(*args, **kwargs)
+            return around(original, *args, **kwargs) if when() else original(*args, **kwargs)
+
+        def let_go() -> None:
+            nonlocal around, when
+            when, around = bool, _call
 
         # Torch marks some functions with attributes, as a scheduler does an optimizer's `step`.
         is_function = isinstance(original, (types.FunctionType, types.MethodType))
@@ -65,9 +66,13 @@ class Patches(contextlib.ExitStack):
             patched_call, original, updated=["__dict__"] if is_function else []
         )
         self.set(owner, name, patched_call)
-        self.callback(live.clear)
+        self.callback(let_go)
         self.replacements[id(original)] = patched_call
         return True
+
+
+def _call(function: Function, /, *args: object, **kwargs: object) -> object:
+    return function(*args, **kwargs)
 
 
 class LazyModule:

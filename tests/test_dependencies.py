@@ -35,7 +35,7 @@ class Run:
 """
     cell = in_step("run = Run(); vars(sys)['inspected'].append(run)")
     look = after(
-        "(sys.inspected.clear(), gc.collect(), os.path.exists('removed'), setattr(Run, '__del__', id))[2]"
+        "(sys.inspected.clear(), gc.collect(), os.path.exists('removed'), setattr(Run, '__del__', int))[2]"
     )
     assert sweep.play([setup, cell], {}, look=look).seen is False
 

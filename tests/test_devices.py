@@ -100,7 +100,7 @@ def reads_in(steps, checked):
 
 
 def test_the_check_reads_from_the_device_at_most_three_times_a_step(monkeypatch):
-    monkeypatch.setattr(probes, "_SMALL", 0)  # as for tensors that are not on the CPU
+    monkeypatch.setattr(probes, "_READ_AT_ONCE", ())  # as for tensors that are not on the CPU
     assert 0 < reads_in(10, True) - reads_in(10, False) <= 30
 
 

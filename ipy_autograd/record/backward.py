@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-import types
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import torch
 
-from ..code.source import Role, role_of
 from ..patches import Function
 from ..torchapi import graphs, internals
 from ..torchapi.calls import Args, Kwargs
@@ -26,6 +24,9 @@ from .records import Event, QuickEvent, TensorRecord, Write
 
 __tracebackhide__ = True  # for pytest
 _MAX_PLACES = 256
+_OWN_FRAMES = 4
+"""So many frames of ours lie between torch and the engine. Skipping them saves time."""
+
 _ANOMALY_TEXT = re.compile(r"Error detected in|\s*Previous calc")
 _ANOMALY_WARNING = ("ignore", _ANOMALY_TEXT, UserWarning, None, 0)
 
@@ -49,23 +50,24 @@ class BackwardRecorder:
         self.ledger = ledger
         self._mode = mode
         self._has_made_graphs = self._has_grown = False
-        self._places: dict[object, object] = {}
+        self._places: dict[tuple[int, ...], object] = {}
         self._nonfinite = observers.get(NonFiniteObserver)
         self._before = observers.calling(Observer.before_backward)
         self._after = observers.calling(Observer.after_backward)
 
     def run(
-        self, engine: Function, roots: Sequence[object], *args: object, **kwargs: object
+        self, engine: Function, roots: Sequence[object], args: Args, kwargs: Kwargs, is_nested: bool
     ) -> object:
         ledger, containment = self.ledger, self.ledger.containment
+        is_light = ledger.mode is Mode.LIGHT
         is_compiling = internals.fx_is_tracing_stacks() and not ledger.is_replay
         traced = is_compiling or (internals.dispatch_modes() and internals.is_tracing_symbols())
-        if len(args) < 4 or internals.in_transform() or traced:
+        if len(args) < 4 or internals.in_transform() or traced or (is_light and is_nested):
             return engine(roots, *args, **kwargs)
-        accumulates = bool(kwargs.get("accumulate_grad"))
-        if ledger.mode is Mode.LIGHT:
+        if is_light:
             return self._run_lightly(engine, roots, args, kwargs)
-        outer = ledger.timeline.backward if internals.in_backward() else None
+        accumulates = bool(kwargs.get("accumulate_grad"))
+        outer = ledger.timeline.backward if is_nested else None
         self._has_made_graphs |= bool(args[2])
         backward = containment.run(self._prepare, roots, args[1], args[3], accumulates)
         if backward is None:
@@ -97,57 +99,59 @@ class BackwardRecorder:
 
     def _run_lightly(self, engine: Function, roots: Any, args: Args, kwargs: Kwargs) -> object:
         """Note where the pass was started, and test what it gives."""
-        timeline, contained = self.ledger.timeline, self.ledger.containment.run
-        if internals.in_backward():
-            return engine(roots, *args, **kwargs)
-        event = contained(self._start, timeline.quick)
+        timeline = self.ledger.timeline
+        timeline.passes += 1
+        event = timeline.quick(sys._getframe(_OWN_FRAMES), "backward")
+        timeline.begin_pass(event, is_nested=False)
         try:
             result = engine(roots, *args, **kwargs)
         finally:
             timeline.outermost = None
-        if isinstance(event, QuickEvent):
-            returned = None if kwargs.get("accumulate_grad") else result
-            contained(self._finish_lightly, event, roots, bool(args[1]), returned)
+        accumulates = kwargs.get("accumulate_grad")
+        self.ledger.containment.run(self._finish_lightly, event, roots, args[1], accumulates)
         return result
 
     def _finish_lightly(
-        self, event: QuickEvent, roots: Sequence[object], retains: bool, returned: Args | None
+        self, event: QuickEvent, roots: Sequence[object], retains: bool, accumulates: bool
     ) -> None:
-        ledger, place = self.ledger, (*map(id, event.raw[::2]), *event.raw[1::2])
+        ledger, stack = self.ledger, (*map(id, event.codes), *event.offsets)
+        if (place := self._places.get(stack)) is None:
+            place = self._add_place(stack, event)
         if not retains:
-            if len(ledger.timeline.light_passes) > _MAX_PLACES:
-                del ledger.timeline.light_passes[next(iter(ledger.timeline.light_passes))]
             event.sequence_nr = internals.next_sequence_nr()
-            ledger.timeline.light_passes[place] = event
-        if returned is not None:
+            ledger.timeline.light_passes[stack] = event
+        if not accumulates:
             return  # a gradient that `autograd.grad` returns is tested when it reaches a loss
-        leaves, gradients = [], []
-        for leaf in graphs.leaves_behind(roots):
+        leaves = graphs.leaves_behind(roots)
+        if leaves and ledger.health.add_if_calm(place, roots[0], leaves, event.clock):
+            ledger.on_training_pass(leaves, False)
+        else:
+            self._measure_lightly(event, place, _loss_of(roots), leaves)
+
+    def _measure_lightly(
+        self, event: Event, place: object, loss: torch.Tensor | None, reached: list[torch.Tensor]
+    ) -> None:
+        ledger, leaves, gradients = self.ledger, [], []
+        for leaf in reached:
             if (gradient := leaf.grad) is not None and can_be_nan(gradient):
                 leaves.append(leaf)
                 gradients.append(gradient)
-        key = self._place(event.raw[::2], event.raw[1::2], place)
-        reading = ledger.health.measure(key, _loss_of(roots), leaves, gradients, each=False)
+        reading = ledger.health.measure(place, loss, leaves, gradients)
         has_gone_wrong = self._note_growth(reading, leaves)
         if not (reading.is_finite or has_gone_wrong):
             has_gone_wrong = self._nonfinite.note_unobserved(reading, leaves)
         elif reading.series:
             reading.series.clean_since, reading.series.skipped = event.clock, 0
+            reading.series.note_sizes(leaves, gradients)
         ledger.health.scale = None
         ledger.on_training_pass(leaves, has_gone_wrong)
 
-    def _place(self, codes: Sequence[Any], offsets: Sequence[int], key: object) -> object:
-        """The innermost instruction outside torch, which is the same in light and full recording."""
-        if key not in self._places:
-            if len(self._places) > _MAX_PLACES:
-                self._places.clear()
-            shown = (
-                s
-                for s in zip(codes, offsets, strict=True)
-                if role_of(s[0].co_filename) is not Role.NOISE
-            )
-            self._places[key] = next(((id(code), offset) for code, offset in shown), ())
-        return self._places[key]
+    def _add_place(self, stack: tuple[int, ...], event: QuickEvent) -> object:
+        if len(self._places) > _MAX_PLACES:
+            oldest = next(iter(self._places))
+            del self._places[oldest]
+            self.ledger.timeline.light_passes.pop(oldest, None)
+        return self._places.setdefault(stack, _place_of(event))
 
     def _note_growth(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
         series = reading.series
@@ -159,19 +163,13 @@ class BackwardRecorder:
             self.ledger.add_incident((Growth, id(series)), growth)
         return growth is not None
 
-    def _start(self, capture: Callable[[types.FrameType, str], Event]) -> Event:
-        timeline, is_nested = self.ledger.timeline, internals.in_backward()
-        timeline.passes += 0 if is_nested else 1
-        event = timeline.backward = capture(sys._getframe(), "backward")
-        event.owner, timeline.token.failed = timeline.token, None
-        timeline.outermost = timeline.outermost if is_nested else event
-        return event
-
     def _prepare(
         self, roots: Sequence[object], retains: bool, inputs: Args, accumulates: bool
     ) -> BackwardPass:
-        timeline = self.ledger.timeline
-        event = self._start(timeline.now)
+        timeline, is_nested = self.ledger.timeline, internals.in_backward()
+        timeline.passes += not is_nested
+        event = timeline.now(sys._getframe(), "backward")
+        timeline.begin_pass(event, is_nested)
         graph = graphs.walk(map(graphs.node_of, roots), enters=self._made_after(inputs))
         if self._has_made_graphs:
             for node in graph:
@@ -224,10 +222,10 @@ class BackwardRecorder:
         leaves = [
             leaf for n, _ in results if is_training and (leaf := internals.leaf_of(n)) is not None
         ]
-        place = next(iter(backward.event.key), ()) if is_training else None
+        place = _place_of(backward.event) if is_training else None
         loss = _loss_of(backward.roots) if backward.accumulates else None
         gradients = [gradient for _, gradient in results]
-        backward.reading = self.ledger.health.measure(place, loss, leaves, gradients, each=True)
+        backward.reading = self.ledger.health.measure(place, loss, leaves, gradients)
         backward.norms = dict(zip((n for n, _ in results), backward.reading.norms, strict=True))
         self._has_grown = self._note_growth(backward.reading, leaves)
 
@@ -243,6 +241,11 @@ class BackwardRecorder:
             has_gone_wrong = self._has_grown or ledger.incidents.get(BadGradient) is not known
             leaves = (internals.leaf_of(node) for node in backward.receivers)
             ledger.on_training_pass([leaf for leaf in leaves if leaf is not None], has_gone_wrong)
+
+
+def _place_of(event: Event) -> object:
+    """The innermost instruction outside torch, which is the same in light and full recording."""
+    return next(iter(event.key), ())
 
 
 def _loss_of(roots: Sequence[object]) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,8 @@ class Series:
     """The clock of the previous pass, if that was finite."""
     skipped: int = 0
     is_reported: bool = False
+    small_leaves: list[int] | None = None
+    """The ids of the leaves of the latest pass, if their gradients were few and on the CPU."""
 
     def has_grown(self, factor: float, passes: int) -> bool:
         early = self.early[: max(1, self.calm_until)]
@@ -71,6 +73,12 @@ class Series:
             and finite[-1].gradient > math.sqrt(factor) * gradient
         )
 
+    def note_sizes(self, leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+        """Once the early passes are known, `add_if_calm` may take the next ones."""
+        is_small = self.count >= _EARLY_PASSES and sum(map(torch.numel, gradients)) <= _SMALL
+        is_small = is_small and all(type(g) is torch.Tensor and g.is_cpu for g in gradients)
+        self.small_leaves = list(map(id, leaves)) if is_small else None
+
 
 class Reading(NamedTuple):
     """What one pass came to."""
@@ -79,7 +87,7 @@ class Reading(NamedTuple):
     bad: list[int]
     """The positions of the gradients that are not finite."""
     norms: list[float]
-    """The norm of each gradient, if they were asked for."""
+    """The norm of each gradient."""
     series: Series | None
     scale: float = 1.0
     """The factor of a `GradScaler` that those norms hold."""
@@ -122,30 +130,42 @@ class Health:
         loss: torch.Tensor | None,
         leaves: Sequence[torch.Tensor],
         gradients: Sequence[torch.Tensor],
-        each: bool,
     ) -> Reading:
-        """`place` identifies the line of a pass that trains `leaves`, or is None for any other pass.
-
-        With `each`, the reading has the norm of each gradient.
-        """
-        scale, sizes, factor = self.scale, list[float](), 1.0
-        if not each and scale is None and _is_small(gradients):
-            value = loss.item() if loss is not None else 0.0
-            total = internals.joint_norm(gradients)
-        else:
-            scalars = [tensor for tensor in (loss, scale) if tensor is not None]
-            sizes = norms([*gradients, *scalars]) if gradients or scalars else []
-            factor = (sizes.pop() if scale is not None else 0.0) or 1.0
-            value = (sizes.pop() if loss is not None else 0.0) / factor
-            total = math.hypot(*sizes) / factor
+        """`place` identifies the line of a pass that trains `leaves`, or is None for any other pass."""
+        scalars = [tensor for tensor in (loss, self.scale) if tensor is not None]
+        sizes = norms([*gradients, *scalars]) if gradients or scalars else []
+        factor = (sizes.pop() if self.scale is not None else 0.0) or 1.0
+        value = (sizes.pop() if loss is not None else 0.0) / factor
+        total = math.hypot(*sizes) / factor
         series = None
         if place is not None and loss is not None and leaves:
-            series = self._add(place, leaves, abs(value), total)
+            series = self._add(place, leaves, value, total)
         if math.isfinite(value + total):
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(gradients) if not is_finite(gradient)]
         return Reading(loss is None or is_finite(loss), bad, sizes, series, factor)
+
+    def add_if_calm(self, place: object, loss: Any, leaves: list[Any], clock: int) -> bool:
+        """A short cut for a small model, whose whole step takes only ten times as long as `measure`.
+
+        If it returns False, it has noted nothing, and the pass needs to be measured.
+        """
+        ids = list(map(id, leaves))
+        series = self._series.get((place, ids[0]))
+        if series is None or series.small_leaves != ids or self.scale is not None:
+            return False
+        try:
+            value, total = abs(loss.item()), internals.joint_norm(leaves)
+        except (AttributeError, RuntimeError, TypeError):  # the loss or a gradient is unusual
+            return False
+        version = internals.version(leaves[0]) or 0
+        if not (value <= series.calm_loss and total < math.inf and version >= series.version):
+            return False
+        series.count = series.calm_until = series.count + 1
+        series.version, series.clean_since, series.skipped = version, clock, 0
+        series.points.append(tuple.__new__(Point, (series.count, value, total)))
+        return True
 
     def _add(
         self, place: object, leaves: Sequence[torch.Tensor], loss: float, gradient: float
@@ -197,12 +217,3 @@ class Health:
         return Growth(
             series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )
-
-
-def _is_small(gradients: Sequence[torch.Tensor]) -> bool:
-    count = 0
-    for gradient in gradients:
-        count += gradient.numel()
-        if count > _SMALL or not gradient.is_cpu:
-            return False
-    return count > 0

@@ -7,6 +7,7 @@ code does, shows as a gap in the tensor's versions, so it is never blamed on ano
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, cast
 
 import torch
 
-from ..patches import Patches
+from ..patches import Function, Patches
 from ..torchapi import internals, ops, patch_points
 from ..torchapi.calls import Args
 from ..torchapi.layout import Layout, packed_parameter
@@ -27,33 +28,28 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MAX_RECORDS = 64
 
 
-class _Method:
-    """Takes the place of one in-place method on `torch.Tensor`.
+class _Method(functools.partial[object]):
+    """Takes the place of one in-place method on `torch.Tensor`. Calling it binds the original.
 
     Looked up on the class, it gives the original. So a tensor subclass, a function mode, `pickle`
     and `torch.compile` meet the functions that they know.
     """
 
-    __slots__ = ("_bind", "_log", "_name", "_original")
+    name: str
+    original: Function
+    log: LightWrites
 
-    def __init__(self, name: str, log: LightWrites) -> None:
-        self._name, self._log = name, log
-        self._original = getattr(torch.Tensor, name)
-        self._bind = self._original.__get__
-
-    def __get__(self, tensor: Any, owner: type | None = None) -> object:
-        if tensor is None:
-            return self._original
-        if self._log.is_paused or not self._log.is_on or type(tensor) not in _PLAIN:
-            return self._bind(tensor, owner)
+    def bind(self, tensor: Any, owner: type | None = None) -> object:
+        if type(tensor) not in _PLAIN:
+            return self(tensor, owner)
         return types.MethodType(self.patched_call, tensor)
 
     def patched_call(self, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
-        log = self._log
+        log = self.log
         before = log.contained(internals.version, tensor) if log.is_mine() else None
-        result = self._original(tensor, *args, **kwargs)
+        result = self.original(tensor, *args, **kwargs)
         if before is not None:
-            log.contained(log.note, self._name, tensor, before, args)
+            log.contained(log.note, self.name, tensor, before, args)
         return result
 
 
@@ -67,7 +63,7 @@ class _Data:
         if tensor is None:
             return self._original
         data, log = self._original.__get__(tensor), self._log
-        if log.is_on and not log.is_paused and type(tensor) in _PLAIN and log.is_mine():
+        if log.is_noting and type(tensor) in _PLAIN and log.is_mine():
             log.contained(log.note_data, data)
         return data
 
@@ -84,10 +80,16 @@ class LightWrites:
     def __init__(self, ledger: Ledger, is_mine: Callable[[], bool]) -> None:
         self.ledger, self.is_mine = ledger, is_mine
         self.contained = ledger.containment.run
-        self.is_paused = False
-        """An optimizer's kernel or compiled code is running, whose writes are not noted one by one."""
-        self.is_on = self._is_installed = False
+        self.is_noting = self._is_installed = False
         self.count = 0
+        self._methods: Any = type("_Method", (_Method,), {})
+        self.switch(False)
+
+    def switch(self, is_noting: bool) -> None:
+        """While nothing is noted, looking up a method runs no Python code. An optimizer's kernel
+        looks up several for each parameter."""
+        self.is_noting = is_noting
+        self._methods.__get__ = _Method.bind if is_noting else functools.partial.__call__
 
     def install(self, patches: Patches) -> None:
         """The wrappers stay through the steps that are observed in full, since changing a class is slow."""
@@ -95,11 +97,12 @@ class LightWrites:
             return
         patches.callback(setattr, self, "_is_installed", False)
         self._is_installed = True
-        internals.never_compile(
-            [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
-        )
+        internals.never_compile([_Method.bind, _Method.patched_call, _Data.__get__, _Data.__set__])
         for owner, name in patch_points.inplace_methods(ops.INPLACE_OPERATORS):
-            patches.set(owner, name, _Method(name, self))
+            original = getattr(owner, name)
+            method = self._methods(original.__get__)
+            method.name, method.original, method.log = name, original, self
+            patches.set(owner, name, method)
         patches.set(*patch_points.DATA, _Data(self))
 
     def note_data(self, data: torch.Tensor) -> None:

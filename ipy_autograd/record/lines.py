@@ -21,19 +21,15 @@ class LineTracer:
 
     def __init__(self, containment: Containment) -> None:
         self._containment = containment
-        self._listeners: list[Listener] = []
+        self.listeners: list[Listener] = []
         self._is_users: dict[str, bool] = {}
         self._trace = (
             self._on_call
         )  # Python 3.11 may call it after it has dropped its own reference
 
-    @property
-    def is_on(self) -> bool:
-        return bool(self._listeners)
-
     def add(self, listener: Listener) -> bool:
         """Returns False if a debugger or a coverage tool has the trace function."""
-        if not self._listeners:
+        if not self.listeners:
             if sys.gettrace() is not None or internals.in_backward():
                 return False
             frame: types.FrameType | None = sys._getframe()
@@ -43,12 +39,12 @@ class LineTracer:
                 frame = frame.f_back
             internals.never_compile([LineTracer._on_call])
             sys.settrace(self._trace)
-        if listener not in self._listeners:
-            self._listeners = [*self._listeners, listener]
+        if listener not in self.listeners:
+            self.listeners = [*self.listeners, listener]
         return True
 
     def remove(self, listener: Listener) -> None:
-        if self._listeners == [listener]:
+        if self.listeners == [listener]:
             if sys.gettrace() == self._on_call:
                 sys.settrace(None)
             frame: types.FrameType | None = sys._getframe()
@@ -56,7 +52,7 @@ class LineTracer:
                 if getattr(frame.f_trace, "__module__", None) == __name__:
                     frame.f_trace = None
                 frame = frame.f_back
-        self._listeners = [other for other in self._listeners if other != listener]
+        self.listeners = [other for other in self.listeners if other != listener]
 
     def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
         if self._is_users.get(frame.f_code.co_filename) is False:
@@ -69,10 +65,10 @@ class LineTracer:
             return None
         if caller := frame.f_back:
             self._tell(caller, caller.f_lasti, False)
-        return self._tracer(frame) if self._listeners else None
+        return self._tracer(frame) if self.listeners else None
 
     def _tell(self, frame: types.FrameType, lasti: int, is_new_line: bool) -> None:
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener(frame, lasti, is_new_line)
 
     def _tracer(self, frame: types.FrameType) -> Function:

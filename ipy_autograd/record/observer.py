@@ -113,9 +113,15 @@ class Observer:
     def after_op(self, op: Op) -> None:
         """A call has made or written tensors."""
 
+    def after_tracked_op(self, op: Op) -> None:
+        """Like `after_op`, for a call that has made a node."""
+
+    def after_untracked_op(self, op: Op) -> None:
+        """Like `after_op`, for a call that has made none."""
+
     def after_routine_op(self, call: Call, args: Args, result: torch.Tensor, event: Event) -> None:
-        """Is called instead of `after_op` for a common op, such as `relu`, that has no keywords and
-        whose tensors all require grad."""
+        """Is called instead of those for a common op, such as `relu`, whose tensors all require grad
+        and that is given no float. `args` includes the values of its keywords."""
 
     def on_node(self, event: Event) -> None:
         """A node is being made."""

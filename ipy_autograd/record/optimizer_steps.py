@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import types
 from dataclasses import dataclass
 
 import torch
@@ -33,16 +34,19 @@ class StepLog:
         self._groups: dict[tuple[int, ...], _Group] = {}
         self._steps: list[tuple[_Group, Event, list[int], list[int]]] = []
 
-    def add(self, parameters: list[torch.Tensor], before: list[int], event: Event) -> None:
-        key = tuple(map(id, parameters))
+    def add(
+        self, parameters: list[torch.Tensor], before: list[int], frame: types.FrameType
+    ) -> None:
+        key, timeline = tuple(map(id, parameters)), self.ledger.timeline
         group = self._groups.get(key)
         first = group and group.targets[0]
         if group is None or (first and first[0] is not self.ledger.find(parameters[0])):
             if len(self._groups) >= _MAX_GROUPS:
                 self._groups.clear()
             group = self._groups[key] = _Group(list(map(self._target, parameters)))
+        event = timeline.quick(frame, "step")
         self._steps.append((group, event, before, internals.versions(parameters)))
-        self.ledger.timeline.end_interval()
+        timeline.end_interval()
         if len(self._steps) >= 2 * _BATCH:
             self._settle(_BATCH, everything=False)
 

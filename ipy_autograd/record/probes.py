@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,8 @@ _KEPT = 512
 _SMALL = 1 << 14
 _READABLE = {torch.half, torch.bfloat16, torch.float, torch.double}
 _READABLE |= {torch.chalf, torch.cfloat, torch.cdouble}
+_READ_AT_ONCE = {torch.bfloat16, torch.float, torch.double}
+"""In float16, a sum of ordinary values overflows."""
 
 
 class Digest(NamedTuple):
@@ -72,11 +73,18 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
     return [next(found[device]) for device in devices]
 
 
-def _are_small_and_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """For tiny tensors, one sum over a joint copy costs half of what their norms do."""
-    if not tensors or sum([t.numel() if t.is_cpu else math.inf for t in tensors]) > _SMALL:
+def is_finite_on_host(tensor: torch.Tensor) -> bool:
+    """Reading the CPU waits for nothing, so a tensor there is tested at once, and needs no copy.
+
+    False means that it may not be finite, or that it is not such a tensor.
+    """
+    if tensor.dtype not in _READ_AT_ONCE:
+        return tensor.dtype not in _READABLE
+    if not (tensor.is_cpu and is_dense(tensor)):
         return False
-    return cmath.isfinite(internals.joint_sum(tensors))
+    if tensor.numel() == 1:
+        return math.isfinite(tensor.item())
+    return math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item())
 
 
 def has_nan(tensor: torch.Tensor) -> bool:
@@ -172,13 +180,17 @@ class Probes:
         """Keep those of the pending probes that may not be finite."""
         pending, self.pending, self.has_looks = self.pending, {}, False
         tensors = [probe.output.values for probe in pending.values()]
-        is_clean = not tensors or _are_small_and_finite(tensors)
-        sizes = [0.0] * len(tensors) if is_clean else norms(tensors)
+        sizes = norms(tensors) if tensors else []
         for (number, probe), size in zip(pending.items(), sizes, strict=True):
             if probe.look is not None:
                 probe.look.is_finite = math.isfinite(size)
             elif not math.isfinite(size) and len(self.bad) < 2 * _MAX_PENDING:
                 self.bad[number] = probe
+
+    def drop(self, numbers: Iterable[int]) -> None:
+        """Their graph has been freed, by a pass that was finite."""
+        for number in filter(None, numbers):
+            self.pending.pop(number, None)
 
     def forget_old(self) -> None:
         if len(self.bad) > _KEPT:

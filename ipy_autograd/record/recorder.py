@@ -13,14 +13,15 @@ import functools
 import itertools
 import os
 import sys
-import threading
 import traceback
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from threading import get_ident
+from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -30,7 +31,16 @@ from torch.overrides import TorchFunctionMode
 from ..code.source import Sources, is_ours
 from ..patches import Function, Patches, nothing
 from ..torchapi import internals, ops, patch_points
-from ..torchapi.calls import Args, Call, Kwargs, describe, stays_in_graph, targets_of, tensors_in
+from ..torchapi.calls import (
+    Args,
+    Call,
+    Kwargs,
+    describe,
+    stays_in_graph,
+    targets_of,
+    tensors_in,
+    writes_by_keyword,
+)
 from ..torchapi.internals import is_compiling
 from ..torchapi.message import Message
 from . import torch_hooks
@@ -58,6 +68,7 @@ FULL_CALLS = 5000
 """Light recording stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
 COMPILED_CODE = "Ops inside torch.compile were not seen."
+_NO_CONTEXT = contextlib.nullcontext()
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
@@ -103,15 +114,17 @@ class Recorder(TorchFunctionMode):
         self.light = False
         """Most steps are recorded without the observers."""
         self.light_steps = 0
-        self._window = 0, 0
-        """The count of passes when the observers last came or went, and of calls at the last pass."""
+        self._window_start = 0
+        """The count of passes when the observers last came or went."""
+        self._calls_before = 0
+        """The count of calls then, or at the last pass."""
         self._steps_to_observe = FIRST_STEPS
         self._stepping = False
         self._owes_interrupt = False
         """Python has dropped one in a finalizer of ours, so the next call raises it."""
         self._is_brief = internals.SEES_SAVED and mode is not Mode.REPLAY
         """A routine op needs no record beyond its node's event."""
-        self._classify = rules.classify
+        self._classify, self._lines = rules.classify, self.ledger.lines
         self._backward = BackwardRecorder(self.ledger, self.observers, self)
         self._steps = StepLog(self.ledger)
         self.ledger.flush = self._steps.flush
@@ -121,7 +134,9 @@ class Recorder(TorchFunctionMode):
         """Torch has taken us off its stack for the length of a handler, and will put us back."""
         self._before_call = self.observers.calling(Observer.before_call)
         self._before_change = self.observers.calling(Observer.before_change)
-        self._after_op = self.observers.calling(Observer.after_op)
+        after_any = self.observers.calling(Observer.after_op)
+        self._after_tracked_op = after_any + self.observers.calling(Observer.after_tracked_op)
+        self._after_untracked_op = after_any + self.observers.calling(Observer.after_untracked_op)
         self._after_routine_op = self.observers.calling(Observer.after_routine_op)
         self._on_node = self.observers.calling(Observer.on_node)
         self._on_escape = self.observers.calling(Observer.on_escape)
@@ -139,7 +154,8 @@ class Recorder(TorchFunctionMode):
         """After `stop`, this goes on with the same recording, in a new cell."""
         if self._is_light:
             self.set_mode(Mode.FULL)
-        self._window, self._steps_to_observe = (self.timeline.passes, self.calls), FIRST_STEPS
+        self._window_start, self._calls_before = self.timeline.passes, self.calls
+        self._steps_to_observe = FIRST_STEPS
         self.ledger.health.restart()
         for notify in self.observers.calling(Observer.on_start):
             notify()
@@ -160,7 +176,7 @@ class Recorder(TorchFunctionMode):
 
     def _apply_mode(self) -> None:
         self.anomaly.need(not self._is_light)
-        self.light_writes.is_on = self._is_light
+        self.light_writes.switch(self._is_light)
         if self._is_light:
             internals.remove_mode(self)
             self.light_writes.install(self._patches)
@@ -191,7 +207,7 @@ class Recorder(TorchFunctionMode):
         for module, name in patch_points.optimizer_kernels():
             patches.wrap(module, name, self._optimizer_step, self.is_mine)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
-            patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
+            patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self._is_in_full)
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
             torch_hooks.spare_validation(self, patches, self._is_in_full)
@@ -203,7 +219,7 @@ class Recorder(TorchFunctionMode):
 
     def set_mode(self, mode: Mode) -> None:
         """Change between light and full recording."""
-        self._window = self.timeline.passes, self.calls
+        self._window_start, self._calls_before = self.timeline.passes, self.calls
         if mode is self.ledger.mode or self.ledger.is_replay:
             return
         self.ledger.mode, self._is_light = mode, mode is Mode.LIGHT
@@ -217,7 +233,7 @@ class Recorder(TorchFunctionMode):
             self.containment.clean_up(self._apply_mode)
 
     def _switch_compiled(self, is_entering: bool) -> None:
-        self.light_writes.is_paused = is_entering
+        self.light_writes.switch(self._is_light and not is_entering)
         self.unseen[COMPILED_CODE] = None
 
     def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
@@ -227,13 +243,13 @@ class Recorder(TorchFunctionMode):
 
     def _alternate(self, slack: int) -> None:
         """Between two steps of the watch: is it time for the observers to come or go?"""
-        passes = self.timeline.passes - self._window[0] - slack
-        enough = FIRST_PASSES if self._steps_to_observe > 0 else FULL_PASSES
-        if self.light and not self._is_light and passes >= enough:
+        passes = self.timeline.passes - self._window_start - slack
+        if self._is_light:
+            if passes >= LIGHT_PASSES and not torch_hooks.is_inside_a_mode():
+                self.set_mode(Mode.FULL)
+        elif self.light and passes >= (FIRST_PASSES if self._steps_to_observe > 0 else FULL_PASSES):
             self._steps_to_observe = 0
             self.set_mode(Mode.LIGHT)
-        elif self._is_light and passes >= LIGHT_PASSES and not torch_hooks.is_inside_a_mode():
-            self.set_mode(Mode.FULL)
 
     def conclude(self) -> None:
         """Bring the ledger up to date."""
@@ -270,39 +286,42 @@ class Recorder(TorchFunctionMode):
         return (
             not is_compiling()
             and self.containment.active
-            and (threading.get_ident() == self.timeline.thread or internals.in_backward())
+            and (get_ident() == self.timeline.thread or internals.in_backward())
         )
 
     def _is_in_full(self) -> bool:
-        return self.is_mine() and not self._is_light
+        return not is_compiling() and not self._is_light and self.is_mine()
 
     def _stamp(self) -> Event | list[str]:
         """Anomaly mode calls this for each new node, on any thread, and keeps the result on it."""
         try:
-            if internals.fx_is_tracing_stacks() and not self.ledger.is_replay:
+            if internals.fx_is_tracing_stacks() and not self._is_replay:
                 return self._format_stack()
-            if self.containment.active and self._is_replay:
-                return self.contained(self._event_for_node, sys._getframe().f_back) or []
             if self.containment.active:
-                return self._event_for_node(sys._getframe().f_back)
+                current = self._current
+                if current is not None and current[2] != get_ident():
+                    current = None
+                elif current and current[1] and not self.anomaly.enabled:
+                    return cast(Event, current[1])  # the nodes of one op share it
+                caller = sys._getframe().f_back
+                if self._is_replay:
+                    return self.contained(self._event_for_node, current, caller) or []
+                return self._event_for_node(current, caller)
         except Exception as bug:
             self.containment.give_up(bug)
         return _without_ours(self._format_stack()) if self.anomaly.enabled else []
 
-    def _event_for_node(self, caller: types.FrameType | None) -> Event:
-        current = self._current
-        if current is None or current[2] != threading.get_ident():
+    def _event_for_node(self, current: list[Any] | None, caller: types.FrameType | None) -> Event:
+        if current is None:
             event = self.timeline.now(caller)
             event.sequence_nr = internals.next_sequence_nr()
-            if threading.get_ident() != self.timeline.thread and not internals.in_backward():
+            if get_ident() != self.timeline.thread and not internals.in_backward():
                 self.unseen[OTHER_THREADS] = None
         elif (event := current[1]) is None:
             event = current[1] = self.timeline.now(caller, current[0])
-        elif not self.anomaly.enabled:
-            return event  # the nodes of one op share it
         for notify in self._on_node:
             notify(event)
-        if self.anomaly.enabled and not self.ledger.is_replay:
+        if self.anomaly.enabled and not self._is_replay:
             event.text = _without_ours(self._format_stack())
         self.timeline.adopt(event)
         return event
@@ -323,8 +342,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._is_replay:
             return without_tracing(self._observe_in_replay, call, func, args, kwargs)
-        if self.ledger.lines.is_on and not call.special:  # tracing doubles the cost of our own code
-            return without_tracing(self._observe_traced, call, func, args, kwargs)
+        if self._lines.listeners and not call.special:  # tracing doubles the cost of our own code
+            return without_tracing(self._observe, call, func, args, kwargs)
         return self._observe(call, func, args, kwargs)
 
     def _observe_in_replay(
@@ -332,9 +351,6 @@ class Recorder(TorchFunctionMode):
     ) -> object:
         for notify in self._before_call:
             notify(func)
-        return self._observe_traced(call, func, args, kwargs)
-
-    def _observe_traced(self, call: Call, func: Function, args: Args, kwargs: Kwargs) -> object:
         return self._observe(call, functools.partial(with_tracing, func), args, kwargs)
 
     def _describe(self, func: Function) -> Call:
@@ -348,25 +364,18 @@ class Recorder(TorchFunctionMode):
             self._owes_interrupt = False
             raise KeyboardInterrupt
         if call.special and call.name in ops.BACKWARDS:
-            was_lent, self._is_lent = self._is_lent, True
-            try:
-                result = func(*args, **kwargs)
-            finally:
-                self._is_lent = was_lent
-            if result is not None and not self._is_light:
-                self.contained(self._after_grad, args, result)
-            return result
+            return self._observe_backward(func, args, kwargs)
         self.calls += 1
-        if self.light and self.calls - self._window[1] > FULL_CALLS:
+        if self.light and self.calls - self._calls_before > FULL_CALLS:
             self.set_mode(Mode.LIGHT)
             return func(*args, **kwargs)
-        if call.name == internals.SET_GRAD_MODE:
-            return self._switch_grad_mode(func, args)
         pending = None
-        if call.targets is not None or kwargs or call.special:
+        if call.special or call.targets or (kwargs and writes_by_keyword(kwargs)):
+            if call.name == internals.SET_GRAD_MODE:
+                return self._switch_grad_mode(func, args)
             pending = self.contained(self._before, call, args, kwargs)
         outer = self._current
-        current = self._current = [call.name, None, threading.get_ident()]
+        current = self._current = [call.name, None, get_ident()]
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -375,6 +384,16 @@ class Recorder(TorchFunctionMode):
         finally:
             self._current = outer
         self.contained(self._after, call, args, kwargs, result, current[1], pending)
+        return result
+
+    def _observe_backward(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        was_lent, self._is_lent = self._is_lent, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._is_lent = was_lent
+        if result is not None and not self._is_light:
+            self.contained(self._after_grad, args, result)
         return result
 
     def _switch_grad_mode(self, switch: Function, args: Args) -> object:
@@ -434,9 +453,16 @@ class Recorder(TorchFunctionMode):
         pending: list[PendingWrite] | None,
     ) -> None:
         """`made` is the op's event if it made a node."""
-        if made and call.routine and self._is_brief and not kwargs and stays_in_graph(args, result):
+        values = (*args, *kwargs.values()) if kwargs else args
+        if (
+            made
+            and call.routine
+            and self._is_brief
+            and not pending
+            and stays_in_graph(values, result)
+        ):
             for notify in self._after_routine_op:
-                notify(call, args, result, made)
+                notify(call, values, result, made)
             return
         if call.special and call.name != "data=":
             if call.name in ops.FLAG_SETTERS:
@@ -445,24 +471,28 @@ class Recorder(TorchFunctionMode):
                 for notify in self._on_escape:
                     notify(call.name, args[0], result)
             return
-        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
+        outputs = [result] if type(result) is Tensor else tensors_in((result,))
         if not (outputs or pending):
             return
-        event = made or self.timeline.now(sys._getframe(), call.name)
+        inputs = tensors_in(values)
+        event = made or self.timeline.now(sys._getframe(3), call.name)  # from the handler outward
         if pending:
             self.writes.finish(pending, event)
             outputs += [write.tensor for write in pending if write.tensor is not result]
-        if made is not None and (pending or not internals.SEES_SAVED):
+        if made and (pending or not internals.SEES_SAVED):
             made.operands = self.ledger.describe([*inputs, *outputs])
         for output in outputs:
-            if made is None or self.ledger.is_replay or internals.base_of(output) is not None:
+            if not made or self._is_replay or internals.base_of(output) is not None:
                 self.ledger.add_output(output, inputs, event)
-        self._tell(Op(call, args, kwargs, inputs, outputs, event, made is not None, bool(pending)))
+        if not self._is_light:
+            op = Op(call, args, kwargs, inputs, outputs, event, made is not None, bool(pending))
+            for notify in self._after_tracked_op if made else self._after_untracked_op:
+                notify(op)
 
     def _tell(self, op: Op) -> None:
+        """For what makes a tensor without history, and is no torch function."""
         if not self._is_light:
-            for notify in self._after_op:
+            for notify in self._after_untracked_op:
                 notify(op)
 
     def _note_flag(self, tensor: torch.Tensor) -> TensorRecord | None:
@@ -473,28 +503,31 @@ class Recorder(TorchFunctionMode):
         record.flagged = self.timeline.now(sys._getframe())
         return record
 
-    def _run_backward(self, engine: Function, *args: Any, **kwargs: Any) -> object:
-        is_quiet = self.anomaly.enabled or self._is_light
-        with contextlib.nullcontext() if is_quiet else NoAnomalyWarning():
+    def _run_backward(
+        self, engine: Function, roots: Args, *args: object, **kwargs: object
+    ) -> object:
+        is_quiet = self._is_light or self.anomaly.enabled
+        with _NO_CONTEXT if is_quiet else NoAnomalyWarning():
             if not self.is_mine():
-                return engine(*args, **kwargs)
-            if not internals.in_backward():
-                self._come_back()  # if a step has failed outside its kernel
+                return engine(roots, *args, **kwargs)
+            if not (is_nested := internals.in_backward()):
+                if self._stepping:  # a step has failed outside its kernel
+                    self._come_back()
                 self.light_steps += self._is_light
             try:
-                result = self._backward.run(engine, *args, **kwargs)
+                result = self._backward.run(engine, roots, args, kwargs, is_nested)
             except RuntimeError:
-                self.containment.clean_up(self._backward.after_failure, args[0])
+                self.containment.clean_up(self._backward.after_failure, roots)
                 raise
-        if not internals.in_backward():
+        if not is_nested:
             self.after_pass()
-            self._window = self._window[0], self.calls
-            self._alternate(slack=FULL_PASSES)  # it waits that long for an optimizer's step
+            self._calls_before = self.calls
+            self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
         return result
 
     def _zero_grad(self, original: Function, *args: object, **kwargs: object) -> object:
         """Dropping gradients writes nothing, so the mode need not see it."""
-        if args[1:] or kwargs or self._is_light:
+        if args[1:] or kwargs:
             return original(*args, **kwargs)
         for notify in self._before_zero_grad:
             self.contained(notify, *args)
@@ -515,17 +548,18 @@ class Recorder(TorchFunctionMode):
     def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
         if not self.is_mine():
             return
-        self._come_back()
+        if self._stepping:
+            self._come_back()
         if not self._is_light:
             for notify in self._after_optimizer:
                 self.contained(notify, optimizer, _has_closure(args, kwargs))
         if self.light and self._optimizers.get(id(optimizer)) is None:
             self._optimizers[id(optimizer)] = optimizer
             if self._is_light:  # another model starts to train, so its first steps are observed
-                self._window = self._window[0] - LIGHT_PASSES, self._window[1]
+                self._window_start -= LIGHT_PASSES
             self._steps_to_observe = FIRST_STEPS
         self._steps_to_observe -= 1
-        self._alternate(slack=0)
+        self._alternate(0)
 
     def _come_back(self) -> None:
         if self._stepping:
@@ -568,8 +602,18 @@ class Recorder(TorchFunctionMode):
         """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
         if torch.is_grad_enabled() or not args or internals.in_transform():  # it is in the graph
             return kernel(*args, **kwargs)
-        if self._is_light:
-            return self._light_step(kernel, args, kwargs)
+        if not self._is_light:
+            return self._full_step(kernel, args, kwargs)
+        before, switch = self.contained(internals.versions, args[0]), self.light_writes.switch
+        try:
+            switch(False)
+            return kernel(*args, **kwargs)
+        finally:
+            switch(self._is_light)
+            if before:
+                self.contained(self._steps.add, args[0], before, sys._getframe(2))
+
+    def _full_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
         call = _FUSED_STEP if kwargs.get("fused") else _STEP
         if self.ledger.is_replay:
             self.contained(self._note_change, call, tensors_in((*args, *kwargs.values())), ())
@@ -580,25 +624,12 @@ class Recorder(TorchFunctionMode):
             self.contained(self._after_step, pending)
         return result
 
-    def _light_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
-        before = self.contained(internals.versions, args[0])
-        try:
-            self.light_writes.is_paused = True
-            return kernel(*args, **kwargs)
-        finally:
-            self.light_writes.is_paused = False
-            if before:
-                self.contained(self._note_step, args[0], before)
-
     def _run_kernel(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
         try:
             return torch_hooks.call_without(self, kernel, args, kwargs)
         except BaseException:
             self._come_back()  # the optimizer will call no hook
             raise
-
-    def _note_step(self, parameters: list[torch.Tensor], before: list[int]) -> None:
-        self._steps.add(parameters, before, self.timeline.quick(sys._getframe(), "step"))
 
     def _after_step(self, pending: list[PendingWrite]) -> None:
         self.writes.finish(pending, self.timeline.now(sys._getframe(), "step"))

@@ -7,7 +7,6 @@ import types
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
@@ -71,10 +70,14 @@ class Event:
     text: list[str] | None = None
     """The stack as torch formats it, if the user has anomaly mode on."""
 
+    _key: tuple[tuple[int, int], ...] | None = None
+
     @property
     def key(self) -> tuple[tuple[int, int], ...]:
         """Equal for events that came from the same instructions."""
-        return tuple((id(code), lasti) for code, lasti, _ in self.stack)
+        if self._key is None:
+            self._key = tuple([(id(code), lasti) for code, lasti, _ in self.stack])
+        return self._key
 
     def __iter__(self) -> Iterator[str]:
         """Torch reads the "stack" only when the node has failed, which tells us which one did."""
@@ -90,13 +93,14 @@ class Event:
 class QuickEvent(Event):
     """An event of light recording: bare code and offsets, which are sorted out only if asked for."""
 
-    raw: list[Any]
+    codes: list[types.CodeType]
+    offsets: list[int]
     entry = module = None
     hooked = True
 
     @functools.cached_property
     def stack(self) -> Stack:  # type: ignore[override]
-        steps = zip(self.raw[::2], self.raw[1::2], strict=True)
+        steps = zip(self.codes, self.offsets, strict=True)
         return tuple((c, i, ()) for c, i in steps if role_of(c.co_filename) is not Role.NOISE)
 
 

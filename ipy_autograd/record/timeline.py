@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 import types
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..code.source import Role, Sources, loop_values, role_of
-from ..objects import locals_of, may_read_locals
+from ..objects import may_read_locals, read_locals
 from ..torchapi import internals
 from .records import Event, QuickEvent, RecordingToken, WriteInterval
 from .weak import WeakValues
 
-_NOISE, _MODULE_CALL, _ROOT, _LIBRARY, _USER = range(5)
 _ROOTS = {"run_code": "interactiveshell.py", "run_from_here": "running.py"}
 _Place = tuple[tuple[types.CodeType, int, tuple[()]], tuple[str, ...]]
 """An instruction as a step of a stack, which events share, and the variables of its loops."""
+
+
+@dataclass(slots=True, eq=False)
+class _Role:
+    """What the frames of one code object mean for a stack."""
+
+    is_users: bool = False
+    is_root: bool = False
+    places: dict[int, _Place] = field(default_factory=dict)
+
+
+_NOISE, _MODULE_CALL, _RUNNER = _Role(), _Role(), _Role()
 
 
 def is_runner(code: types.CodeType) -> bool:
@@ -45,82 +56,97 @@ class Timeline:
         """The ids of the code that was running when the recording began. Stacks end there."""
         self._interval: WriteInterval | None = None
         self._intervals: WeakValues[int, WriteInterval] = WeakValues()
-        self._codes: dict[int, tuple[int, dict[int, _Place], types.CodeType]] = {}
+        self._codes: dict[int, _Role] = {}
+        self._kept: list[types.CodeType] = []
+        """That code, so that no other gets one of its ids."""
 
     def now(self, frame: types.FrameType | None, op: str = "") -> Event:
-        event = Event()
         steps: list[Any] = []
         entry = module = None
-        codes, roots, has_user = self._codes, self.roots, False
+        codes, has_user = self._codes, False
         while frame is not None:
             code = frame.f_code
-            role, places, _ = codes.get(key := id(code)) or self._learn(code)
-            if role == _NOISE:
+            role = codes.get(id(code)) or self._learn(code)
+            if role is _NOISE:
                 if not steps:
                     entry = code
-            elif role == _MODULE_CALL:
+            elif role is _MODULE_CALL:
                 entry = entry if steps else code
                 if module is None:
                     running = frame.f_locals["self"]
                     module = id(running), type(running)
-            elif role == _ROOT:
+            elif role is _RUNNER:
                 break
             else:
-                lasti, has_user = frame.f_lasti, has_user or role == _USER
-                if (place := places.get(lasti)) is None:
-                    names = self._loop_names(code, lasti) if role == _USER else ()
-                    place = places[lasti] = (code, lasti, ()), names
-                step, names = place
-                if names:
-                    is_function = code.co_flags & inspect.CO_OPTIMIZED
-                    variables = locals_of(frame) if is_function else frame.f_locals
-                    step = code, lasti, loop_values(names, variables)  # type: ignore[assignment]
-                steps.append(step)
-            if has_user and key in roots:
-                break
+                step, names = role.places.get(frame.f_lasti) or self._learn_place(role, frame)
+                steps.append(
+                    (code, step[1], read_locals(frame, loop_values, names)) if names else step
+                )
+                has_user = has_user or role.is_users
+                if role.is_root and has_user:
+                    break
             frame = frame.f_back
         if frame is None and self.outermost and threading.get_ident() != self.thread:
             steps += self.outermost.stack  # on a device's thread, the stack starts at the node
             entry, module = entry or self.outermost.entry, module or self.outermost.module
-        self.clock += 1
+        event = Event()
         event.stack, event.entry, event.module = tuple(steps), entry, module
-        event.op, event.clock, event.passes = op, self.clock, self.passes
+        event.op, event.passes = op, self.passes
+        event.clock = self.clock = self.clock + 1
         return event
 
-    def _loop_names(self, code: types.CodeType, lasti: int) -> tuple[str, ...]:
-        return self.sources.loop_names(code, lasti) if may_read_locals(code) else ()
+    def _learn_place(self, role: _Role, frame: types.FrameType) -> _Place:
+        code, lasti = frame.f_code, frame.f_lasti
+        names = (
+            self.sources.loop_names(code, lasti) if role.is_users and may_read_locals(code) else ()
+        )
+        place = role.places[lasti] = (code, lasti, ()), names
+        return place
 
     def quick(self, frame: types.FrameType | None, op: str = "") -> QuickEvent:
         """Like `now`, without loop counts and the running module."""
         event, last = QuickEvent(), self._cell_runner
-        raw = event.raw = []
+        codes = event.codes = []
+        offsets = event.offsets = []
         while frame is not None and (code := frame.f_code) is not last:
-            raw += code, frame.f_lasti
+            codes.append(code)
+            offsets.append(frame.f_lasti)
             frame = frame.f_back
         if frame is None and self.outermost and threading.get_ident() != self.thread:
-            raw += (part for step in self.outermost.stack for part in step[:2])
+            codes += (step[0] for step in self.outermost.stack)
+            offsets += (step[1] for step in self.outermost.stack)
         event.clock = self.clock = self.clock + 1
         event.passes, event.op = self.passes, op
         return event
 
+    def begin_pass(self, event: Event, is_nested: bool) -> None:
+        self.backward, event.owner, self.token.failed = event, self.token, None
+        if not is_nested:
+            self.outermost = event
+
     def restart(self, sources: Sources) -> None:
         """A new cell starts. Files may have changed, and the last cell's code is not needed."""
         self.sources, self._codes, self.thread = sources, {}, threading.get_ident()
+        self._kept = []
 
-    def _learn(self, code: types.CodeType) -> tuple[int, dict[int, _Place], types.CodeType]:
-        role = {Role.NOISE: _NOISE, Role.LIBRARY: _LIBRARY}.get(role_of(code.co_filename), _USER)
+    def _learn(self, code: types.CodeType) -> _Role:
         if code is internals.MODULE_CALL:
             role = _MODULE_CALL
         elif is_runner(code):
-            role, self._cell_runner = _ROOT, code
-        self._codes[id(code)] = role, {}, code
-        return self._codes[id(code)]
+            role, self._cell_runner = _RUNNER, code
+        elif (kind := role_of(code.co_filename)) is Role.NOISE:
+            role = _NOISE
+        else:
+            role = _Role(kind is not Role.LIBRARY, id(code) in self.roots)
+        self._codes[id(code)] = role
+        self._kept.append(code)
+        return role
 
     def adopt(self, event: Event) -> None:
         """Note that a node will hold this event."""
         if self._interval is None:
             self._interval = WriteInterval(event.clock, self.token)
-            self._intervals[id(self._interval)] = self._interval
+            self._intervals[event.clock] = self._interval
         event.interval = self._interval
 
     def end_interval(self) -> None:
@@ -128,7 +154,7 @@ class Timeline:
 
     def live_clocks(self) -> list[int]:
         """When the nodes that are still alive were made, to the nearest write."""
-        return sorted(interval.clock for interval in self._intervals.values())
+        return sorted(self._intervals.keys())
 
     def event_of(self, node: internals.Node | None) -> Event | None:
         """When a node was made, if that was during this recording."""

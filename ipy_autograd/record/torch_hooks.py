@@ -148,11 +148,13 @@ def spare_compiled_code(
     inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
 
     def switch(original: Function, callback: object) -> object:
+        if (callback is None and not inside) or not when():
+            return original(callback)
         caller = id(sys._getframe(2))
-        if not inside and callback is not None:
+        if not inside:
             inside.append((caller, internals.remove_mode(mode)))
             on_switch(True)
-        elif inside and inside[0][0] == caller:
+        elif inside[0][0] == caller:
             on_switch(False)
             if inside.pop()[1]:
                 internals.push_mode(mode)
@@ -162,11 +164,11 @@ def spare_compiled_code(
         loading = patch_points.compiled_region_switch() is None
         compiled = original(*args, **kwargs)
         if loading and (target := patch_points.compiled_region_switch()):
-            patches.wrap(*target, switch, when)
+            patches.wrap(*target, switch, lambda: True)
         return compiled
 
     if target := patch_points.compiled_region_switch():
-        patches.wrap(*target, switch, when)
+        patches.wrap(*target, switch, lambda: True)
     else:
         patches.wrap(*patch_points.COMPILE, first_compile, when)
 

@@ -35,9 +35,12 @@ class WeakValues(Generic[K, T]):
         reference = self._references.get(key)
         return None if reference is None else reference()
 
+    def keys(self) -> list[K]:
+        return list(self._references)
+
     def values(self) -> list[T]:
-        found = (reference() for reference in self._references.copy().values())
-        return [value for value in found if value is not None]
+        references = list(self._references.values())
+        return [value for reference in references if (value := reference()) is not None]
 
     def clear(self) -> None:
         self._references.clear()

@@ -19,6 +19,7 @@ Targets = Callable[[Args, Kwargs], list[object]]
 
 
 _SCALARS = {int, float, bool, str, slice, type(None)}
+_OPTIONS = {int, bool, str, type(None)}
 _USUAL_TENSORS = {torch.Tensor, torch.nn.Parameter}
 
 
@@ -56,7 +57,7 @@ def describe(func: Function) -> Call:
         *ops.SETTERS,
     }
     targets = _targets(func, name)
-    routine = is_nan_free and targets is None and name not in ops.MIXES_INFINITIES
+    routine = is_nan_free and targets is None and name not in ops.MIXES_INFINITIES | ops.COMPARES
     return Call(name, passive, targets, cause, is_nan_free, special, routine)
 
 
@@ -92,6 +93,10 @@ def _statistics(args: Args, kwargs: Kwargs) -> list[object]:
     return [t for t in args[1:] if isinstance(t, torch.Tensor) and not t.requires_grad]
 
 
+def writes_by_keyword(kwargs: Kwargs) -> bool:
+    return bool("out" in kwargs or kwargs.get("inplace"))
+
+
 def targets_of(call: Call, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """The tensors that a call is about to write."""
     found = call.targets(args, kwargs) if call.targets else []
@@ -106,9 +111,11 @@ def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
     """The tensors among some arguments or results, through lists and tuples."""
     found: list[Any] = []
     for value in values:
-        if (kind := type(value)) in _SCALARS:
+        if type(value) in _USUAL_TENSORS:
+            found.append(value)
+        elif type(value) in _SCALARS:
             continue
-        if kind in _USUAL_TENSORS or isinstance(value, torch.Tensor):
+        elif isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
             found += tensors_in(value)
@@ -121,7 +128,7 @@ def stays_in_graph(args: Args, result: Any) -> bool:
         if type(value) in _USUAL_TENSORS:
             if not value.requires_grad:
                 return False
-        elif value is not None and type(value) is not int:
+        elif type(value) not in _OPTIONS:
             return False
     return (
         type(result) is Tensor

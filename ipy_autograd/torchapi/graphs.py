@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
@@ -13,6 +15,8 @@ from .internals import Node
 
 _DEEP = 1000
 _STRETCH = 128
+_first = operator.itemgetter(0)
+_edges, _variable = operator.attrgetter("next_functions"), operator.attrgetter("variable")
 
 
 def node_of(value: object) -> Node | None:
@@ -41,25 +45,20 @@ def walk(
 
 
 def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
-    """The leaves to which a backward pass from these tensors gives a gradient.
+    """The leaves to which a backward pass from these tensors gives a gradient, in the order of `walk`.
 
-    The watch calls this after every pass, so it does less than `walk`.
+    The watch calls this after every pass, so it leaves the inner loops to iterators.
     """
-    accumulator, leaves = internals.ACCUMULATOR, []
-    starts = [node for node in dict.fromkeys(map(node_of, roots)) if node is not None]
+    starts = dict.fromkeys(filter(None, map(node_of, roots)))
     queue: list[Any] = list(starts)
-    reached = {None, *queue}
-    for node in queue:
-        if type(node) is accumulator:
-            leaves.append(node.variable)  # type: ignore[attr-defined]
-            continue
-        for child, _ in node.next_functions:
-            if child not in reached:
-                reached.add(child)
-                queue.append(child)
+    reached, accumulator, leaves = {None, *starts}, internals.ACCUMULATOR, []
+    children = map(_first, itertools.chain.from_iterable(map(_edges, queue)))
+    for node in itertools.filterfalse(reached.__contains__, children):
+        reached.add(node)
+        (leaves if type(node) is accumulator else queue).append(node)
     if len(queue) > _DEEP:
-        walk(starts)  # which arranges for a deep graph to be freed without recursion
-    return leaves
+        _free_iteratively(queue)
+    return list(map(_variable, leaves))
 
 
 class _DeferredChildren:

@@ -177,6 +177,8 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 identity: Callable[[torch.Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+_version, _gradient = operator.attrgetter("_version"), operator.attrgetter("grad")
+_flatten = _C._nn.flatten_dense_tensors
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -187,7 +189,7 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(_version, tensors))
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -195,14 +197,11 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(_without_grad(torch._foreach_norm, tensors))
 
 
-def joint_sum(tensors: Sequence[torch.Tensor]) -> complex:
-    return _without_grad(_C._nn.flatten_dense_tensors, tensors).sum().item()
-
-
-def joint_norm(tensors: Sequence[torch.Tensor]) -> float:
-    flat = _C._nn.flatten_dense_tensors(tensors)
-    if flat.dtype is torch.float32 and (square := flat.dot(flat).item()) < math.inf:
-        return math.sqrt(square)  # which takes a third of the time
+def joint_norm(leaves: Iterable[torch.Tensor]) -> float:
+    """The norm of all their gradients together. It may overflow where the gradients do not."""
+    flat = _flatten(list(map(_gradient, leaves)))
+    if flat.dtype is torch.float32:
+        return math.sqrt(flat.dot(flat).item())  # which takes a third of the time
     return torch.linalg.vector_norm(flat).item()
 
 
@@ -250,10 +249,16 @@ def swap(one: torch.Tensor, other: torch.Tensor) -> None:
 
 def restriction(tensor: torch.Tensor) -> str:
     """Why a view may not be written: a `CreationMeta` name, or "" if it may."""
-    if tensor._base is None:
-        return ""
-    name = _autograd._get_creation_meta(tensor).name
-    return "" if name == "DEFAULT" else name
+    return (
+        "" if tensor._base is None else _restrictions()[_autograd._get_creation_meta(tensor).value]
+    )
+
+
+@functools.cache
+def _restrictions() -> dict[int, str]:
+    """Asking one of torch's enums for its name is slow."""
+    members = _autograd.CreationMeta.__members__
+    return {one.value: "" if name == "DEFAULT" else name for name, one in members.items()}
 
 
 def grad_fn(tensor: torch.Tensor) -> Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import traceback
@@ -9,6 +10,8 @@ import types
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from ...code.source import Role, role_of
 from ...patches import Function, Patches
@@ -85,43 +88,47 @@ class CutObserver(Observer):
         self._inferring_by = self.ledger.timeline.now(frame, "inference_mode")
         self._inferring_by.decorated = _decorated_by_caller(frame)
 
-    def after_op(self, op: Op) -> None:
-        if op.has_node and self.any:
+    def after_tracked_op(self, op: Op) -> None:
+        if self.any:
+            event = op.event
             for tensor in op.inputs:
                 if not tensor.requires_grad:
                     record = self.ledger.find_record(tensor)
-                    op.event.cuts += record.cuts if record else ()
-                    op.event.from_python |= record is None or record.event is None
-                elif (
-                    op.wrote and tensor is op.inputs[0]
-                ):  # it may require grad only since this write
+                    event.cuts += record.cuts if record else ()
+                    event.from_python |= record is None or record.event is None
+                elif op.wrote and tensor is op.inputs[0]:  # it may require grad only since then
                     record = self.ledger.find_record(tensor)
-                    op.event.cuts += record.cuts if record else ()
-            if self.escapes and not op.event.from_python:
-                op.event.from_python = float in map(type, op.args)
+                    event.cuts += record.cuts if record else ()
+            if self.escapes and not event.from_python:
+                event.from_python = float in map(type, op.args)
         for output in op.outputs:
-            is_new_leaf = not op.has_node and op.call.name in ops.FROM_PYTHON
-            if not output.requires_grad or op.call.special or is_new_leaf:
+            if not output.requires_grad or op.call.special:
+                self._mark(op, output)
+
+    def after_untracked_op(self, op: Op) -> None:
+        for output in op.outputs:
+            if not output.requires_grad or op.call.special or op.call.name in ops.FROM_PYTHON:
                 self._mark(op, output)
 
     def _mark(self, op: Op, output: torch.Tensor) -> None:
-        may_be_cut = self.any or op.wrote or op.call.special or any(map(_can_learn, op.inputs))
+        call = op.call
+        may_be_cut = self.any or op.wrote or call.special or any(map(_can_learn, op.inputs))
         if not may_be_cut and output.numel() != 1:  # a single value may be a constant loss
             return
         record = self.ledger.find_record(output)
-        if op.call.special and op.call.name != "data=":  # `autograd.grad` or `nn.Parameter`
+        if call.special and call.name != "data=":  # `autograd.grad` or `nn.Parameter`
             if record is not None:
                 record.cuts = (self.cut("op", op.event, op.inputs),)
-        elif id(output) not in map(id, op.inputs):
-            if record is not None and record.event is op.event:
-                record.cuts = self.flow(op.call.name, op.args, op.inputs, output, op.event)
-                if not record.cuts and record.layout.numel == 1:
-                    record.constant = self._constant(op)
-        elif op.wrote and not output.requires_grad and (memory := self.ledger.memory(output)):
-            cuts = self.flow(op.call.name, op.args, op.inputs, output, op.event)
-            if cuts:
+        elif record is not None and record.event is op.event:
+            if may_be_cut:
+                record.cuts = self.flow(call.name, op.args, op.inputs, output, op.event)
+            if not record.cuts and output.numel() == 1:
+                record.constant = self._constant(op)
+        elif op.wrote and not output.requires_grad and id(output) in map(id, op.inputs):
+            cuts = self.flow(call.name, op.args, op.inputs, output, op.event)
+            if cuts and (memory := self.ledger.memory(output)):
                 for one in self.ledger.record(memory, output).lineage():
-                    one.cuts = self.merge(one.cuts, cuts)
+                    one.cuts = one.cuts if one.cuts == cuts else self.merge(one.cuts, cuts)
             if record is not None and record.constant:
                 record.constant = self._constant(op)
 
@@ -129,12 +136,18 @@ class CutObserver(Observer):
         name = op.call.name
         if name.startswith("new_") or name.endswith("_like"):
             return None if op.inputs[1:] else op.event
-        starts = [r.constant if (r := self.ledger.find_record(t)) else None for t in op.inputs]
-        return op.event if not starts else starts[0] if all(starts) else None
+        first = None
+        for tensor in op.inputs:
+            record = self.ledger.find_record(tensor)
+            if record is None or record.constant is None:
+                return None
+            first = first or record.constant
+        return first or op.event
 
     def cut(self, kind: str, event: Event | None, tensors: list[torch.Tensor]) -> Cut:
         self.any = True
-        found = self._cuts.setdefault((kind, event and event.key), Cut(kind, event))
+        if (found := self._cuts.get(key := (kind, event and event.key))) is None:
+            found = self._cuts[key] = Cut(kind, event)
         if not found.walks and event and event.entry and event.entry.co_name == "sample":
             found.distribution = _sampled()
         if kind == "frozen":
@@ -160,60 +173,76 @@ class CutObserver(Observer):
         self, name: str, args: Args, inputs: list[torch.Tensor], output: torch.Tensor, event: Event
     ) -> tuple[Cut, ...]:
         """The cuts behind an op's output, which does not require grad."""
-        if not self.any and not any(map(_can_learn, inputs)):
+        if internals.in_transform():
             return ()
-        if name.endswith("_like") or name in ops.READS_ONLY_SHAPE or internals.in_transform():
-            return ()
-        if name in ops.READS_ONLY_FIRST:
-            inputs = inputs[:1]
-        elif name in ops.ONE_OUTPUT_PER_INPUT:
-            inputs = [t for t in inputs if self.ledger.find(t) is self.ledger.find(output)]
-        elif name == "new_tensor":
-            inputs = inputs[1:]
-        elif name.endswith(ops.LOSS_ENDINGS) and inputs[1:]:
-            first, rest = (
-                self.flow("", (), part, output, event) for part in (inputs[:1], inputs[1:])
-            )
-            for cut in rest:
-                cut.is_target = cut not in first
-            return self.merge(first, rest)
-        found: list[Cut] = []
-        if tracked := [tensor for tensor in inputs if tensor.requires_grad]:
-            discrete = not (output.is_floating_point() or output.is_complex())
-            is_inferring = torch.is_inference_mode_enabled()
-            if (
-                (torch.is_grad_enabled() and not is_inferring)
-                or name in ("detach", "data")
-                or discrete
-            ):
-                found.append(self.cut("op", event, tracked))
-                found[0].discrete = discrete
-            else:
-                found.append(
-                    self.cut("mode", self._inferring_by if is_inferring else self.off_by, tracked)
-                )
-                found[0].first_op = found[0].first_op or event
-        foreign = name in ops.FROM_PYTHON or any(type(value) is float for value in args)
+        if not _reads_all_inputs(name):
+            if name.endswith("_like") or name in ops.READS_ONLY_SHAPE:
+                return ()
+            if name.endswith(ops.LOSS_ENDINGS) and inputs[1:]:
+                return self._flow_into_loss(inputs, output, event)
+            inputs = self._read_by(name, inputs, output)
+        found: tuple[Cut, ...] = ()
+        tracked, is_foreign = [], False
         for tensor in inputs:
-            if not tensor.requires_grad:
-                record = self.ledger.find_record(tensor)
-                if record is not None and record.cuts:
-                    found.extend(record.cuts)
-                elif isinstance(tensor, torch.nn.Parameter):
-                    found.append(self.cut("frozen", record.flagged if record else None, [tensor]))
-                    found[-1].subject = id(internals.storage_of(tensor))
-                elif self.escapes and (record is None or record.event is None):
-                    foreign = True  # `from_numpy` and `torch.Tensor(...)` pass no function mode
-        if foreign and self.escapes and not tracked:
-            found.append(self.cut("entry", event, []))
-        return self.merge((), tuple(found))
+            if tensor.requires_grad:
+                tracked.append(tensor)
+            elif (record := self.ledger.find_record(tensor)) is not None and record.cuts:
+                found = self.merge(found, record.cuts) if found else record.cuts
+            elif type(tensor) is not Tensor and isinstance(tensor, Parameter):
+                frozen = self.cut("frozen", record.flagged if record else None, [tensor])
+                frozen.subject = id(internals.storage_of(tensor))
+                found = self.merge(found, (frozen,))
+            elif record is None or record.event is None:
+                is_foreign = True  # `from_numpy` and `torch.Tensor(...)` pass no function mode
+        if tracked:
+            return self.merge((self._cut_by(name, tracked, output, event),), found)
+        if self.escapes and (is_foreign or name in ops.FROM_PYTHON or float in map(type, args)):
+            return self.merge(found, (self.cut("entry", event, []),))
+        return found
+
+    def _read_by(
+        self, name: str, inputs: list[torch.Tensor], output: torch.Tensor
+    ) -> list[torch.Tensor]:
+        if name in ops.ONE_OUTPUT_PER_INPUT:
+            return [t for t in inputs if self.ledger.find(t) is self.ledger.find(output)]
+        if name in ops.READS_ONLY_FIRST:
+            return inputs[:1]
+        return inputs[1:] if name == "new_tensor" else inputs
+
+    def _flow_into_loss(
+        self, inputs: list[torch.Tensor], output: torch.Tensor, event: Event
+    ) -> tuple[Cut, ...]:
+        first, rest = (self.flow("", (), part, output, event) for part in (inputs[:1], inputs[1:]))
+        for cut in rest:
+            cut.is_target = cut not in first
+        return self.merge(first, rest)
+
+    def _cut_by(
+        self, name: str, tracked: list[torch.Tensor], output: torch.Tensor, event: Event
+    ) -> Cut:
+        """An op has taken tensors that require grad, and its output does not."""
+        discrete = not (output.is_floating_point() or output.is_complex())
+        is_inferring = torch.is_inference_mode_enabled()
+        if (torch.is_grad_enabled() and not is_inferring) or name in ("detach", "data") or discrete:
+            found = self.cut("op", event, tracked)
+            found.discrete = discrete
+        else:
+            found = self.cut("mode", self._inferring_by if is_inferring else self.off_by, tracked)
+            found.first_op = found.first_op or event
+        return found
 
     @staticmethod
     def merge(old: tuple[Cut, ...], new: tuple[Cut, ...]) -> tuple[Cut, ...]:
-        merged = dict.fromkeys((*old, *new))
+        merged = dict.fromkeys(old + new)
         if len(merged) <= _MAX_CUTS:
             return tuple(merged)
         return tuple(sorted(merged, key=lambda cut: cut.kind in ("entry", "frozen")))[:_MAX_CUTS]
+
+
+@functools.cache
+def _reads_all_inputs(name: str) -> bool:
+    unusual = ops.READS_ONLY_SHAPE | ops.READS_ONLY_FIRST | ops.ONE_OUTPUT_PER_INPUT
+    return not (name in unusual or name.endswith(("_like", "new_tensor", *ops.LOSS_ENDINGS)))
 
 
 def _can_learn(tensor: torch.Tensor) -> bool:

@@ -12,9 +12,9 @@ _TRACKED = (torch.float16, torch.bfloat16, torch.float64)
 class DtypeObserver(Observer):
     """Sets `StorageRecord.converted`. A value that came in unseen, as from numpy, gets none."""
 
-    def after_op(self, op: Op) -> None:
+    def after_untracked_op(self, op: Op) -> None:
         for output in op.outputs:
-            if output.dtype in _TRACKED and not (op.has_node or op.wrote or op.call.special):
+            if output.dtype in _TRACKED and not (op.wrote or op.call.special):
                 self._note(op, output)
 
     def _note(self, op: Op, output: torch.Tensor) -> None:

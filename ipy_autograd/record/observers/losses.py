@@ -54,7 +54,9 @@ class LossObserver(Observer):
 
     def after_op(self, op: Op) -> None:
         name = op.call.name
-        if name not in _LOOKED_AT or self._passes >= _PASSES or not (op.inputs and op.outputs):
+        if self._passes >= _PASSES or name not in _LOOKED_AT or not (op.inputs and op.outputs):
+            return
+        if name in ops.ARITHMETIC and op.inputs[0].ndim == op.inputs[-1].ndim:
             return
         if len(self._pending) > _MAX_PENDING or not all(map(internals.is_dense, op.inputs)):
             return

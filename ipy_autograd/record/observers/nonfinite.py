@@ -20,10 +20,11 @@ from ..health import Reading, Series
 from ..ledger import Ledger
 from ..nan_tracing import NanSource, NanTracer, NodeProbe
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..probes import Digest, Probe, Probes, can_be_nan, digest, is_finite
+from ..probes import Digest, Probe, Probes, can_be_nan, digest, is_finite, is_finite_on_host
 from ..records import DataLook, Event, StorageRecord
 
 _MAX_SOURCES = 8
+_GREATEST = torch.finfo(torch.bfloat16).max
 _MAX_WHOLE = 1 << 24
 """The most elements of a data set that are probed at once, in place of each batch."""
 _SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
@@ -62,6 +63,8 @@ class NonFiniteObserver(Observer):
         self._probes = Probes()
         self._limit = 1 << 16 if ledger.probes_every_op else 512
         self._scaled = self._masks = False
+        self._has_marked = False
+        """Some tensor without history has a probe behind it, which ops must pass on."""
         self._skipping: BadGradient | None = None
         self._clean_since: int | None = None
         self._overwritten: Digest | None = None
@@ -79,6 +82,7 @@ class NonFiniteObserver(Observer):
             name = call.name.rstrip("_")
             overflows = result.dtype is torch.float16 and name in ops.CAN_OVERFLOW
             return overflows or (self._masks and name in ops.MIXES_INFINITIES)
+
         return not (call.special or "empty" in call.name or call.name in ops.METADATA_WRITES)
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
@@ -87,31 +91,51 @@ class NonFiniteObserver(Observer):
             self.ledger.incidents.pop(BadGradient, None)
         target = targets[0]
         is_wanted = args and self._is_probed(call, target) and not internals.in_transform()
+        if is_wanted and call.name == "__setitem__":  # a probe reads a whole buffer for each row
+            is_wanted = not _stays_finite(target, args[-1])
         self._overwritten = (
             digest(target, self._limit) if is_wanted and can_be_nan(target) else None
         )
 
-    def after_op(self, op: Op) -> None:
-        call, output = op.call, op.outputs[0] if op.outputs else None
-        if output is None or call.special:
+    def after_untracked_op(self, op: Op) -> None:
+        if op.call.special or not op.outputs:
             return
-        is_view = not op.wrote and internals.base_of(output) is not None
-        if is_view and call.name == "__getitem__" and not op.has_node:
+        call, output = op.call, op.outputs[0]
+        is_assignment = op.wrote and call.name == "__setitem__"
+        is_probed = (
+            self._overwritten is not None if is_assignment else self._is_probed(call, output)
+        )
+        if not (is_probed or self._has_marked):
             return
-        is_probed = self._is_probed(call, output)
-        data = [tensor for tensor in op.inputs if not tensor.requires_grad]
-        if (
-            not (is_probed or data)
-            or internals.in_transform()
-            or BadGradient in self.ledger.incidents
-        ):
-            return
-        if op.has_node and not is_probed:
-            data = [tensor for tensor in data if not self._is_known_finite(tensor, op.event)]
-            if not data:
+        if not op.wrote and internals.base_of(output) is not None:
+            if call.name == "__getitem__":
                 return
-        if is_view and not op.has_node and self.ledger.find(output) in map(self.ledger.find, data):
+            data = (tensor for tensor in op.inputs if not tensor.requires_grad)
+            if self.ledger.find(output) in map(self.ledger.find, data):
+                return
+        if is_probed and not internals.in_transform() and is_finite_on_host(output):
+            self._mark(op.outputs if self._has_marked else (), ())
+        else:
+            self._follow(op, [t for t in op.inputs if not t.requires_grad], is_probed)
+
+    def after_tracked_op(self, op: Op) -> None:
+        if op.call.special or not op.outputs or internals.in_transform():
             return
+        is_probed, data = self._is_probed(op.call, op.outputs[0]), []
+        for tensor in op.inputs:
+            if not tensor.requires_grad and not (
+                self._is_known_finite(tensor, op.event) or is_finite_on_host(tensor)
+            ):
+                data.append(tensor)
+        if is_probed or data:
+            self._follow(op, data, is_probed)
+
+    def _follow(self, op: Op, data: list[torch.Tensor], is_probed: bool) -> None:
+        """Probe an op, and its operands that have no history and may not be finite."""
+        if internals.in_transform() or BadGradient in self.ledger.incidents:
+            return
+        call, output = op.call, op.outputs[0]
+        is_view = not op.wrote and internals.base_of(output) is not None
         is_probed = is_probed and can_be_nan(output) and (not is_view or not call.is_nan_free)
         inputs = self._inputs(op) if is_probed else {}
         sources: tuple[int, ...] = ()
@@ -132,9 +156,13 @@ class NonFiniteObserver(Observer):
             op.event.probe = self._probe(op, list(inputs.values()), sources)
             sources = (op.event.probe,)
         if sources:
-            for output in op.outputs:
-                if not output.requires_grad and (memory := self.ledger.find(output)):
-                    memory.probes = sources[-_MAX_SOURCES:]
+            self._mark(op.outputs, sources[-_MAX_SOURCES:])
+
+    def _mark(self, outputs: Sequence[torch.Tensor], sources: tuple[int, ...]) -> None:
+        for output in outputs:
+            if not output.requires_grad and (memory := self.ledger.find(output)):
+                memory.probes = sources
+                self._has_marked |= bool(sources) and output.is_floating_point()
 
     def _is_known_finite(self, tensor: torch.Tensor, event: Event) -> bool:
         """Data that outlasts a step, or that batches are sliced from, gets one probe as a whole."""
@@ -163,9 +191,10 @@ class NonFiniteObserver(Observer):
         return found
 
     def _probe(self, op: Op, inputs: list[Digest], sources: tuple[int, ...]) -> int:
-        values = (*op.args, *op.kwargs.values())
-        asked = any(type(value) is float and not math.isfinite(value) for value in values)
-        self._masks |= asked
+        asked = False
+        for value in (*op.args, *op.kwargs.values()):
+            if type(value) is float and not math.isfinite(value):
+                asked = self._masks = True
         output = digest(op.outputs[0], self._limit)
         probe = Probe(op.event, op.call.name, output, inputs, sources, None, asked)
         if (
@@ -203,6 +232,9 @@ class NonFiniteObserver(Observer):
         given: Sequence[torch.Tensor],
         received: Sequence[torch.Tensor],
     ) -> None:
+        """The nodes that run before the first that may give a bad gradient need no probe."""
+        if not hooks.probes and all(one is None or is_finite_on_host(one) for one in given):
+            return
         hooks.probes[node] = NodeProbe(
             [digest(one, self._limit) for one in received if can_be_nan(one)],
             [digest(one, self._limit) if can_be_nan(one) else None for one in given],
@@ -233,6 +265,8 @@ class NonFiniteObserver(Observer):
             self._clean_since, self._skipping = backward.event.clock, None
             if reading.series:
                 reading.series.clean_since, reading.series.skipped = backward.event.clock, 0
+            if self._probes.pending and not backward.retains:
+                self._probes.drop(event.probe for event in backward.nodes.values() if event)
             if self._probes.has_looks:
                 self._probes.read()
             self._probes.forget_old()
@@ -304,3 +338,14 @@ class NonFiniteObserver(Observer):
         self._probes.read()
         memory = self.ledger.find(tensor)
         return self._tracer().forward([internals.grad_fn(tensor)], memory.probes if memory else ())
+
+
+def _stays_finite(target: torch.Tensor, value: object) -> bool:
+    """Whether assigning a value is known to bring in neither a non-finite number nor a history."""
+    if target.requires_grad or target.dtype is torch.float16:
+        return False
+    if internals.is_tensor(value):
+        return (
+            not value.requires_grad and value.dtype is not torch.double and is_finite_on_host(value)
+        )
+    return isinstance(value, (int, float)) and abs(value) < _GREATEST

@@ -89,11 +89,10 @@ class SharedMemoryObserver(Observer):
         """A change that is made while nobody looks must not be blamed on a later line."""
         self._watches.clear()
 
-    def after_op(self, op: Op) -> None:
-        if op.has_node:
-            for tensor in op.inputs:
-                if not tensor.requires_grad or type(tensor) is Parameter:
-                    self.watch(tensor, op.event)
+    def after_tracked_op(self, op: Op) -> None:
+        for tensor in op.inputs:
+            if not tensor.requires_grad or type(tensor) is Parameter:
+                self.watch(tensor, op.event)
 
     def after_routine_op(self, call: Call, args: Args, result: torch.Tensor, event: Event) -> None:
         for value in args:

@@ -192,9 +192,9 @@ class TrainingObserver(Observer):
         if not internals.in_backward():
             self._tracker.begin(backward.event, backward.retains, reached)
 
-    def after_op(self, op: Op) -> None:
+    def after_untracked_op(self, op: Op) -> None:
         """A pass is of use without a step if the user's code reads its gradients."""
-        if op.has_node or op.wrote and len(op.inputs) < 2 or not self._tracker.open:
+        if not self._tracker.open or (op.wrote and len(op.inputs) < 2):
             return
         if internals.in_backward():
             self._tracker.open[-1].is_read = True
