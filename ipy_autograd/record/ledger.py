@@ -11,7 +11,7 @@ import torch
 
 from ..patches import nothing
 from ..torchapi import internals
-from ..torchapi.internals import is_dense
+from ..torchapi.internals import identity, is_dense
 from ..torchapi.layout import Layout, packed_parameter
 from .containment import Containment
 from .health import Health
@@ -20,6 +20,7 @@ from .records import RECENT_WRITES, Event, QuickEvent, StorageRecord, TensorReco
 from .timeline import Timeline
 from .weak import expiring
 
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _MAX_TENSORS = 4096
 _MAX_DEPTH = 32
 _MAX_INCIDENTS = 256
@@ -82,11 +83,11 @@ class Ledger:
 
     def find_record(self, tensor: torch.Tensor) -> TensorRecord | None:
         memory = self.find(tensor)
-        return memory.records.get(internals.identity(tensor)) if memory else None
+        return None if memory is None else memory.records.get(identity(tensor))
 
     def record(self, memory: StorageRecord, tensor: torch.Tensor) -> TensorRecord:
         """A tensor's record, or a blank one if we did not see it."""
-        key = internals.identity(tensor)
+        key = identity(tensor)
         found = memory.records.get(key)
         layout = Layout.of(tensor)
         if found is None or found.layout != layout:  # the address was reused, or `t_()` was called
@@ -98,7 +99,7 @@ class Ledger:
     def add_record(
         self, memory: StorageRecord, tensor: torch.Tensor, event: Event, parent: TensorRecord | None
     ) -> TensorRecord:
-        record = TensorRecord(event, Layout.of(tensor), version=internals.version(tensor))
+        record = TensorRecord(event, Layout.of(tensor))
         if parent is not None:
             if parent.depth >= _MAX_DEPTH and parent.parent:  # `x = x[1:]` in a long loop
                 parent = parent.parent
@@ -107,27 +108,46 @@ class Ledger:
         if len(memory.records) >= _MAX_TENSORS:
             for key in list(memory.records)[1 : _MAX_TENSORS // 2]:
                 del memory.records[key]
-        memory.records[internals.identity(tensor)] = record
+        memory.records[identity(tensor)] = record
         return record
 
     def add_output(self, output: torch.Tensor, inputs: list[torch.Tensor], event: Event) -> None:
         """Note what an op returned: a new tensor, or a view of one of its inputs."""
         if id(output) in map(id, inputs) or (memory := self.memory(output)) is None:
             return
-        source = parent = None
-        for tensor in inputs:
-            if self.find(tensor) is memory:
-                source, parent = tensor, self.record(memory, tensor)
-                break
-        if parent is None and not memory.records:
+        storage, are_dense = output.untyped_storage(), True
+        for source in inputs:
+            try:
+                theirs = None if source.is_nested else source.untyped_storage()
+            except RuntimeError:
+                theirs = None
+            if theirs is storage:
+                self._add_view(memory, output, source, event)
+                return
             # The values of a sparse tensor are as old as it is, though no input shows their storage.
-            memory.born = output.untyped_storage().resizable() and all(map(is_dense, inputs))
-        record = self.add_record(memory, output, event, parent)
-        if source is not None and not _is_plain_slice(source, event):
-            record.restriction = internals.restriction(output)
-        record.own_counter |= event.op == "data"
-        if output.requires_grad and event.interval is None and parent is None:
+            if theirs is None or (type(source) not in _ORDINARY and not is_dense(source)):
+                are_dense = False
+        if not memory.records:
+            memory.born = are_dense and storage.resizable()
+        record = self.add_record(memory, output, event, None)
+        record.own_counter = event.op == "data"
+        if output.requires_grad and event.interval is None:
             record.flagged = event  # a factory that was given `requires_grad=True`
+
+    def _add_view(
+        self, memory: StorageRecord, view: torch.Tensor, source: torch.Tensor, event: Event
+    ) -> None:
+        record = self.add_record(memory, view, event, self.record(memory, source))
+        if event.op == "data":
+            record.own_counter = True
+        is_slice = event.op == "__getitem__" and internals.base_of(source) is None
+        if is_slice and not torch.is_inference_mode_enabled():  # asking torch is slow
+            is_restricted = not torch.is_grad_enabled() and internals.base_of(view) is not None
+            restriction = internals.NO_GRAD_VIEW if is_restricted else ""
+        else:
+            restriction = internals.restriction(view)
+        if restriction:
+            record.restriction, record.version = restriction, internals.version(view)
 
     def describe(
         self, tensors: list[torch.Tensor]
@@ -176,9 +196,3 @@ class Ledger:
             memory.writes.clear()
             memory.records.clear()
         self.storages.clear()
-
-
-def _is_plain_slice(source: torch.Tensor, event: Event) -> bool:
-    """The commonest view. It may always be written, and asking torch about that is slow."""
-    is_tracked = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    return event.op == "__getitem__" and is_tracked and internals.base_of(source) is None

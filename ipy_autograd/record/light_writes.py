@@ -117,9 +117,8 @@ class LightWrites:
             return
         base = internals.base_of(tensor)
         known = memory.records.get(internals.identity(tensor if base is None else base))
-        target = TensorRecord(
-            None, Layout.of(tensor), own_counter=bool(known and known.own_counter)
-        )
+        target = TensorRecord(None, Layout.of(tensor))
+        target.own_counter = bool(known and known.own_counter)
         if packed := target.layout.offset and packed_parameter(tensor):
             target.slot = packed.offset
         event = self.ledger.timeline.quick(sys._getframe(), name)

@@ -17,6 +17,8 @@ from .records import DataLook, Event, StorageRecord
 _MAX_PENDING = 2048
 _KEPT = 512
 _SMALL = 1 << 14
+_TINY = 32
+"""Python adds up this many numbers sooner than torch starts an op."""
 _READABLE = {torch.half, torch.bfloat16, torch.float, torch.double}
 _READABLE |= {torch.chalf, torch.cfloat, torch.cdouble}
 _READ_AT_ONCE = {torch.bfloat16, torch.float, torch.double}
@@ -54,7 +56,7 @@ def can_be_nan(tensor: torch.Tensor | None) -> bool:
 def digest(tensor: torch.Tensor, limit: int) -> Digest:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.numel() <= limit:
-        return Digest(tensor.clone(), tensor.shape)
+        return tuple.__new__(Digest, (tensor.clone(), tensor.shape))
     real = tensor.abs() if tensor.is_complex() else tensor
     if limit > _SMALL and real.dim() > 1 and real.is_contiguous() and 2 * len(real) < limit:
         return Digest(torch.stack(torch.aminmax(real.flatten(1), dim=1), 1), tensor.shape)
@@ -82,8 +84,11 @@ def is_finite_on_host(tensor: torch.Tensor) -> bool:
         return tensor.dtype not in _READABLE
     if not (tensor.is_cpu and is_dense(tensor)):
         return False
-    if tensor.numel() == 1:
+    if (count := tensor.numel()) == 1:
         return math.isfinite(tensor.item())
+    if count <= _TINY and tensor.ndim <= 2:
+        values = tensor.tolist()
+        return math.isfinite(sum(values if tensor.ndim == 1 else map(sum, values)))
     return math.isfinite((tensor.detach() if tensor.requires_grad else tensor).sum().item())
 
 

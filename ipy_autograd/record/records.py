@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -135,16 +136,13 @@ class Cut:
     """For a frozen parameter, the id of its storage."""
 
 
-@dataclass(slots=True, eq=False)
 class TensorRecord:
-    """How one tensor came to be on a storage."""
+    """How one tensor came to be on a storage. Most ops make one, so the defaults stay on the class."""
 
-    event: Event | None
-    """None for a tensor that is older than the recording."""
-    layout: Layout
     parent: TensorRecord | None = None
     restriction: str = ""
     version: int | None = None
+    """For a view with a restriction, the version at which it was made."""
     own_counter: bool = False
     """The tensor came through `.data`, so its writes increment no version counter that a node checks."""
     flagged: Event | None = None
@@ -155,6 +153,11 @@ class TensorRecord:
     depth: int = 0
     slot: int = 0
     """For a parameter or a view of one, that parameter's offset on the storage."""
+
+    def __init__(self, event: Event | None, layout: Layout) -> None:
+        self.event = event
+        """None for a tensor that is older than the recording."""
+        self.layout = layout
 
     def lineage(self) -> list[TensorRecord]:
         """From the first tensor on the storage to this one."""
@@ -199,19 +202,15 @@ class DataLook:
     is_finite: bool = False
 
 
-@dataclass(slots=True, eq=False)
 class StorageRecord:
     """The record of one storage. It does not keep the storage alive."""
 
-    storage: weakref.ref[torch.UntypedStorage]
     born: bool = False
-    records: dict[int, TensorRecord] = field(default_factory=dict)
-    writes: list[Write] = field(default_factory=list)
     probes: tuple[int, ...] = ()
     """The numbers of the probes behind its values, if they have no history."""
     look: DataLook | None = None
     """Since its latest write."""
-    packs: dict[int, Event] = field(default_factory=dict)
+    packs: dict[int, Event] | None = None
     """When a saved-tensor hook last took each tensor."""
     converted: Event | None = None
     """For float16 or float64 values, the op at which they first had that dtype."""
@@ -219,10 +218,17 @@ class StorageRecord:
     part: Layout | None = None
     """For the record of one of several parameters on the storage, where that one lies."""
 
+    def __init__(self, storage: weakref.ref[torch.UntypedStorage]) -> None:
+        self.storage = storage
+        self.records: dict[int, TensorRecord] = {}
+        self.writes: list[Write] = []
+
     def of_parameter(self, layout: Layout) -> StorageRecord:
         """Each weight of a cuDNN RNN has a stretch of one storage, and a version of its own."""
-        writes = [write for write in self.writes if write.target.layout.meets(layout)]
-        return replace(self, writes=writes, part=layout)
+        own = copy.copy(self)
+        own.writes = [write for write in self.writes if write.target.layout.meets(layout)]
+        own.part = layout
+        return own
 
     def first_write_from(self, version: int, since: int = -1) -> Write | None:
         """The write that moved the counter off `version`, if exactly one can have."""

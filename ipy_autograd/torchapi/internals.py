@@ -57,6 +57,8 @@ PRIVATE_QUERIES = frozenset(
         "_record_function_exit",
     )
 )
+NO_GRAD_VIEW = "NO_GRAD_MODE"
+"""The `restriction` of a view that was made while grad mode was off."""
 CHECKPOINT_HOOK, RECOMPUTATION_HOOK = "_checkpoint_hook", "_recomputation_hook"
 ACCUMULATOR: type = _C._functions.AccumulateGrad
 """The type of a leaf's node."""

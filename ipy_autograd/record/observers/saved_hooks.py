@@ -183,8 +183,8 @@ class SavedHooksObserver(Observer):
     def _note_pack(self, tensor: torch.Tensor, packed: object) -> tuple[object, Event]:
         event = self.ledger.timeline.now(sys._getframe())
         if memory := self.ledger.memory(tensor):
-            if len(memory.packs) > 64:
-                memory.packs.clear()
+            if memory.packs is None or len(memory.packs) > 64:
+                memory.packs = {}
             kept = packed if internals.is_tensor(packed) else tensor
             memory.packs[internals.identity(kept)] = event
         return memory, event
@@ -213,7 +213,7 @@ class SavedHooksObserver(Observer):
         if found is None or not internals.in_backward():
             return
         # Checkpointing hands back a recomputed tensor, which was packed during the recomputation.
-        packed = event if found is memory else found.packs.get(internals.identity(tensor))
+        packed = event if found is memory else (found.packs or {}).get(internals.identity(tensor))
         if packed is None or not (write := self.silent.find_write(tensor, packed, None)):
             return
         if write.cause != "statistics" or not internals.trains():

@@ -52,7 +52,9 @@ class WatchedMemory:
 
     def has_changed(self) -> bool:
         """For memory that is compared after each line."""
-        return self._storage() is not None and self._window.raw != self.bytes
+        storage = self.memory.storage()
+        is_there = storage is not None and storage.data_ptr() == self._start
+        return is_there and self._window.raw != self.bytes
 
     def replaced(self, thorough: bool) -> torch.Tensor | None:
         """What the memory held, if it has changed since the last look."""
@@ -77,17 +79,18 @@ class SharedMemoryObserver(Observer):
         self.ledger = ledger
         self.silent = others.get(SilentWriteObserver)
         self._watches: WeakValues[object, WatchedMemory] = WeakValues()
+        self._by_line: WeakValues[int, WatchedMemory] = WeakValues()
         self._exports: list[tuple[weakref.ref[object], WatchedMemory]] = []
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
         patches.callback(self.ledger.lines.remove, self._poll)
-        for watch in self._watches.values():  # from an earlier cell
-            if watch.by_line and not self.ledger.lines.add(self._poll):
-                break
+        if self._by_line:  # from an earlier cell
+            self.ledger.lines.add(self._poll)
 
     def on_light(self) -> None:
         """A change that is made while nobody looks must not be blamed on a later line."""
         self._watches.clear()
+        self._by_line.clear()
 
     def after_tracked_op(self, op: Op) -> None:
         for tensor in op.inputs:
@@ -122,11 +125,13 @@ class SharedMemoryObserver(Observer):
         key = id(memory), layout.offset, layout.end
         watch = self._watches.get(key)
         if watch is None and len(self._watches) < 64:
-            used = sum(other.length for other in self._watches.values() if other.by_line)
+            used = sum([other.length for other in self._by_line.values()])
             fits = used + (layout.end - layout.offset) * tensor.element_size() <= LINE_BUDGET
             watch = self._watches[key] = WatchedMemory(
                 memory, tensor, fits and self.ledger.lines.add(self._poll)
             )
+            if watch.by_line:
+                self._by_line[id(watch)] = watch
         elif watch is not None and not watch.by_line:
             self._compare(watch, None, clock - 1)  # an earlier change must not count as a later one
         return watch
@@ -165,10 +170,10 @@ class SharedMemoryObserver(Observer):
         self.ledger.add_write(watch.memory, write)
 
     def _poll(self, frame: types.FrameType, lasti: int, is_new_line: bool) -> None:
-        watches = [watch for watch in self._watches.values() if watch.by_line]
-        for watch in watches:
-            if watch.has_changed():
-                self._compare(watch, (frame, lasti))
-        self._exports = [(a, w) for a, w in self._exports if a() is not None or not w.by_line]
-        if not (watches and self.ledger.mode is not Mode.LIGHT):
+        watches = self._by_line.values()
+        for watch in filter(WatchedMemory.has_changed, watches):
+            self._compare(watch, (frame, lasti))
+        if self._exports:
+            self._exports = [(a, w) for a, w in self._exports if a() is not None or not w.by_line]
+        if not watches or self.ledger.mode is Mode.LIGHT:
             self.ledger.lines.remove(self._poll)
