@@ -84,7 +84,7 @@ class Monitor:
         self._undo.set(ledger, "on_training_pass", self._note_pass)
         self._undo.set(recorder, "after_pass", self._after_pass)
         self._undo.set(recorder, "light", light and (outer is None or outer.light))
-        self._counts, self._light_steps = self._count(), recorder.light_steps
+        self._counts, self._light_steps = self._count(), recorder.light_passes.count
         self._unseen = set(outer.unseen if outer else ())
         if outer is None:
             recorder.timeline.roots = self.roots
@@ -151,7 +151,7 @@ class Monitor:
         recorder = self.recorder
         if recorder is None or recorder.ledger.mode is Mode.LIGHT:
             return False
-        return recorder.light_steps == self._light_steps
+        return recorder.light_passes.count == self._light_steps
 
     @property
     def unseen(self) -> list[str]:

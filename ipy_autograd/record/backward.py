@@ -1,4 +1,4 @@
-"""What the recorder does around each backward pass."""
+"""What the recorder does around each backward pass, unless it records lightly."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -16,17 +16,13 @@ from ..torchapi.calls import Args, Kwargs
 from ..torchapi.internals import Node
 from ..torchapi.layout import Layout
 from .health import Growth, Reading
-from .ledger import Ledger, Mode
+from .ledger import Ledger
 from .observer import BackwardPass, Observer, Observers
-from .observers.nonfinite import BadGradient, NonFiniteObserver
+from .observers.nonfinite import BadGradient
 from .probes import can_be_nan
-from .records import Event, QuickEvent, TensorRecord, Write
+from .records import Event, TensorRecord, Write
 
 __tracebackhide__ = True  # for pytest
-_MAX_PLACES = 256
-_OWN_FRAMES = 4
-"""So many frames of ours lie between torch and the engine. Skipping them saves time."""
-
 _ANOMALY_TEXT = re.compile(r"Error detected in|\s*Previous calc")
 _ANOMALY_WARNING = ("ignore", _ANOMALY_TEXT, UserWarning, None, 0)
 
@@ -50,8 +46,6 @@ class BackwardRecorder:
         self.ledger = ledger
         self._mode = mode
         self._has_made_graphs = self._has_grown = False
-        self._places: dict[tuple[int, ...], object] = {}
-        self._nonfinite = observers.get(NonFiniteObserver)
         self._before = observers.calling(Observer.before_backward)
         self._after = observers.calling(Observer.after_backward)
 
@@ -59,13 +53,6 @@ class BackwardRecorder:
         self, engine: Function, roots: Sequence[object], args: Args, kwargs: Kwargs, is_nested: bool
     ) -> object:
         ledger, containment = self.ledger, self.ledger.containment
-        is_light = ledger.mode is Mode.LIGHT
-        is_compiling = internals.fx_is_tracing_stacks() and not ledger.is_replay
-        traced = is_compiling or (internals.dispatch_modes() and internals.is_tracing_symbols())
-        if len(args) < 4 or internals.in_transform() or traced or (is_light and is_nested):
-            return engine(roots, *args, **kwargs)
-        if is_light:
-            return self._run_lightly(engine, roots, args, kwargs)
         accumulates = bool(kwargs.get("accumulate_grad"))
         outer = ledger.timeline.backward if is_nested else None
         self._has_made_graphs |= bool(args[2])
@@ -96,72 +83,6 @@ class BackwardRecorder:
         for node in graphs.walk(map(graphs.node_of, roots)):
             if failed is None or internals.anomaly_trace(node) is failed:
                 internals.break_anomaly_cycles(node)
-
-    def _run_lightly(self, engine: Function, roots: Any, args: Args, kwargs: Kwargs) -> object:
-        """Note where the pass was started, and test what it gives."""
-        timeline = self.ledger.timeline
-        timeline.passes += 1
-        event = timeline.quick(sys._getframe(_OWN_FRAMES), "backward")
-        timeline.begin_pass(event, is_nested=False)
-        try:
-            result = engine(roots, *args, **kwargs)
-        finally:
-            timeline.outermost = None
-        accumulates = kwargs.get("accumulate_grad")
-        self.ledger.containment.run(self._finish_lightly, event, roots, args[1], accumulates)
-        return result
-
-    def _finish_lightly(
-        self, event: QuickEvent, roots: Sequence[object], retains: bool, accumulates: bool
-    ) -> None:
-        ledger, stack = self.ledger, (*map(id, event.codes), *event.offsets)
-        if (place := self._places.get(stack)) is None:
-            place = self._add_place(stack, event)
-        if not retains:
-            event.sequence_nr = internals.next_sequence_nr()
-            ledger.timeline.light_passes[stack] = event
-        if not accumulates:
-            return  # a gradient that `autograd.grad` returns is tested when it reaches a loss
-        leaves = graphs.leaves_behind(roots)
-        if leaves and ledger.health.add_if_calm(place, roots[0], leaves, event.clock):
-            ledger.on_training_pass(leaves, False)
-        else:
-            self._measure_lightly(event, place, _loss_of(roots), leaves)
-
-    def _measure_lightly(
-        self, event: Event, place: object, loss: torch.Tensor | None, reached: list[torch.Tensor]
-    ) -> None:
-        ledger, leaves, gradients = self.ledger, [], []
-        for leaf in reached:
-            if (gradient := leaf.grad) is not None and can_be_nan(gradient):
-                leaves.append(leaf)
-                gradients.append(gradient)
-        reading = ledger.health.measure(place, loss, leaves, gradients)
-        has_gone_wrong = self._note_growth(reading, leaves)
-        if not (reading.is_finite or has_gone_wrong):
-            has_gone_wrong = self._nonfinite.note_unobserved(reading, leaves)
-        elif reading.series:
-            reading.series.clean_since, reading.series.skipped = event.clock, 0
-            reading.series.note_sizes(leaves, gradients)
-        ledger.health.scale = None
-        ledger.on_training_pass(leaves, has_gone_wrong)
-
-    def _add_place(self, stack: tuple[int, ...], event: QuickEvent) -> object:
-        if len(self._places) > _MAX_PLACES:
-            oldest = next(iter(self._places))
-            del self._places[oldest]
-            self.ledger.timeline.light_passes.pop(oldest, None)
-        return self._places.setdefault(stack, _place_of(event))
-
-    def _note_growth(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
-        series = reading.series
-        if series is None or series.count == series.calm_until or self.ledger.is_replay:
-            return False
-        event = self.ledger.timeline.now(sys._getframe(), "backward")
-        growth = self.ledger.health.growth(reading, leaves, self.ledger.memory, event)
-        if growth is not None:
-            self.ledger.add_incident((Growth, id(series)), growth)
-        return growth is not None
 
     def _prepare(
         self, roots: Sequence[object], retains: bool, inputs: Args, accumulates: bool
@@ -222,12 +143,12 @@ class BackwardRecorder:
         leaves = [
             leaf for n, _ in results if is_training and (leaf := internals.leaf_of(n)) is not None
         ]
-        place = _place_of(backward.event) if is_training else None
-        loss = _loss_of(backward.roots) if backward.accumulates else None
+        place = place_of(backward.event) if is_training else None
+        loss = loss_of(backward.roots) if backward.accumulates else None
         gradients = [gradient for _, gradient in results]
         backward.reading = self.ledger.health.measure(place, loss, leaves, gradients)
         backward.norms = dict(zip((n for n, _ in results), backward.reading.norms, strict=True))
-        self._has_grown = self._note_growth(backward.reading, leaves)
+        self._has_grown = note_growth(self.ledger, backward.reading, leaves)
 
     def _clean_up(self, backward: BackwardPass, outer: Event | None) -> None:
         ledger, timeline = self.ledger, self.ledger.timeline
@@ -243,12 +164,23 @@ class BackwardRecorder:
             ledger.on_training_pass([leaf for leaf in leaves if leaf is not None], has_gone_wrong)
 
 
-def _place_of(event: Event) -> object:
+def note_growth(ledger: Ledger, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
+    series = reading.series
+    if series is None or series.count == series.calm_until or ledger.is_replay:
+        return False
+    event = ledger.timeline.now(sys._getframe(), "backward")
+    growth = ledger.health.growth(reading, leaves, ledger.memory, event)
+    if growth is not None:
+        ledger.add_incident((Growth, id(series)), growth)
+    return growth is not None
+
+
+def place_of(event: Event) -> object:
     """The innermost instruction outside torch, which is the same in light and full recording."""
     return next(iter(event.key), ())
 
 
-def _loss_of(roots: Sequence[object]) -> torch.Tensor | None:
+def loss_of(roots: Sequence[object]) -> torch.Tensor | None:
     root = roots[0] if roots else None
     is_loss = internals.is_tensor(root) and can_be_nan(root) and root.numel() == 1
     return cast(torch.Tensor, root) if is_loss else None

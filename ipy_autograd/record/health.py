@@ -59,8 +59,8 @@ class Series:
     """The clock of the previous pass, if that was finite."""
     skipped: int = 0
     is_reported: bool = False
-    small_leaves: list[int] | None = None
-    """The ids of the leaves of the latest pass, if their gradients were few and on the CPU."""
+    small_leaves: int = 0
+    """How many leaves the latest pass had, if their gradients were small and on the CPU."""
 
     def has_grown(self, factor: float, passes: int) -> bool:
         early = self.early[: max(1, self.calm_until)]
@@ -77,7 +77,7 @@ class Series:
         """Once the early passes are known, `add_if_calm` may take the next ones."""
         is_small = self.count >= _EARLY_PASSES and sum(map(torch.numel, gradients)) <= _SMALL
         is_small = is_small and all(type(g) is torch.Tensor and g.is_cpu for g in gradients)
-        self.small_leaves = list(map(id, leaves)) if is_small else None
+        self.small_leaves = len(leaves) if is_small else 0
 
 
 class Reading(NamedTuple):
@@ -151,12 +151,11 @@ class Health:
 
         If it returns False, it has noted nothing, and the pass needs to be measured.
         """
-        ids = list(map(id, leaves))
-        series = self._series.get((place, ids[0]))
-        if series is None or series.small_leaves != ids or self.scale is not None:
+        series = self._series.get((place, id(leaves[0])))
+        if series is None or series.small_leaves != len(leaves) or self.scale is not None:
             return False
         try:
-            value, total = abs(loss.item()), internals.joint_norm(leaves)
+            value, total = abs(loss.item()), internals.joint_norm(leaves, _SMALL)
         except (AttributeError, RuntimeError, TypeError):  # the loss or a gradient is unusual
             return False
         version = internals.version(leaves[0]) or 0

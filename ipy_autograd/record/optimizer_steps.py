@@ -35,7 +35,7 @@ class StepLog:
         self._steps: list[tuple[_Group, Event, list[int], list[int]]] = []
 
     def add(
-        self, parameters: list[torch.Tensor], before: list[int], frame: types.FrameType
+        self, parameters: list[torch.Tensor], before: list[int], frame: types.FrameType | None
     ) -> None:
         key, timeline = tuple(map(id, parameters)), self.ledger.timeline
         group = self._groups.get(key)

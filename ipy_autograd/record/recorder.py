@@ -47,12 +47,14 @@ from . import torch_hooks
 from .backward import BackwardRecorder, NoAnomalyWarning
 from .containment import Containment, ReplayContainment, with_tracing, without_tracing
 from .ledger import Ledger, Mode
+from .light_passes import LightPasses
 from .light_writes import LightWrites
 from .observer import Observer, Observers, Op, PendingWrite
+from .observers.nonfinite import NonFiniteObserver
 from .optimizer_steps import StepLog
 from .records import Event, TensorRecord
 from .timeline import Timeline
-from .weak import WeakValues
+from .weak import WeakValues, expiring
 from .write_log import WriteLog
 
 __tracebackhide__ = True  # for pytest
@@ -68,7 +70,6 @@ FULL_CALLS = 5000
 """Light recording stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
 COMPILED_CODE = "Ops inside torch.compile were not seen."
-_NO_CONTEXT = contextlib.nullcontext()
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
@@ -113,7 +114,6 @@ class Recorder(TorchFunctionMode):
         self.calls = 0
         self.light = False
         """Most steps are recorded without the observers."""
-        self.light_steps = 0
         self._window_start = 0
         """The count of passes when the observers last came or went."""
         self._calls_before = 0
@@ -126,6 +126,7 @@ class Recorder(TorchFunctionMode):
         """A routine op needs no record beyond its node's event."""
         self._classify, self._lines = rules.classify, self.ledger.lines
         self._backward = BackwardRecorder(self.ledger, self.observers, self)
+        self.light_passes = LightPasses(self.ledger, self.observers.get(NonFiniteObserver))
         self._steps = StepLog(self.ledger)
         self.ledger.flush = self._steps.flush
         self._is_light = False
@@ -148,7 +149,8 @@ class Recorder(TorchFunctionMode):
         self._current: list[Any] | None = None  # op name, its event once asked for, thread
         self._patches = Patches()
         self._is_installed = False
-        self._optimizers: WeakValues[int, torch.optim.Optimizer] = WeakValues()
+        self._optimizers: dict[int, object] = {}
+        """By id, those that the watch has seen step and that are alive."""
 
     def start(self) -> None:
         """After `stop`, this goes on with the same recording, in a new cell."""
@@ -506,24 +508,34 @@ class Recorder(TorchFunctionMode):
     def _run_backward(
         self, engine: Function, roots: Args, *args: object, **kwargs: object
     ) -> object:
-        is_quiet = self._is_light or self.anomaly.enabled
-        with _NO_CONTEXT if is_quiet else NoAnomalyWarning():
-            if not self.is_mine():
+        is_nested = internals.in_backward()
+        if self._stepping and not is_nested and self.is_mine():  # a step failed outside its kernel
+            self._come_back()
+        try:
+            if len(args) < 4 or not self.is_mine() or internals.is_traced(self._is_replay):
+                with self._quietly():
+                    return engine(roots, *args, **kwargs)
+            if not self._is_light:
+                with self._quietly():
+                    result = self._backward.run(engine, roots, args, kwargs, is_nested)
+            elif is_nested:
                 return engine(roots, *args, **kwargs)
-            if not (is_nested := internals.in_backward()):
-                if self._stepping:  # a step has failed outside its kernel
-                    self._come_back()
-                self.light_steps += self._is_light
-            try:
-                result = self._backward.run(engine, roots, args, kwargs, is_nested)
-            except RuntimeError:
+            else:
+                result = self.light_passes.run(engine, roots, args, kwargs)
+        except RuntimeError:
+            if self.is_mine():
                 self.containment.clean_up(self._backward.after_failure, roots)
-                raise
+            raise
         if not is_nested:
             self.after_pass()
             self._calls_before = self.calls
-            self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
+            if not self._is_light or self.timeline.passes > self._window_start + LIGHT_PASSES:
+                self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
         return result
+
+    def _quietly(self) -> contextlib.AbstractContextManager[None]:
+        is_users = self._is_light or self.anomaly.enabled
+        return contextlib.nullcontext() if is_users else NoAnomalyWarning()
 
     def _zero_grad(self, original: Function, *args: object, **kwargs: object) -> object:
         """Dropping gradients writes nothing, so the mode need not see it."""
@@ -546,15 +558,16 @@ class Recorder(TorchFunctionMode):
             self._stepping |= internals.remove_mode(self)
 
     def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
-        if not self.is_mine():
+        is_waiting = self._is_light and self.timeline.passes < self._window_start + LIGHT_PASSES
+        if (is_waiting and id(optimizer) in self._optimizers) or not self.is_mine():
             return
         if self._stepping:
             self._come_back()
         if not self._is_light:
             for notify in self._after_optimizer:
                 self.contained(notify, optimizer, _has_closure(args, kwargs))
-        if self.light and self._optimizers.get(id(optimizer)) is None:
-            self._optimizers[id(optimizer)] = optimizer
+        if self.light and id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = expiring(optimizer, self._optimizers, id(optimizer))
             if self._is_light:  # another model starts to train, so its first steps are observed
                 self._window_start -= LIGHT_PASSES
             self._steps_to_observe = FIRST_STEPS
@@ -611,7 +624,7 @@ class Recorder(TorchFunctionMode):
         finally:
             switch(self._is_light)
             if before:
-                self.contained(self._steps.add, args[0], before, sys._getframe(2))
+                self.contained(self._steps.add, args[0], before, _caller_of_step())
 
     def _full_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
         call = _FUSED_STEP if kwargs.get("fused") else _STEP
@@ -637,6 +650,15 @@ class Recorder(TorchFunctionMode):
 
 def _has_closure(args: Args, kwargs: Kwargs) -> bool:
     return any(map(callable, (*args[1:], *kwargs.values())))
+
+
+def _caller_of_step() -> types.FrameType | None:
+    """For the wrapper of a kernel: a frame with no more than torch's `step` between the two."""
+    try:
+        outer = sys._getframe(5)
+    except ValueError:  # the kernel was called by hand
+        return sys._getframe(3)
+    return outer.f_back if outer.f_code is internals.STEP_WRAPPER else sys._getframe(3)
 
 
 def _caller() -> types.FrameType | None:

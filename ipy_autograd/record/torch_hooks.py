@@ -147,10 +147,7 @@ def spare_compiled_code(
     """
     inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
 
-    def switch(original: Function, callback: object) -> object:
-        if (callback is None and not inside) or not when():
-            return original(callback)
-        caller = id(sys._getframe(2))
+    def switch(caller: int) -> None:
         if not inside:
             inside.append((caller, internals.remove_mode(mode)))
             on_switch(True)
@@ -158,17 +155,26 @@ def spare_compiled_code(
             on_switch(False)
             if inside.pop()[1]:
                 internals.push_mode(mode)
-        return original(callback)
+
+    def follow(target: patch_points.Point) -> None:
+        original = getattr(*target)
+
+        def patched_call(callback: object) -> object:  # every `zero_grad` calls it twice
+            if (callback is not None or inside) and when():
+                switch(id(sys._getframe(1)))
+            return original(callback)
+
+        patches.set(*target, patched_call)
 
     def first_compile(original: Function, *args: object, **kwargs: object) -> object:
         loading = patch_points.compiled_region_switch() is None
         compiled = original(*args, **kwargs)
         if loading and (target := patch_points.compiled_region_switch()):
-            patches.wrap(*target, switch, lambda: True)
+            follow(target)
         return compiled
 
     if target := patch_points.compiled_region_switch():
-        patches.wrap(*target, switch, lambda: True)
+        follow(target)
     else:
         patches.wrap(*patch_points.COMPILE, first_compile, when)
 

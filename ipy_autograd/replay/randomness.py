@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from ..patches import loaded
 
+_IS_MAC = sys.platform == "darwin"
+
 
 class RandomState(NamedTuple):
     """The state of the global generators."""
@@ -33,17 +35,11 @@ class RandomState(NamedTuple):
 
     @classmethod
     def of_torch(cls) -> RandomState:
-        """Only torch's generators, which takes a few microseconds."""
-        torch, devices = sys.modules["torch"], []
-        for kind in ("cuda", "xpu"):
-            backend = getattr(torch, kind, None)
-            if backend is not None and backend.is_initialized():
-                with contextlib.suppress(RuntimeError):  # after a device-side assert
-                    states = enumerate(backend.get_rng_state_all())
-                    devices += [(kind, index, _to_bytes(state)) for index, state in states]
-        if sys.platform == "darwin" and torch.backends.mps.is_available():
-            devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
-        return cls(None, None, torch.default_generator.get_state(), tuple(devices))
+        """Only torch's generators, which takes a few microseconds. The watch does it at every step."""
+        torch = sys.modules["torch"]
+        has_devices = torch.cuda.is_initialized() or torch.xpu.is_initialized() or _IS_MAC
+        devices = _of_devices(torch) if has_devices else ()
+        return tuple.__new__(cls, (None, None, torch.default_generator.get_state(), devices))
 
     def restore(self) -> None:
         if self.python is not None:
@@ -60,6 +56,18 @@ class RandomState(NamedTuple):
                 # Setting the state makes cuDNN seed its RNN dropout anew, so avoid it if possible.
                 if _to_bytes(backend.get_rng_state(*where)) != state:
                     backend.set_rng_state(_to_tensor(state), *where)
+
+
+def _of_devices(torch: Any) -> tuple[tuple[str, int, bytes], ...]:
+    devices = []
+    for kind in ("cuda", "xpu"):
+        if (backend := getattr(torch, kind)).is_initialized():
+            with contextlib.suppress(RuntimeError):  # after a device-side assert
+                states = enumerate(backend.get_rng_state_all())
+                devices += [(kind, index, _to_bytes(state)) for index, state in states]
+    if _IS_MAC and torch.backends.mps.is_available():
+        devices.append(("mps", 0, _to_bytes(torch.mps.get_rng_state())))
+    return tuple(devices)
 
 
 def _to_bytes(state: Any) -> bytes:

@@ -124,6 +124,13 @@ def is_tracing_symbols() -> bool:
     return any(mode is not None for mode in modes)
 
 
+def is_traced(ignores_stacks: bool) -> bool:
+    """Whether a compiler, an export or a `torch.func` transform is running the code."""
+    if in_transform() or (dispatch_modes() and is_tracing_symbols()):
+        return True
+    return fx_is_tracing_stacks() and not ignores_stacks
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Keep our own ops from the user's dispatch modes, and out of a `torch.jit.trace`."""
@@ -179,7 +186,6 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 identity: Callable[[torch.Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
-_version, _gradient = operator.attrgetter("_version"), operator.attrgetter("grad")
 _flatten = _C._nn.flatten_dense_tensors
 
 
@@ -191,7 +197,7 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    return list(map(_version, tensors))
+    return [tensor._version for tensor in tensors]
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -199,9 +205,12 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(_without_grad(torch._foreach_norm, tensors))
 
 
-def joint_norm(leaves: Iterable[torch.Tensor]) -> float:
-    """The norm of all their gradients together. It may overflow where the gradients do not."""
-    flat = _flatten(list(map(_gradient, leaves)))
+def joint_norm(leaves: Iterable[torch.Tensor], limit: int) -> float:
+    """The norm of all their gradients together. It is infinite if they have too many elements, and
+    may overflow where they do not."""
+    flat = _flatten([leaf.grad for leaf in leaves])
+    if flat.numel() > limit:
+        return math.inf
     if flat.dtype is torch.float32:
         return math.sqrt(flat.dot(flat).item())  # which takes a third of the time
     return torch.linalg.vector_norm(flat).item()
@@ -554,6 +563,7 @@ BATCH_NORM = torch.nn.modules.batchnorm._NormBase
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 SINGLE_PROCESS_ITERATOR = torch.utils.data.dataloader._SingleProcessDataLoaderIter
 MODULE_CALL = torch.nn.Module.__call__.__code__
+STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 BACKWARD_FRAMES = {"backward": "tensors", "grad": "outputs"}
 """The functions of `torch.autograd` that run a backward pass, and their names for its roots."""
 
