@@ -285,7 +285,7 @@ class Session:
         self._frames += frames
         stage = pytorch_lightning.stage_of(frame.variables.get("self") for frame in frames)
         resume = functools.partial(pytorch_lightning.undo_teardown, *stage) if stage else nothing
-        for step in steps_in(frames, self.workspace.sources, self._first.needs.spans_steps):
+        for step in steps_in(frames, self.workspace.sources, self._first.needs):
             yield Plan([], step=step, prepare=prepare, resume=resume)
 
     def _replay(

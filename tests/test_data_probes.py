@@ -1,7 +1,12 @@
-"""Data that was once found finite is not probed again, until something may have changed it."""
+"""Data is probed as little as possible, and a NaN in it is still found."""
 
 import pytest
+import torch
 
+from ipy_autograd.record import probes
+
+from . import sweep
+from .notebooks import all_cases
 from .programs import blamed, run
 
 SETUP = """
@@ -42,3 +47,33 @@ def test_a_nan_in_a_late_batch_is_found_in_the_data():
     loop = LOOP.format(write="pass", batch="data[4 * step : 4 * step + 4]")
     (finding,) = run(loop, f"{SETUP}{OWN}\ndata[33, 2] = np.nan")[0].findings
     assert finding.headline == "`data` holds NaN in row 33, at [33, 2]"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c for c in all_cases() if c.kind == "nan-gradient" and not c.needs],
+    ids=lambda c: c.name,
+)
+def test_probes_that_are_read_later_give_the_same_answer(case, monkeypatch):
+    """Off the CPU, nothing is tested at once."""
+    cells, answers = next(iter(sweep.ways_to_run(case).values())), []
+    for dtypes in (probes._READ_AT_ONCE, ()):
+        monkeypatch.setattr(probes, "_READ_AT_ONCE", dtypes)
+        (finding,) = sweep.play(cells, {"try_fixes": False}).report["findings"]
+        answers.append([finding[key] for key in ("headline", "why", "notes")])
+    assert answers[0] == answers[1]
+
+
+def test_filling_a_row_does_not_read_the_whole_buffer():
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run("for i in range(5):\n    buffer[i] = torch.ones(4)", "buffer = torch.zeros(9999, 4)")
+    read = {event.name for event in profile.events() if [9999, 4] in event.input_shapes}
+    assert "aten::select" in read and not read & {"aten::aminmax", "aten::sum", "aten::clone"}
+
+
+@pytest.mark.parametrize("value", ["torch.zeros(3).log()", "torch.tensor(0.0) / 0"])
+def test_a_bad_row_is_followed_through_a_buffer(value):
+    made = f"row = {value}"
+    fill = f"{made}\ndata[3] = row\nfor i in range(4, 30):\n    data[i] = torch.rand(3)"
+    (finding,) = run(f"{fill}\nnet(data).sum().backward()", SETUP + OWN)[0].findings
+    assert blamed(finding.culprit) == made

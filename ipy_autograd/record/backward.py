@@ -19,7 +19,7 @@ from .health import Growth, Reading
 from .ledger import Ledger
 from .observer import BackwardPass, Observer, Observers
 from .observers.nonfinite import BadGradient
-from .probes import can_be_nan
+from .probes import can_be_nan, sparse_values
 from .records import Event, TensorRecord, Write
 
 __tracebackhide__ = True  # for pytest
@@ -46,6 +46,8 @@ class BackwardRecorder:
         self.ledger = ledger
         self._mode = mode
         self._has_made_graphs = self._has_grown = False
+        self._known_incident: object = None
+        """The bad gradient that was known when the outermost pass started."""
         self._before = observers.calling(Observer.before_backward)
         self._after = observers.calling(Observer.after_backward)
 
@@ -91,6 +93,8 @@ class BackwardRecorder:
         timeline.passes += not is_nested
         event = timeline.now(sys._getframe(), "backward")
         timeline.begin_pass(event, is_nested)
+        if not is_nested:
+            self._known_incident = self.ledger.incidents.get(BadGradient)
         graph = graphs.walk(map(graphs.node_of, roots), enters=self._made_after(inputs))
         if self._has_made_graphs:
             for node in graph:
@@ -135,33 +139,41 @@ class BackwardRecorder:
             if memory is not None and after != before:
                 target = TensorRecord(None, Layout.of(gradient))
                 self.ledger.add_write(memory, Write(backward.event, before, after, target))
-        self._measure(backward)
+        self._measure(backward, backward.accumulates or trains(inputs, backward.retains))
 
-    def _measure(self, backward: BackwardPass) -> None:
-        results = [(n, g) for n, g in backward.results or () if g is not None and can_be_nan(g)]
-        is_training = backward.accumulates and not internals.in_backward()
-        leaves = [
-            leaf for n, _ in results if is_training and (leaf := internals.leaf_of(n)) is not None
-        ]
-        place = place_of(backward.event) if is_training else None
-        loss = loss_of(backward.roots) if backward.accumulates else None
-        gradients = [gradient for _, gradient in results]
-        backward.reading = self.ledger.health.measure(place, loss, leaves, gradients)
-        backward.norms = dict(zip((n for n, _ in results), backward.reading.norms, strict=True))
-        self._has_grown = note_growth(self.ledger, backward.reading, leaves)
+    def _measure(self, backward: BackwardPass, has_loss: bool) -> None:
+        dense, sparse = {}, {}
+        for node, gradient in backward.results or ():
+            if gradient is not None and can_be_nan(gradient):
+                dense[node] = gradient
+            elif (values := sparse_values(gradient)) is not None:
+                sparse[node] = values
+        place = None if internals.in_backward() else place_of(backward.event)
+        leaves = [leaf for leaf in map(internals.leaf_of, dense) if leaf is not None]
+        loss = loss_of(backward.roots) if has_loss else None
+        reading = backward.reading = self.ledger.health.measure(
+            place, loss, leaves, list(dense.values()), list(sparse.values())
+        )
+        backward.norms = dict(zip(dense, reading.norms, strict=True))
+        tested = [*dense, *sparse]
+        backward.spoilt = [tested[index] for index in reading.bad]
+        self._has_grown = note_growth(self.ledger, reading, leaves)
 
     def _clean_up(self, backward: BackwardPass, outer: Event | None) -> None:
         ledger, timeline = self.ledger, self.ledger.timeline
         timeline.backward = outer or timeline.backward
         timeline.outermost = outer and timeline.outermost
-        known = ledger.incidents.get(BadGradient)
         for notify in self._after:
             notify(backward)
-        if backward.accumulates and backward.reading and outer is None:
+        if backward.reading is None or outer is not None:
+            return
+        is_bad = ledger.incidents.get(BadGradient) is not self._known_incident
+        if backward.accumulates:
             ledger.health.scale = None
-            has_gone_wrong = self._has_grown or ledger.incidents.get(BadGradient) is not known
+        if backward.accumulates or is_bad or self._has_grown:
             leaves = (internals.leaf_of(node) for node in backward.receivers)
-            ledger.on_training_pass([leaf for leaf in leaves if leaf is not None], has_gone_wrong)
+            reached = [leaf for leaf in leaves if leaf is not None]
+            ledger.on_training_pass(reached, is_bad or self._has_grown)
 
 
 def note_growth(ledger: Ledger, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
@@ -180,7 +192,14 @@ def place_of(event: Event) -> object:
     return next(iter(event.key), ())
 
 
+def trains(inputs: Args, retains: bool) -> bool:
+    """Whether a call of `autograd.grad` stands in for `backward`, so that its output is a loss."""
+    return not retains and all(isinstance(one, torch.nn.Parameter) for one in inputs)
+
+
 def loss_of(roots: Sequence[object]) -> torch.Tensor | None:
-    root = roots[0] if roots else None
-    is_loss = internals.is_tensor(root) and can_be_nan(root) and root.numel() == 1
-    return cast(torch.Tensor, root) if is_loss else None
+    """The one number from which a pass starts, or the sum of several."""
+    losses = [r for r in roots if internals.is_tensor(r) and can_be_nan(r) and r.numel() == 1]
+    if not losses[1:]:
+        return losses[0] if losses else None
+    return cast(torch.Tensor, sum(one.detach().to(losses[0].device).sum() for one in losses))

@@ -23,6 +23,7 @@ _SMALL = 1 << 14
 _KEPT_POINTS = 256
 _MAX_SERIES = 32
 _EARLY_PASSES = 5
+_SPREADING_PASSES = 2
 _EXPLODED, _GROWN, _STILL_LOW = 1e5, 1e3, 10
 """Multiples of the early loss: a run that diverges, one whose NaN came of growth, and a calm one."""
 _LASTING = 3
@@ -43,9 +44,9 @@ class Point(NamedTuple):
 class Series:
     """The passes that one line of the user's has run through one model."""
 
-    early_weights: torch.Tensor | None
-    """The norm of each weight at the first pass. It stays on the device."""
-    version: int
+    early_weights: torch.Tensor | None = None
+    """The norm of each weight at the second pass. It stays on the device."""
+    version: int = 0
     early: list[Point] = field(default_factory=list)
     points: collections.deque[Point] = field(
         default_factory=lambda: collections.deque(maxlen=_KEPT_POINTS)
@@ -59,12 +60,29 @@ class Series:
     """The clock of the previous pass, if that was finite."""
     skipped: int = 0
     is_reported: bool = False
+    excused: int = 0
+    """Another pass of the same loop has just been reported, and its NaN may spread to this one. It
+    takes this many more finite passes until a NaN here is news."""
     small_leaves: int = 0
     """How many leaves the latest pass had, if their gradients were small and on the CPU."""
 
+    def add(self, leaves: Sequence[torch.Tensor], loss: float, gradient: float) -> None:
+        self.count += 1
+        self.points.append(point := Point(self.count, loss, gradient))
+        is_second = self.count == 2  # a line that runs once pays nothing
+        if is_second and all(map(can_be_nan, leaves)) and len({t.device for t in leaves}) == 1:
+            self.early_weights = torch.stack(internals.norms(leaves))
+        if self.count <= _EARLY_PASSES and (self.count == 1 or loss <= self.calm_loss):
+            self.early.append(point if math.isfinite(gradient) else point._replace(gradient=0.0))
+            self.calm_loss = _STILL_LOW * statistics.median(p.loss for p in self.early)
+        if loss <= self.calm_loss:
+            self.calm_until = self.count
+
     def has_grown(self, factor: float, passes: int) -> bool:
+        """The norm of gradients that are still finite may have overflowed, which counts as growth."""
         early = self.early[: max(1, self.calm_until)]
-        finite = [p for p in list(self.points)[-passes - 1 :] if math.isfinite(p.loss + p.gradient)]
+        finite = [p for p in list(self.points)[-passes - 1 :] if math.isfinite(p.loss)]
+        finite = [p for p in finite if not math.isnan(p.gradient)]
         loss, gradient = (statistics.median(abs(p[i]) for p in early) for i in (1, 2))
         return (
             bool(loss and gradient and finite)
@@ -75,9 +93,14 @@ class Series:
 
     def note_sizes(self, leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
         """Once the early passes are known, `add_if_calm` may take the next ones."""
-        is_small = self.count >= _EARLY_PASSES and sum(map(torch.numel, gradients)) <= _SMALL
+        is_settled = self.count >= _EARLY_PASSES and not self.excused
+        is_small = is_settled and sum(map(torch.numel, gradients)) <= _SMALL
         is_small = is_small and all(type(g) is torch.Tensor and g.is_cpu for g in gradients)
         self.small_leaves = len(leaves) if is_small else 0
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.is_reported or self.excused > 0
 
 
 class Reading(NamedTuple):
@@ -85,7 +108,7 @@ class Reading(NamedTuple):
 
     is_loss_finite: bool
     bad: list[int]
-    """The positions of the gradients that are not finite."""
+    """The positions of the gradients that are not finite. Those that were only tested come last."""
     norms: list[float]
     """The norm of each gradient."""
     series: Series | None
@@ -121,8 +144,14 @@ class Health:
         self._series.clear()
         self.scale = None
 
+    def mark_reported(self, series: Series | None) -> None:
+        for other in self._series.values():
+            other.excused, other.small_leaves = _SPREADING_PASSES, 0
+        if series is not None:
+            series.is_reported = True
+
     def has_zero_loss(self) -> bool:
-        return any(series.points[-1].loss == 0 for series in self._series.values())
+        return any(s.points and s.points[-1].loss == 0 for s in self._series.values())
 
     def measure(
         self,
@@ -130,20 +159,27 @@ class Health:
         loss: torch.Tensor | None,
         leaves: Sequence[torch.Tensor],
         gradients: Sequence[torch.Tensor],
+        others: Sequence[torch.Tensor] = (),
     ) -> Reading:
-        """`place` identifies the line of a pass that trains `leaves`, or is None for any other pass."""
+        """`place` identifies the line of an outermost pass, and is None for a nested one.
+
+        `others` are gradients that are only tested, and do not count towards the history.
+        """
         scalars = [tensor for tensor in (loss, self.scale) if tensor is not None]
-        sizes = norms([*gradients, *scalars]) if gradients or scalars else []
+        tested = [*gradients, *others]
+        sizes = norms([*tested, *scalars]) if tested or scalars else []
         factor = (sizes.pop() if self.scale is not None else 0.0) or 1.0
         value = (sizes.pop() if loss is not None else 0.0) / factor
-        total = math.hypot(*sizes) / factor
-        series = None
-        if place is not None and loss is not None and leaves:
-            series = self._add(place, leaves, value, total)
-        if math.isfinite(value + total):
+        is_clean, sizes = math.isfinite(value + sum(sizes)), sizes[: len(gradients)]
+        series = None if place is None else self._series_of(place, leaves)
+        if series is not None and loss is not None and leaves:
+            series.add(leaves, value, math.hypot(*sizes) / factor)
+        if is_clean:
+            if series is not None and series.excused:
+                series.excused -= 1
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
-        bad = [index for index, gradient in enumerate(gradients) if not is_finite(gradient)]
+        bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
         return Reading(loss is None or is_finite(loss), bad, sizes, series, factor)
 
     def add_if_calm(self, place: object, loss: Any, leaves: list[Any], clock: int) -> bool:
@@ -166,27 +202,16 @@ class Health:
         series.points.append(tuple.__new__(Point, (series.count, value, total)))
         return True
 
-    def _add(
-        self, place: object, leaves: Sequence[torch.Tensor], loss: float, gradient: float
-    ) -> Series:
-        key, version = (place, id(leaves[0])), internals.version(leaves[0]) or 0
-        series = self._series.get(key)
+    def _series_of(self, place: object, leaves: Sequence[torch.Tensor]) -> Series:
+        """A model is known by its first weight. A leaf that is made anew at each step is no weight."""
+        version = (internals.version(leaves[0]) or 0) if leaves else 0
+        is_weight = version or (leaves and isinstance(leaves[0], torch.nn.Parameter))
+        series = self._series.get(key := (place, id(leaves[0]) if is_weight else 0))
         if series is None or version < series.version:  # a new model may have an old one's id
             if len(self._series) >= _MAX_SERIES:
                 del self._series[next(iter(self._series))]
-            series = self._series[key] = Series(None, version)
-        series.count, series.version = series.count + 1, version
-        series.points.append(point := Point(series.count, loss, gradient))
-        if series.count == 2 and all(map(can_be_nan, leaves)):  # a line that runs once pays nothing
-            devices = {leaf.device for leaf in leaves}
-            series.early_weights = (
-                torch.stack(internals.norms(leaves)) if len(devices) == 1 else None
-            )
-        if series.count <= _EARLY_PASSES and (series.count == 1 or loss <= series.calm_loss):
-            series.early.append(point if math.isfinite(gradient) else point._replace(gradient=0.0))
-            series.calm_loss = _STILL_LOW * statistics.median(p.loss for p in series.early)
-        if loss <= series.calm_loss:
-            series.calm_until = series.count
+            series = self._series[key] = Series()
+        series.version = version
         return series
 
     def growth(
@@ -212,7 +237,7 @@ class Health:
             for leaf, old, new in zip(leaves, then, now, strict=True)
             if old
         ]
-        series.is_reported = True
+        self.mark_reported(series)
         return Growth(
             series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )

@@ -14,10 +14,11 @@ import torch
 from ..patches import Function
 from ..torchapi import graphs, internals
 from ..torchapi.calls import Args, Kwargs
-from .backward import loss_of, note_growth, place_of
+from ..torchapi.internals import is_tensor
+from .backward import loss_of, note_growth, place_of, trains
 from .ledger import Ledger
 from .observers.nonfinite import NonFiniteObserver
-from .probes import can_be_nan
+from .probes import can_be_nan, sparse_values
 from .records import Event, QuickEvent
 
 __tracebackhide__ = True  # for pytest
@@ -27,11 +28,13 @@ _SKIPPED_FRAMES = 4
 
 
 class LightPasses:
-    """Stands in for the engine's entry point, for an outermost pass."""
+    """Stands in for the engine's entry point."""
 
     def __init__(self, ledger: Ledger, nonfinite: NonFiniteObserver) -> None:
         self.ledger, self._nonfinite = ledger, nonfinite
         self.count = 0
+        self._inner: dict[int, torch.Tensor] = {}
+        """By id, the parameters that passes inside the running one have reached."""
         self._places: dict[tuple[int, ...], object] = {}
 
     def run(self, engine: Function, roots: Args, args: Args, kwargs: Kwargs) -> object:
@@ -42,44 +45,77 @@ class LightPasses:
         timeline.begin_pass(event, False)
         try:
             result = engine(roots, *args, **kwargs)
+            returned = None if kwargs.get("accumulate_grad") else result
+            self.ledger.containment.run(self._finish, event, roots, args, returned)
         finally:
-            timeline.outermost = None
-        returned = None if kwargs.get("accumulate_grad") else result
-        self.ledger.containment.run(self._finish, event, roots, args[1], returned)
+            timeline.outermost, self._inner = None, {}
         return result
 
-    def _finish(self, event: QuickEvent, roots: Args, retains: bool, returned: Any) -> None:
+    def run_nested(self, engine: Function, roots: Args, args: Args, kwargs: Kwargs) -> object:
+        """The weights inside a reentrant checkpoint are in no graph but that of its own pass."""
+        result = engine(roots, *args, **kwargs)
+        if kwargs.get("accumulate_grad") and self.ledger.timeline.outermost:
+            self.ledger.containment.run(self._note_inner, roots)
+        return result
+
+    def _note_inner(self, roots: Args) -> None:
+        for leaf in graphs.leaves_behind(roots):
+            if isinstance(leaf, torch.nn.Parameter):
+                self._inner[id(leaf)] = leaf
+
+    def _finish(self, event: QuickEvent, roots: Args, args: Args, returned: Any) -> None:
         ledger, stack = self.ledger, (*map(id, event.codes), *event.offsets)
         if (place := self._places.get(stack)) is None:
             place = self._add_place(stack, event)
+        _, retains, makes_graph, inputs = args[:4]
         if not retains:
             event.sequence_nr = internals.next_sequence_nr()
             ledger.timeline.light_passes[stack] = event
-        if returned is not None:
-            return  # a gradient that `autograd.grad` returns is tested when it reaches a loss
-        leaves = graphs.leaves_behind(roots)
-        if leaves and ledger.health.add_if_calm(place, roots[0], leaves, event.clock):
-            ledger.on_training_pass(leaves, False)
-        else:
-            self._measure(event, place, loss_of(roots), leaves)
+        if returned is None:
+            leaves = graphs.leaves_behind(roots)
+            is_simple = leaves and len(roots) == 1 and not self._inner
+            if is_simple and ledger.health.add_if_calm(place, roots[0], leaves, event.clock):
+                ledger.on_training_pass(leaves, False)
+            else:
+                results = [(leaf, leaf.grad) for leaf in leaves]
+                self._measure(event, place, loss_of(roots), results, is_training=True)
+        elif not makes_graph:  # or else its gradients are tested when they reach a loss
+            is_training = trains(inputs, retains)
+            results = [(t, g) for t, g in zip(inputs, returned, strict=True) if is_tensor(t)]
+            self._measure(
+                event, place, loss_of(roots) if is_training else None, results, is_training
+            )
 
     def _measure(
-        self, event: Event, place: object, loss: torch.Tensor | None, reached: Sequence[torch.Tensor]
+        self,
+        event: Event,
+        place: object,
+        loss: torch.Tensor | None,
+        results: Sequence[tuple[torch.Tensor, Any]],
+        is_training: bool,
     ) -> None:
+        """`results` has each tensor that the pass reached, with its gradient."""
         ledger, leaves, gradients = self.ledger, [], []
-        for leaf in reached:
-            if (gradient := leaf.grad) is not None and can_be_nan(gradient):
+        others = [(leaf, leaf.grad) for leaf in self._inner.values()]
+        for leaf, gradient in results:
+            if can_be_nan(gradient):
                 leaves.append(leaf)
                 gradients.append(gradient)
-        reading = ledger.health.measure(place, loss, leaves, gradients)
+            else:
+                others.append((leaf, sparse_values(gradient)))
+        others = [(leaf, gradient) for leaf, gradient in others if can_be_nan(gradient)]
+        reading = ledger.health.measure(place, loss, leaves, gradients, [g for _, g in others])
         has_gone_wrong = note_growth(ledger, reading, leaves)
+        tested = [*leaves, *(leaf for leaf, _ in others)] if others else leaves
         if not (reading.is_finite or has_gone_wrong):
-            has_gone_wrong = self._nonfinite.note_unobserved(reading, leaves)
+            has_gone_wrong = self._nonfinite.note_unobserved(reading, tested)
         elif reading.series:
             reading.series.clean_since, reading.series.skipped = event.clock, 0
             reading.series.note_sizes(leaves, gradients)
-        ledger.health.scale = None
-        ledger.on_training_pass(leaves, has_gone_wrong)
+        if is_training:
+            ledger.health.scale = None
+        if is_training or has_gone_wrong:
+            ledger.on_training_pass([leaf for leaf in tested if leaf.is_leaf], has_gone_wrong)
 
     def _add_place(self, stack: tuple[int, ...], event: QuickEvent) -> object:
         if len(self._places) > _MAX_PLACES:

@@ -71,6 +71,8 @@ class BackwardPass:
     norms: dict[Node, float] = field(default_factory=dict)
     """The norm of each of those gradients that holds floats."""
     reading: Reading | None = None
+    spoilt: Sequence[Node] = ()
+    """The receivers whose gradients are not finite."""
     gradients: list[tuple[torch.Tensor, int | None]] = field(default_factory=list)
     """Each `.grad` that the pass adds to, with its version."""
 

@@ -53,6 +53,13 @@ def can_be_nan(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.dtype in _READABLE and is_dense(tensor)
 
 
+def sparse_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The floats of a sparse gradient, such as an embedding gives."""
+    is_sparse = type(tensor) is torch.Tensor and tensor.is_sparse
+    values = getattr(tensor, internals.SPARSE_VALUES)() if is_sparse else None
+    return values if can_be_nan(values) else None
+
+
 def digest(tensor: torch.Tensor, limit: int) -> Digest:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.numel() <= limit:
@@ -133,12 +140,14 @@ def bad_rows(output: Digest) -> list[int]:
 
 def _operand_at(operand: Digest, output: Digest, index: tuple[int, ...]) -> str:
     values = operand.values
+    if not values.numel():
+        return "the input is empty"
     if operand.is_exact and output.is_exact:
         try:
             return f"input = {values.expand(output.shape)[index].item():g}"
         except RuntimeError:
             return ""
-    if not values.numel() or values.is_complex():
+    if values.is_complex():
         return ""
     return f"input from {values.min().item():g} to {values.max().item():g}"
 

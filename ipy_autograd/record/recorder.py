@@ -519,7 +519,7 @@ class Recorder(TorchFunctionMode):
                 with self._quietly():
                     result = self._backward.run(engine, roots, args, kwargs, is_nested)
             elif is_nested:
-                return engine(roots, *args, **kwargs)
+                return self.light_passes.run_nested(engine, roots, args, kwargs)
             else:
                 result = self.light_passes.run(engine, roots, args, kwargs)
         except RuntimeError:

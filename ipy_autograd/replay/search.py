@@ -62,7 +62,7 @@ class ReplaySearch:
             is_costly = plan.seconds > _WORTH_AN_ORIGIN or self._has_replayed_a_trainer()
             if has_culprit and self.budget.seconds is not None and is_costly:
                 break
-            if has_culprit and plan.step:
+            if has_culprit and plan.step and not plan.step.prepares_batch:
                 continue
             result = self._replay(plan)
             if result.status == "reproduced":
@@ -139,6 +139,8 @@ class ReplaySearch:
                 findings[0] = dataclasses.replace(
                     findings[0], origin=None, unknown=unknown, incomplete=True
                 )
+        if plan.step and plan.step.prepares_batch and findings[0].incomplete:
+            return Replay("not-reproduced", "it found nothing in the batch's preparation", cells)
         first.needs.variables |= seen.needs.variables
         self.iteration = seen.failure.iteration if seen.failure else ""
         # Take the replay's word on the fault that it was run for, and on nothing else.
@@ -148,7 +150,8 @@ class ReplaySearch:
             rest = (finding for finding in self.findings if finding.kind != kind)
             self.findings = (*(finding for finding in findings if finding.kind == kind), *rest)
         if plan.step and seen.findings[0].culprit:
-            self.step = self.step or dataclasses.replace(plan, is_confirmed=True)
+            earlier = None if plan.step.prepares_batch else self.step
+            self.step = earlier or dataclasses.replace(plan, is_confirmed=True)
         return Replay("reproduced", plan.step.description if plan.step else "", cells, seconds)
 
 

@@ -9,6 +9,7 @@ outwards. That finds the step of any trainer without knowing the trainer.
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
 import functools
 import re
@@ -27,6 +28,7 @@ from ..code.slicing import backward_slice
 from ..code.source import Sources, Unit, is_users, line_after_edit
 from ..objects import is_training_state, look_up, tensors_near
 from ..patches import Function
+from ..record.context import ReplayNeeds
 from ..report import Frame
 from ..torchapi import internals
 from .frames import FrameState
@@ -56,6 +58,8 @@ class TrainingStep:
     """With more than one, the first stands for the iteration before the one that failed."""
     is_whole: bool = False
     """Whether to run the whole body of the loop, data loading included."""
+    prepares_batch: bool = False
+    """Whether to compute the batch again, from what the iteration drew or was given."""
     extra_turns: int = 0
     """Turns after the one that failed, for the trial of a fix."""
     new_lines: frozenset[str] = frozenset()
@@ -125,9 +129,9 @@ def _run_at_top_level(function: types.FunctionType, variables: dict[str, object]
 
 
 def steps_in(
-    frames: list[FrameState], sources: Sources, spans_steps: bool
+    frames: list[FrameState], sources: Sources, needs: ReplayNeeds
 ) -> Iterator[TrainingStep]:
-    """The steps to try, the least first. `spans_steps` says that the fault may take two to show."""
+    """The steps to try, the least first."""
     stack = tuple((frame.code, frame.lasti, ()) for frame in frames)
     forward_only, count, has_backward = [], 0, False
     for depth, frame in reversed(list(enumerate(frames))):
@@ -143,19 +147,23 @@ def steps_in(
         if step.statements.is_closed and not has_backward:
             forward_only.append(step)
         elif step.statements.is_closed:
-            yield from _variants(step, spans_steps)
+            yield from _variants(step, needs)
             count += 1
             if step.statements.loop is not None or count == _MAX_FRAMES:
                 break  # the frames further out would start the whole training again
     yield from forward_only[:1] + forward_only[1:][-1:]
 
 
-def _variants(step: TrainingStep, spans_steps: bool) -> Iterator[TrainingStep]:
+def _variants(step: TrainingStep, needs: ReplayNeeds) -> Iterator[TrainingStep]:
     has_loop = step.statements.loop is not None
     counts = [1, 2] if has_loop or step.frame.is_function else [1]
     for is_whole in (False, True) if has_loop and step.statements.leaves_out else (False,):
-        for turns in reversed(counts) if spans_steps else counts:
+        for turns in reversed(counts) if needs.spans_steps else counts:
             yield dataclasses.replace(step, turns=turns, is_whole=is_whole)
+        if needs.same_values_matter and not is_whole:
+            longer = dataclasses.replace(step, prepares_batch=True)
+            if longer.statements.chosen != step.statements.chosen:
+                yield longer
 
 
 class _Slice:
@@ -208,9 +216,40 @@ class _Slice:
                 touched |= effects.binds | set(filter(self._holds_data, effects.reads))
         self.leaves_out = len(self.chosen) < len(turn)
         self.chosen |= set(turn) if self.step.is_whole else set()
+        if self.step.prepares_batch:
+            self.chosen.update(self._preparation())
         self._close(turn)
         calls = (call for statement in self.chosen for call in effects_of(statement).calls)
         self.differentiates = any(map(_DIFFERENTIATES.search, calls))
+
+    def _preparation(self) -> list[ast.stmt]:
+        """The statements that compute the batch, or none if one of their inputs has changed since.
+
+        A statement that reads nothing of this iteration draws or loads data, and is not repeated.
+        """
+        code, effects = self.step.frame.code, {s: effects_of(s) for s in self.before}
+        changes = collections.Counter(n for e in effects.values() for n in e.binds | e.writes)
+        given = set(code.co_varnames[: code.co_argcount]) - {"self"}
+        given |= syntax.bound_by(self.loop.target) if isinstance(self.loop, ast.For) else set()
+        feeding, _ = backward_slice(
+            self.before,
+            effects_of(self.path[-1]).reads,
+            effects_of,
+            lambda statement, needed: statement in self.chosen or _affects(statement, needed),
+        )
+        current, taken = set[str](), []
+        for statement in feeding:
+            own = effects[statement]
+            if statement in self.chosen:
+                current |= own.binds
+            elif not own.reads & (given | changes.keys()):
+                current.update(name for name in own.binds if changes[name] == 1)
+            elif own.reads & changes.keys() <= current:
+                current |= own.binds
+                taken.append(statement)
+            else:
+                return []
+        return taken
 
     def _belongs(
         self, statement: ast.stmt, feeds: bool, is_started: bool, touched: set[str]

@@ -201,6 +201,7 @@ class NonFiniteObserver(Observer):
             op.call.name in ops.TAKES_LABELS
             and len(op.inputs) > 1
             and not op.inputs[1].is_floating_point()
+            and op.inputs[1].numel()
         ):
             ignored = op.kwargs.get("ignore_index", -100)
             probe.ignored = ignored, op.inputs[1].eq(cast(int, ignored)).all()
@@ -271,16 +272,15 @@ class NonFiniteObserver(Observer):
                 self._probes.read()
             self._probes.forget_old()
             return
-        if reading.series and reading.series.is_reported:
+        if reading.series and reading.series.is_quiet:
             return
-        inputs, nodes = self._probes.pending, list(backward.norms)
+        inputs, bad = self._probes.pending, backward.spoilt
         self._probes.read()
-        bad = [nodes[index] for index in reading.bad]
         incident = self._skipping
         if incident is None or incident.nan_source is None or incident.nan_source.is_half:
             source = None
             if not reading.is_loss_finite:
-                source = self._tracer().forward(map(graphs.node_of, backward.roots[:1]))
+                source = self._tracer().forward(map(graphs.node_of, backward.roots))
             source = source or self._in_gradients(backward, hooks, set(bad), inputs)
             leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
             memories = [self.ledger.memory(leaf) for leaf in leaves]
@@ -303,14 +303,16 @@ class NonFiniteObserver(Observer):
         self._add(incident)
 
     def _add(self, incident: BadGradient) -> None:
-        if incident.series is not None:
-            incident.series.is_reported = True
+        self.ledger.health.mark_reported(incident.series)
         self.ledger.add_incident(BadGradient, incident)
 
     def note_unobserved(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
-        """Light recording has met a pass that is not finite. Returns whether that is an incident."""
+        """Light recording has met a pass that is not finite. Returns whether that is an incident.
+
+        `leaves` has the tensor to which each gradient of the reading belongs.
+        """
         series = reading.series
-        if (series and series.is_reported) or BadGradient in self.ledger.incidents:
+        if (series and series.is_quiet) or BadGradient in self.ledger.incidents:
             return False
         if series and self.ledger.health.scale is not None:
             series.skipped += 1
@@ -319,8 +321,9 @@ class NonFiniteObserver(Observer):
         event = self.ledger.timeline.now(sys._getframe(), "backward")
         memories = [self.ledger.memory(leaves[index]) for index in reading.bad]
         self.ledger.flush()
+        weights = (leaf for leaf in leaves if leaf.is_leaf)
         tracer = NanTracer(self.ledger, {}, series.clean_since if series else None)
-        source = next((tracer.in_leaf(leaf) for leaf in leaves if not is_finite(leaf)), None)
+        source = next((tracer.in_leaf(leaf) for leaf in weights if not is_finite(leaf)), None)
         skipped = series.skipped if series else 0
         self._add(BadGradient(source, event, memories, not reading.is_loss_finite, skipped, series))
         return True

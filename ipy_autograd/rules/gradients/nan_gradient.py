@@ -57,7 +57,7 @@ _PHASES = {
     ),
     "data": (
         "{name} holds {values}",
-        "It has no history, so the number did not come from the graph.",
+        "It enters without a history, so no op of this graph made the number.",
         "it enters the graph here",
     ),
     "update": (
@@ -146,7 +146,7 @@ def detect(context: RunContext) -> list[Finding]:
         )
     text = "it reaches the gradients here"
     if bad.is_in_loss and not bad.leaves:
-        text = "the loss is not finite here, though the gradients are"
+        text = "the loss is not finite here, but the gradients are still finite"
     finding = _finding(context, bad.nan_source, context.site(bad.needed), text, notes, None)
     return [dataclasses.replace(finding, history=pictures.history(bad.series))]
 

@@ -1,0 +1,159 @@
+"""Whatever shape the training has, the watch tells of a late NaN once, at the line that made it."""
+
+import pytest
+
+from .kernel import line_of
+from .programs import marked, run
+
+SETUP = """
+import random
+from torch.utils.checkpoint import checkpoint
+net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+opt = torch.optim.SGD(net.parameters(), 0.01)
+X = torch.randn(8, 4)
+"""
+FAULTS = {
+    "autograd.grad": """
+        w = torch.ones(4, requires_grad=True)
+        for step in range(80):
+            loss = (X @ w * (step - 70)).square().sum().sqrt()  # culprit
+            (slope,) = torch.autograd.grad(loss, w)
+            w = (w - 1e-5 * slope).detach().requires_grad_()
+        """,
+    "autograd.grad of parameters, where only the loss is bad": """
+        for step in range(80):
+            loss = net(X).square().mean() + torch.tensor(69.5 - step).log()  # culprit
+            slopes = torch.autograd.grad(loss, list(net.parameters()))
+        """,
+    "a loss for each sample": """
+        for step in range(80):
+            opt.zero_grad()
+            losses = net(X).square() / torch.tensor(float(step != 70))  # culprit
+            losses.backward(torch.ones(8, 1))
+            opt.step()
+        """,
+    "the second of two losses": """
+        for step in range(80):
+            opt.zero_grad()
+            out = net(X)
+            extra = out.mean() * 0 + torch.tensor(1.0) / torch.tensor(step - 70.0)  # culprit
+            torch.autograd.backward([out.square().mean(), extra])
+            opt.step()
+        """,
+    "a weight inside a reentrant checkpoint": """
+        gain = nn.Parameter(torch.ones(1))
+        def block(x, factor):
+            return x + (gain * factor).square().sqrt()  # culprit
+        for step in range(71):
+            checkpoint(block, net(X), step - 70, use_reentrant=True).mean().backward()
+        """,
+    "a sparse gradient": """
+        table = nn.Embedding(10, 3, sparse=True)
+        for step in range(71):
+            table.zero_grad()
+            loss = (table(torch.tensor([1, 2])) * (step - 70)).square().sum().sqrt()  # culprit
+            loss.backward()
+        """,
+    "a NaN that spreads to the other player": """
+        critic = nn.Linear(1, 1)
+        other = torch.optim.SGD(critic.parameters(), 0.01)
+        for step in range(80):
+            fake = net(X)
+            other.zero_grad()
+            critic(fake.detach()).square().mean().backward()
+            other.step()
+            opt.zero_grad()
+            loss = (fake * (step - 70)).square().sum().sqrt() * 1e-3  # culprit
+            loss.backward()
+            opt.step()
+        """,
+    "the preparation of a batch that cannot be drawn again": """
+        counts = iter(range(80))
+        def draw():
+            return torch.tensor([random.random() for _ in range(8)]) * (next(counts) != 70)
+        def update():
+            returns = draw()
+            advantage = returns - returns.mean()
+            advantage = advantage / advantage.std()  # culprit
+            loss = (net(X)[:, 0] * advantage).mean()
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+        for step in range(80):
+            update()
+        """,
+    "bad data, beside a preparation that would fail if it ran twice": """
+        inputs, targets = torch.rand(80, 2, 4) + 1.1, torch.ones(80, 2, 1)
+        targets[70, 1] = torch.nan
+        for x, y in zip(inputs, targets):
+            x = x - 1
+            logs = x.log()
+            loss = F.mse_loss(net(logs), y)  # culprit
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+        """,
+}
+
+
+@pytest.mark.parametrize("source", FAULTS.values(), ids=FAULTS)
+def test_a_late_nan_is_told_once(kernel, source):
+    kernel.ok(f"%config AutogradCheck.try_fixes = False\nimport torch.nn.functional as F{SETUP}")
+    kernel.ok("%autograd_watch on")
+    reply = kernel.ok(source)
+    (finding,) = kernel.report()["findings"]
+    assert finding["kind"] == "nan-gradient", reply.text
+    assert {line_of(finding["culprit"])} == marked(source, "culprit"), reply.text
+
+
+def test_each_model_of_a_sweep_is_told(kernel):
+    kernel.ok(f"%config AutogradCheck.try_fixes = False\n%autograd_watch on{SETUP}")
+    kernel.ok("""
+        for seed in range(3):
+            net = nn.Linear(4, 1)
+            opt = torch.optim.SGD(net.parameters(), 0.01)
+            for step in range(40):
+                opt.zero_grad()
+                (net(X).square().mean() / torch.tensor(float(step != 30))).backward()
+                opt.step()
+        """)
+    assert [f["kind"] for f in kernel.report()["findings"]] == ["nan-gradient"] * 3
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        "opt.zero_grad(); loss.backward(); opt.step()",
+        "for p, g in zip(weights, torch.autograd.grad(loss, weights)): p.data -= rate * g",
+    ],
+)
+def test_growth_that_overflows_within_a_few_steps_is_divergence(kernel, update):
+    kernel.ok(f"%autograd_watch on{SETUP}net[1] = nn.ReLU(); weights = list(net.parameters())")
+    kernel.ok(f"""
+        for step in range(100):
+            rate = opt.param_groups[0]["lr"] = 0.01 if step < 70 else 5.0
+            loss = (net(X) - X[:, :1]).square().mean()
+            {update}
+        """)
+    assert [f["kind"] for f in kernel.report()["findings"]] == ["diverging"]
+
+
+def test_the_gradients_of_an_attack_are_healthy(kernel):
+    kernel.ok(f"%autograd_watch on{SETUP}")
+    reply = kernel.ok("""
+        for step in range(80):
+            shift = torch.zeros_like(X)
+            for _ in range(3):
+                (slope,) = torch.autograd.grad(net(X + shift.requires_grad_()).sum(), shift)
+                shift = (shift + 0.1 * slope.sign()).detach()
+            opt.zero_grad()
+            net(X + shift).square().mean().backward()
+            opt.step()
+        """)
+    assert reply.messages == []
+
+
+def test_an_empty_batch_is_not_said_to_have_ignored_labels():
+    source = "F.cross_entropy(net(X[:0]).repeat(1, 2), torch.zeros(0).long()).backward()"
+    (finding,) = run(source, SETUP)[0].findings
+    assert finding.why == "Its result is nan (the input is empty)."
