@@ -67,6 +67,24 @@ FAULTS = {
             loss.backward()
             opt.step()
         """,
+    "another head at each step": """
+        heads = nn.ModuleList(nn.Linear(1, 1) for _ in range(40))
+        opt.add_param_group({"params": heads.parameters()})
+        for step in range(90):
+            opt.zero_grad()
+            loss = (heads[step % 40](net(X)) * (step != 70)).square().mean().sqrt()  # culprit
+            loss.backward()
+            opt.step()
+        """,
+    "a loss that a scaler does not skip": """
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(80):
+            opt.zero_grad()
+            loss = net(X).square().mean() + torch.tensor(float(step != 70)).log()  # culprit
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+        """,
     "the preparation of a batch that cannot be drawn again": """
         counts = iter(range(80))
         def draw():

@@ -181,7 +181,7 @@ def note_growth(ledger: Ledger, reading: Reading, leaves: Sequence[torch.Tensor]
     if series is None or series.count == series.calm_until or ledger.is_replay:
         return False
     event = ledger.timeline.now(sys._getframe(), "backward")
-    growth = ledger.health.growth(reading, leaves, ledger.memory, event)
+    growth = ledger.health.growth(reading, leaves, event)
     if growth is not None:
         ledger.add_incident((Growth, id(series)), growth)
     return growth is not None

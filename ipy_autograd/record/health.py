@@ -21,7 +21,7 @@ from .records import Event, StorageRecord
 _SMALL = 1 << 14
 """Up to this many elements on the CPU, one norm of a joint copy is quicker than one for each."""
 _KEPT_POINTS = 256
-_MAX_SERIES = 32
+_MAX_ROUTES = 256
 _EARLY_PASSES = 5
 _SPREADING_PASSES = 2
 _EXPLODED, _GROWN, _STILL_LOW = 1e5, 1e3, 10
@@ -44,9 +44,11 @@ class Point(NamedTuple):
 class Series:
     """The passes that one line of the user's has run through one model."""
 
-    early_weights: torch.Tensor | None = None
-    """The norm of each weight at the second pass. It stays on the device."""
-    version: int = 0
+    place: object
+    weights: set[StorageRecord]
+    """Those of the first pass. A later pass that reaches one of them is through the same model."""
+    early_weights: tuple[list[int], torch.Tensor] | None = None
+    """The id and the norm of each weight at the second pass. The norms stay on the device."""
     early: list[Point] = field(default_factory=list)
     points: collections.deque[Point] = field(
         default_factory=lambda: collections.deque(maxlen=_KEPT_POINTS)
@@ -61,17 +63,19 @@ class Series:
     skipped: int = 0
     is_reported: bool = False
     excused: int = 0
-    """Another pass of the same loop has just been reported, and its NaN may spread to this one. It
-    takes this many more finite passes until a NaN here is news."""
-    small_leaves: int = 0
-    """How many leaves the latest pass had, if their gradients were small and on the CPU."""
+    """Another series has just been reported, and its NaN may spread to this one. It takes this many
+    more finite passes until a NaN here is news."""
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.is_reported or self.excused > 0
 
     def add(self, leaves: Sequence[torch.Tensor], loss: float, gradient: float) -> None:
         self.count += 1
         self.points.append(point := Point(self.count, loss, gradient))
         is_second = self.count == 2  # a line that runs once pays nothing
         if is_second and all(map(can_be_nan, leaves)) and len({t.device for t in leaves}) == 1:
-            self.early_weights = torch.stack(internals.norms(leaves))
+            self.early_weights = list(map(id, leaves)), torch.stack(internals.norms(leaves))
         if self.count <= _EARLY_PASSES and (self.count == 1 or loss <= self.calm_loss):
             self.early.append(point if math.isfinite(gradient) else point._replace(gradient=0.0))
             self.calm_loss = _STILL_LOW * statistics.median(p.loss for p in self.early)
@@ -80,9 +84,8 @@ class Series:
 
     def has_grown(self, factor: float, passes: int) -> bool:
         """The norm of gradients that are still finite may have overflowed, which counts as growth."""
-        early = self.early[: max(1, self.calm_until)]
-        finite = [p for p in list(self.points)[-passes - 1 :] if math.isfinite(p.loss)]
-        finite = [p for p in finite if not math.isnan(p.gradient)]
+        early, latest = self.early[: max(1, self.calm_until)], list(self.points)[-passes - 1 :]
+        finite = [p for p in latest if math.isfinite(p.loss) and not math.isnan(p.gradient)]
         loss, gradient = (statistics.median(abs(p[i]) for p in early) for i in (1, 2))
         return (
             bool(loss and gradient and finite)
@@ -91,16 +94,16 @@ class Series:
             and finite[-1].gradient > math.sqrt(factor) * gradient
         )
 
-    def note_sizes(self, leaves: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
-        """Once the early passes are known, `add_if_calm` may take the next ones."""
-        is_settled = self.count >= _EARLY_PASSES and not self.excused
-        is_small = is_settled and sum(map(torch.numel, gradients)) <= _SMALL
-        is_small = is_small and all(type(g) is torch.Tensor and g.is_cpu for g in gradients)
-        self.small_leaves = len(leaves) if is_small else 0
 
-    @property
-    def is_quiet(self) -> bool:
-        return self.is_reported or self.excused > 0
+@dataclass(slots=True)
+class _Route:
+    """The passes of a series that reach one weight first. Each head or expert has its own."""
+
+    series: Series
+    version: int = 0
+    """That weight's, at the latest pass."""
+    small_leaves: int = 0
+    """How many leaves that pass had, if `add_if_calm` may take the next one."""
 
 
 class Reading(NamedTuple):
@@ -135,23 +138,25 @@ class Growth:
 class Health:
     """Keeps the recent losses and gradient norms of each training loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_of: Callable[[torch.Tensor], StorageRecord | None]) -> None:
         self.scale: torch.Tensor | None = None
         """The scale of the `GradScaler` that has scaled the coming loss, if one has."""
-        self._series: dict[object, Series] = {}
+        self._memory_of = memory_of
+        self._routes: dict[tuple[object, int], _Route] = {}
 
     def restart(self) -> None:
-        self._series.clear()
+        self._routes.clear()
         self.scale = None
 
     def mark_reported(self, series: Series | None) -> None:
-        for other in self._series.values():
-            other.excused, other.small_leaves = _SPREADING_PASSES, 0
+        for route in self._routes.values():
+            route.series.excused, route.small_leaves = _SPREADING_PASSES, 0
         if series is not None:
             series.is_reported = True
 
     def has_zero_loss(self) -> bool:
-        return any(s.points and s.points[-1].loss == 0 for s in self._series.values())
+        histories = (route.series.points for route in self._routes.values())
+        return any(points and points[-1].loss == 0 for points in histories)
 
     def measure(
         self,
@@ -170,13 +175,17 @@ class Health:
         sizes = norms([*tested, *scalars]) if tested or scalars else []
         factor = (sizes.pop() if self.scale is not None else 0.0) or 1.0
         value = (sizes.pop() if loss is not None else 0.0) / factor
-        is_clean, sizes = math.isfinite(value + sum(sizes)), sizes[: len(gradients)]
-        series = None if place is None else self._series_of(place, leaves)
-        if series is not None and loss is not None and leaves:
-            series.add(leaves, value, math.hypot(*sizes) / factor)
-        if is_clean:
-            if series is not None and series.excused:
+        is_clean, sizes, series = math.isfinite(value + sum(sizes)), sizes[: len(gradients)], None
+        if place is not None:
+            route = self._route(place, leaves)
+            series = route.series
+            if loss is not None and leaves:
+                series.add(leaves, value, math.hypot(*sizes) / factor)
+            if is_clean and series.excused:
                 series.excused -= 1
+            is_settled = series.count >= _EARLY_PASSES and not (series.excused or others)
+            route.small_leaves = len(leaves) if is_settled and _are_small(gradients) else 0
+        if is_clean:
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
@@ -187,57 +196,67 @@ class Health:
 
         If it returns False, it has noted nothing, and the pass needs to be measured.
         """
-        series = self._series.get((place, id(leaves[0])))
-        if series is None or series.small_leaves != len(leaves) or self.scale is not None:
+        route = self._routes.get((place, id(leaves[0])))
+        if route is None or route.small_leaves != len(leaves) or self.scale is not None:
             return False
         try:
             value, total = abs(loss.item()), internals.joint_norm(leaves, _SMALL)
         except (AttributeError, RuntimeError, TypeError):  # the loss or a gradient is unusual
             return False
-        version = internals.version(leaves[0]) or 0
-        if not (value <= series.calm_loss and total < math.inf and version >= series.version):
+        series, version = route.series, internals.version(leaves[0]) or 0
+        if not (value <= series.calm_loss and total < math.inf and version >= route.version):
             return False
         series.count = series.calm_until = series.count + 1
-        series.version, series.clean_since, series.skipped = version, clock, 0
+        route.version, series.clean_since, series.skipped = version, clock, 0
         series.points.append(tuple.__new__(Point, (series.count, value, total)))
         return True
 
-    def _series_of(self, place: object, leaves: Sequence[torch.Tensor]) -> Series:
-        """A model is known by its first weight. A leaf that is made anew at each step is no weight."""
+    def _route(self, place: object, leaves: Sequence[torch.Tensor]) -> _Route:
+        """A leaf that is made anew at each step is no weight, so its id tells nothing."""
         version = (internals.version(leaves[0]) or 0) if leaves else 0
         is_weight = version or (leaves and isinstance(leaves[0], torch.nn.Parameter))
-        series = self._series.get(key := (place, id(leaves[0]) if is_weight else 0))
-        if series is None or version < series.version:  # a new model may have an old one's id
-            if len(self._series) >= _MAX_SERIES:
-                del self._series[next(iter(self._series))]
-            series = self._series[key] = Series()
-        series.version = version
-        return series
+        route = self._routes.get(key := (place, id(leaves[0]) if is_weight else 0))
+        if route is None or version < route.version:  # a new model may have an old one's id
+            if len(self._routes) >= _MAX_ROUTES:
+                del self._routes[next(iter(self._routes))]
+            weights = set(filter(None, map(self._memory_of, leaves)))
+            known = (other.series for other in self._routes.values())
+            same = (s for s in known if s.place == place and not s.weights.isdisjoint(weights))
+            route = self._routes[key] = _Route(next(same, None) or Series(place, weights))
+        route.version = version
+        return route
 
     def growth(
-        self,
-        reading: Reading,
-        leaves: Sequence[torch.Tensor],
-        memory_of: Callable[[torch.Tensor], StorageRecord | None],
-        event: Event,
+        self, reading: Reading, leaves: Sequence[torch.Tensor], event: Event
     ) -> Growth | None:
         """The incident of a run that has diverged, or whose first NaN is the end of such growth."""
         series = reading.series
-        if series is None or series.is_reported or series.count - series.calm_until < 2:
+        if series is None or series.is_quiet or series.count - series.calm_until < 2:
             return None
         wanted = (_EXPLODED, _LASTING) if reading.is_finite else (_GROWN, 1)
-        before = series.early_weights
-        if before is None or len(before) != len(leaves) or not series.has_grown(*wanted):
+        if series.early_weights is None or not series.has_grown(*wanted):
             return None
-        then, now = before.tolist(), norms(leaves)
-        if not math.hypot(*now) >= _WEIGHTS_GROWN * math.hypot(*then):
+        ids, sizes = series.early_weights
+        before = dict(zip(ids, sizes.tolist(), strict=True))
+        weights = [leaf for leaf in leaves if id(leaf) in before]
+        then, now = [before[id(leaf)] for leaf in weights], norms(weights) if weights else []
+        if not (weights and math.hypot(*now) >= _WEIGHTS_GROWN * math.hypot(*then)):
             return None
         factors = [
-            (memory_of(leaf), new / old)
-            for leaf, old, new in zip(leaves, then, now, strict=True)
+            (self._memory_of(leaf), new / old)
+            for leaf, old, new in zip(weights, then, now, strict=True)
             if old
         ]
         self.mark_reported(series)
         return Growth(
             series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )
+
+
+def _are_small(gradients: Sequence[torch.Tensor]) -> bool:
+    count = 0
+    for gradient in gradients:
+        count += gradient.numel()
+        if count > _SMALL or not gradient.is_cpu or type(gradient) is not torch.Tensor:
+            return False
+    return True

@@ -96,7 +96,7 @@ class LightPasses:
     ) -> None:
         """`results` has each tensor that the pass reached, with its gradient."""
         ledger, leaves, gradients = self.ledger, [], []
-        others = [(leaf, leaf.grad) for leaf in self._inner.values()]
+        others: list[tuple[torch.Tensor, Any]] = [(t, t.grad) for t in self._inner.values()]
         for leaf, gradient in results:
             if can_be_nan(gradient):
                 leaves.append(leaf)
@@ -111,7 +111,6 @@ class LightPasses:
             has_gone_wrong = self._nonfinite.note_unobserved(reading, tested)
         elif reading.series:
             reading.series.clean_since, reading.series.skipped = event.clock, 0
-            reading.series.note_sizes(leaves, gradients)
         if is_training:
             ledger.health.scale = None
         if is_training or has_gone_wrong:

@@ -144,7 +144,8 @@ class ReplaySearch:
         first.needs.variables |= seen.needs.variables
         self.iteration = seen.failure.iteration if seen.failure else ""
         # Take the replay's word on the fault that it was run for, and on nothing else.
-        if _known_sites(findings[0]) >= _known_sites(self.findings[0]):
+        adds_nothing = plan.step and first.error is None and findings[0].culprit is None
+        if _known_sites(findings[0]) >= _known_sites(self.findings[0]) and not adds_nothing:
             kind = self.findings[0].kind
             findings[0] = dataclasses.replace(findings[0], history=self.findings[0].history)
             rest = (finding for finding in self.findings if finding.kind != kind)

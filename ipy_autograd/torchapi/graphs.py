@@ -57,7 +57,7 @@ def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
             if child not in reached:
                 reached.add(child)
                 if type(child) is accumulator:
-                    leaves.append(child.variable)
+                    leaves.append(child.variable)  # type: ignore[attr-defined]
                 else:
                     queue.append(child)
     if len(queue) > _DEEP:

@@ -88,7 +88,8 @@ class NonFiniteObserver(Observer):
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         if call.name.startswith(internals.SCALER_PREFIX) and not self._scaled:
             self._scaled = True
-            self.ledger.incidents.pop(BadGradient, None)
+            if (incident := self.ledger.incidents.get(BadGradient)) and incident.leaves:
+                del self.ledger.incidents[BadGradient]  # the scaler is about to skip that step
         target = targets[0]
         is_wanted = args and self._is_probed(call, target) and not internals.in_transform()
         if is_wanted and call.name == "__setitem__":  # a probe reads a whole buffer for each row
@@ -289,7 +290,7 @@ class NonFiniteObserver(Observer):
                 source, backward.event, memories, is_in_loss, skipped, reading.series
             )
         self._clean_since = None
-        if self._scaled or self.ledger.health.scale is not None:
+        if bad and (self._scaled or self.ledger.health.scale is not None):
             self._skipping, source = incident, incident.nan_source
             incident.skipped += 1
             by_scale = source is None or source.phase == "unknown"
@@ -314,7 +315,7 @@ class NonFiniteObserver(Observer):
         series = reading.series
         if (series and series.is_quiet) or BadGradient in self.ledger.incidents:
             return False
-        if series and self.ledger.health.scale is not None:
+        if series and reading.bad and self.ledger.health.scale is not None:
             series.skipped += 1
             if series.skipped < (_SKIPS_BY_OVERFLOW if reading.is_loss_finite else _SKIPS_BY_NAN):
                 return False

@@ -71,7 +71,7 @@ class PileObserver(Observer):
         if self._light_since is None:
             self._light_since = self.ledger.timeline.passes
 
-    def after_routine_op(self, *op: object) -> None:
+    def after_routine_op(self, *op: object, **unused: object) -> None:
         self._nodes += 1
         if self._nodes >= self._next_look and not internals.in_backward():
             self._next_look = 2 * self._nodes
