@@ -1,15 +1,17 @@
 """`python -m benchmarks`: measures the figures of docs/performance.md in real kernels.
 
-Ratios are of medians over rounds that alternate between the variants, so both see the same machine.
+The variants of a ratio alternate, so that both see the same machine.
 """
 
 import contextlib
+import functools
 import os
 import platform
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.kernel import Kernel
@@ -17,10 +19,17 @@ from tests.notebooks import ROOT
 
 ROUNDS = 25
 TIMED = "started = time.perf_counter()\nfor _ in range({}):\n    step()\nseconds = time.perf_counter() - started"
-ANOMALY = TIMED.replace(
-    "for _ in range({}):\n    step()",
-    "with torch.autograd.detect_anomaly():\n    for _ in range({}):\n        step()",
-)
+STEP_ROUNDS = 8
+IN_TURNS = """
+seconds = 0
+for turn in range({turns}):
+    os.read(inbox, 1)
+    started = time.perf_counter()
+    for _ in range({steps}):
+        step()
+    seconds += time.perf_counter() - started
+    os.write(outbox, b".")
+"""
 CHECK = "%%autograd_check\n"
 SMALL_BUG = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())\ny = model(torch.ones(2, 4))\ny += 1\ny.sum().backward()"
 FIT = """
@@ -107,24 +116,53 @@ def idle():
         row("`%load_ext`", f"{k.value('seconds'):.2f} s", "0.15 s")
 
 
+@contextlib.contextmanager
+def two_kernels():
+    """They share one core, and hand each other a byte through two pipes to say whose turn it is."""
+    with tempfile.TemporaryDirectory() as folder, kernel() as one, kernel() as other:
+        pipes = [os.path.join(folder, name) for name in "ab"]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        for k, paths in ((one, pipes), (other, pipes[::-1])):
+            k.ok(f"import os\ninbox, outbox = (os.open(path, os.O_RDWR) for path in {paths})")
+            k.ok("os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})")
+        one.ok("os.write(outbox, b'.')")
+        yield one, other
+
+
+def against_plain(kernels, turns, steps, before="pass", head="", after="pass"):
+    """The median ratio of a variant to plain steps. The speed of a shared machine changes from one
+    second to the next, so the two run in short turns. The kernels swap parts after each round."""
+    cell, ratios = IN_TURNS.format(turns=turns, steps=steps), []
+    with ThreadPoolExecutor() as pool:
+        for index in range(STEP_ROUNDS + 2):
+            plain, changed = kernels if index % 2 else kernels[::-1]
+            changed.ok(before)
+            list(pool.map(Kernel.ok, (plain, changed), (cell, head + cell)))
+            changed.ok(after)
+            ratios.append(changed.value("seconds") / plain.value("seconds"))
+    return f"{statistics.median(ratios[2:]):.2f}x"
+
+
 def check():
-    with kernel() as k:
-        for name, steps, target in (
-            ("mlp", 2000, 1.25),
-            ("rnn", 400, 1.4),
-            ("transformer", 30, 1.04),
+    anomaly = "torch.autograd.set_detect_anomaly({})"
+    with two_kernels() as kernels:
+        for name, turns, steps, target in (
+            ("mlp", 100, 20, 1.25),
+            ("rnn", 200, 2, 1.4),
+            ("transformer", 30, 1, 1.04),
         ):
-            k.ok(f"step = workloads.{name}()")
-            timed = TIMED.format(steps)
-            variants = [
-                [timed],
-                [ANOMALY.format(steps // 10), "seconds *= 10"],
-                [CHECK + timed],
-                ["%autograd_watch on", timed, "%autograd_watch off"],
-            ]
-            plain, *others = medians(k, variants, 7)
-            anomaly, checked, watched = (f"{seconds / plain:.2f}x" for seconds in others)
-            measured = f"anomaly mode {anomaly}, check {checked}, watch {watched}"
+            for k in kernels:
+                k.ok(f"step = workloads.{name}()")
+            run = functools.partial(against_plain, kernels, steps=steps)
+            figures = {
+                "anomaly mode": run(
+                    turns // 10, before=anomaly.format(True), after=anomaly.format(False)
+                ),
+                "check": run(turns, head=CHECK),
+                "watch": run(turns, before="%autograd_watch on", after="%autograd_watch off"),
+            }
+            measured = ", ".join(f"{what} {ratio}" for what, ratio in figures.items())
             row(f"Step time against plain: {name}", measured, f"watch {target}x")
 
 

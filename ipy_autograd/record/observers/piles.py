@@ -18,7 +18,7 @@ from ...code.source import is_users
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from ..ledger import Ledger
-from ..observer import BackwardPass, Observer, Observers
+from ..observer import BackwardPass, Observer, Observers, Op
 from ..records import Event
 
 LEAST_GRAPHS = 5
@@ -71,13 +71,14 @@ class PileObserver(Observer):
         if self._light_since is None:
             self._light_since = self.ledger.timeline.passes
 
-    def after_routine_op(self, *op: object, **unused: object) -> None:
+    def after_tracked_op(self, op: Op) -> None:
+        self.after_routine_op()
+
+    def after_routine_op(self, *op: object) -> None:
         self._nodes += 1
         if self._nodes >= self._next_look and not internals.in_backward():
             self._next_look = 2 * self._nodes
             self._look(sys._getframe())
-
-    after_tracked_op = after_routine_op
 
     def before_backward(self, backward: BackwardPass) -> None:
         events = set(backward.nodes.values()) if self.piles else set()
