@@ -65,6 +65,8 @@ class Monitor:
         """Whether to capture the first step, for the trial of a fix. One that goes wrong always is."""
         self.on_wrong_pass: Callable[[], None] | None = None
         """While the watch is on, it is called as soon as a pass has gone wrong, with the recorder off."""
+        self.is_explaining = False
+        """That call is running, and may be replaying the step."""
         self._is_own = self._is_due = False
         self._random: RandomState | None = None
         self._undo = Patches()
@@ -106,20 +108,26 @@ class Monitor:
             self.recorder.timeline.restart(self._workspace.sources.afresh())
             self.recorder.start()
 
-    def suspend(self) -> None:
-        """For a program that gives no notice of its end. An outer monitor's recorder stays on."""
+    def suspend(self, briefly: bool = False) -> None:
+        """For a program that gives no notice of its end. An outer monitor's recorder stays on.
+
+        `briefly` promises another call. Light recording's wrappers then stay, and do nothing.
+        """
         if self.recorder is not None and self._is_own:
-            self.recorder.stop()
+            if briefly and self.recorder.ledger.mode is Mode.LIGHT:
+                self.recorder.pause()
+            else:
+                self.recorder.stop()
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, briefly: bool) -> Iterator[None]:
         """After `suspend`, record one more stretch of the same run."""
         try:
             if self.recorder is not None and self._is_own:
                 self.recorder.install()
             yield
         finally:
-            self.suspend()
+            self.suspend(briefly)
 
     def lighten(self) -> None:
         """Go on as if started with `light`."""
@@ -206,7 +214,9 @@ class Monitor:
             recorder.conclude()
             recorder.stop()
             try:
+                self.is_explaining = True
                 with contained():
                     self.on_wrong_pass()
             finally:
+                self.is_explaining = False
                 recorder.install()

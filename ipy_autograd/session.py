@@ -91,10 +91,13 @@ class Session:
         assert recorder is not None
         urgent = [f for f in self.conclude(None).findings if rules.by_kind()[f.kind].is_urgent]
         self.update(findings=tuple(urgent), hints=())
-        if urgent and urgent[0].incomplete and (allowed := budget()):
+        is_open = bool(urgent) and urgent[0].incomplete and not self._is_complete
+        if is_open and (allowed := budget()):
             replayer = Replayer(self.workspace, self._rules, allowed)
             self._replay(None, replayer, only_steps=True)
             self._note_harm(replayer)
+            if not self.workspace.cells:  # a script has no magics to offer
+                self.update(replay=dataclasses.replace(self.report.replay, offer=""))
         for key, incident in list(recorder.ledger.incidents.items()):
             if isinstance(incident, (BadGradient, Growth)):
                 del recorder.ledger.incidents[key]

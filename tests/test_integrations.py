@@ -96,7 +96,7 @@ class Model(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 def fit(*callbacks):
-    trainer = L.Trainer(max_steps=8, accelerator="cpu", callbacks=list(callbacks), logger=False)
+    trainer = L.Trainer(max_steps=max([7, *STEPS]) + 1, accelerator="cpu", callbacks=list(callbacks), logger=False)
     trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(8, 3)))
     return model
 """
@@ -111,7 +111,7 @@ class Model(nn.Module):
         return {"loss": predict(self.net, x, trainer.state.global_step)}
 def fit(*callbacks):
     global trainer
-    arguments = TrainingArguments("out", max_steps=8, save_steps=4, use_cpu=True, report_to=[])
+    arguments = TrainingArguments("out", max_steps=max([7, *STEPS]) + 1, save_steps=4, use_cpu=True, report_to=[])
     trainer = Trainer(Model(), arguments, train_dataset=[{"x": torch.ones(3)}] * 8, callbacks=list(callbacks))
     trainer.train()
     return trainer.model
@@ -130,7 +130,7 @@ def fit(request, tmp_path, monkeypatch):
         request.addfinalizer(lambda name=name: logging.getLogger(name).removeHandler(handler))
 
     def train(callback, fault="pass", steps=()):
-        setup = NET.replace("FAULT", fault).replace("STEPS", repr(steps)) + request.param
+        setup = (NET + request.param).replace("FAULT", fault).replace("STEPS", repr(steps))
         _, scope, error = run(
             f"weights = fit({callback}).net.weight.tolist()", setup, checked=False
         )
@@ -166,6 +166,15 @@ def test_a_late_nan_is_logged_with_its_line(fit):
         "AutogradCallback(steps=2)", "loss = loss + (out * 0).sum().sqrt()", [6]
     )
     assert error is None and "`sqrt` gives a non-finite gradient" in text
+
+
+@pytest.mark.frameworks
+def test_a_replay_that_passes_through_the_callback_is_logged(fit):
+    """With the loss at fault, the step is the trainer's own loop, which calls the callbacks."""
+    _, error, (text,) = fit("AutogradCallback(steps=2)", "loss = loss / torch.tensor(0.0)", [15])
+    assert error is None and "`div` gives a non-finite value" in text
+    assert "Replayed the last two" not in text
+    assert "add_" not in vars(torch.Tensor)
 
 
 @pytest.mark.frameworks

@@ -67,6 +67,56 @@ FAULTS = {
             loss.backward()
             opt.step()
         """,
+    "autograd.grad in the header of a one-line loop": """
+        weights = list(net.parameters())
+        for step in range(80):
+            loss = net((X.abs() * (step != 70)).log()).square().mean()  # culprit
+            for p, g in zip(weights, torch.autograd.grad(loss, weights)): p.grad = g
+            opt.step()
+        """,
+    "a plain leaf that is updated by hand": """
+        scale = torch.tensor(1.0, requires_grad=True)
+        for step in range(80):
+            loss = scale.log()  # culprit
+            (slope,) = torch.autograd.grad(loss, [scale])
+            with torch.no_grad():
+                scale -= 0.015
+        """,
+    "a row that the loss ignores": """
+        wide = nn.Linear(4, 4)
+        for step in range(71):
+            y = torch.tensor([1, step != 70, 2])
+            scores = wide(X[:3]).masked_fill((y == 0)[:, None], -torch.inf)
+            attention = scores.softmax(-1)  # culprit
+            F.cross_entropy(wide(attention), y, ignore_index=0).backward()
+        """,
+    "an infinity that a saturating layer hides": """
+        rnn, data = nn.GRU(3, 4), torch.rand(71, 5, 3)
+        data[70, 2, 0] = torch.inf
+        for x in data:
+            out, _ = rnn(x)  # culprit
+            out.square().mean().backward()
+        """,
+    "a write between the two passes of a step": """
+        for step in range(71):
+            opt.zero_grad()
+            (net(X).square().mean() * (step != 70)).backward()
+            with torch.no_grad():
+                shifts = [1e-3 * p.grad / p.grad.norm() for p in net.parameters()]
+                for p, shift in zip(net.parameters(), shifts):
+                    p.add_(shift)  # culprit
+            net(X).square().mean().backward()
+            opt.step()
+        """,
+    "a batch that is prepared in place, with the step on one line": """
+        prices = torch.rand(80, 8, 4) + 0.5
+        prices[70, 1, 0] = 0
+        for step in range(80):
+            x = prices[step].clone()
+            x.log_()  # culprit
+            loss = (net(x) - x[:, :1]).square().mean()
+            opt.zero_grad(); loss.backward(); opt.step()
+        """,
     "another head at each step": """
         heads = nn.ModuleList(nn.Linear(1, 1) for _ in range(40))
         opt.add_param_group({"params": heads.parameters()})
@@ -154,6 +204,29 @@ def test_growth_that_overflows_within_a_few_steps_is_divergence(kernel, update):
             {update}
         """)
     assert [f["kind"] for f in kernel.report()["findings"]] == ["diverging"]
+
+
+def test_a_schedule_that_raises_the_rate_is_blamed_for_divergence(kernel):
+    schedule = "schedule = torch.optim.lr_scheduler.StepLR(opt, 70, gamma=500)"
+    kernel.ok(f"%autograd_watch on{SETUP}net[1] = nn.ReLU()\n{schedule}")
+    kernel.ok("""
+        for step in range(100):
+            opt.zero_grad()
+            (net(X) - X[:, :1]).square().mean().backward()
+            opt.step()
+            schedule.step()
+        """)
+    (finding,) = kernel.report()["findings"]
+    assert (finding["kind"], line_of(finding["culprit"])) == ("diverging", schedule)
+
+
+@pytest.mark.parametrize("write", ["x.log_()", "torch.log_(x)"])
+def test_the_fix_of_an_inplace_op_still_writes_to_the_tensor(write):
+    source = (
+        f"x = torch.tensor([[0.0, 1, 1, 1]])\n{write}\n(net(x) * x).sum().backward()"
+    )
+    (finding,) = run(source, SETUP)[0].findings
+    assert "x.clamp_min_(1e-12)" in finding.fixes[0].edits[0].source
 
 
 def test_the_gradients_of_an_attack_are_healthy(kernel):

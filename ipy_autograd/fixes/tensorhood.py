@@ -44,7 +44,7 @@ class Tensorhood:
         if unit.file is None and name in self._live.namespace:
             return type(self._live.namespace[name]) is types.ModuleType and "(" not in code
         aliases = (n for n in ast.walk(unit.tree or ast.Pass()) if isinstance(n, ast.alias))
-        if unit.file is None and name in syntax.USUAL_MODULES:
+        if name == "torch" or (unit.file is None and name in syntax.USUAL_MODULES):
             return "(" not in code
         return "(" not in code and any(name in syntax.bound_by(alias) for alias in aliases)
 

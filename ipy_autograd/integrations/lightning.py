@@ -49,7 +49,9 @@ class AutogradCallback(Callback):
         self._global_step = trainer.global_step
 
     def on_train_batch_end(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
-        if self._check is not None and trainer.global_step != self._global_step:
+        if self._check is None or self._check.is_replaying:
+            return
+        if trainer.global_step != self._global_step:
             self._global_step = trainer.global_step
             self._check.end_step()
 

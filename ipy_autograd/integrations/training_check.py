@@ -23,12 +23,17 @@ class TrainingCheck:
         self._told: set[object] = set()
         self._run: CheckedRun | None = CheckedRun(tell=self._log)
 
+    @property
+    def is_replaying(self) -> bool:
+        """A replay of a step calls the trainer's callbacks again, and ours must then do nothing."""
+        return self._run is not None and self._run.session.monitor.is_explaining
+
     def suspend(self) -> None:
         if self._run is not None:
             self._run.session.monitor.suspend()
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.session.monitor.active() if self._run else contextlib.nullcontext()
+    def recording(self, briefly: bool) -> contextlib.AbstractContextManager[None]:
+        return self._run.session.monitor.active(briefly) if self._run else contextlib.nullcontext()
 
     def end_step(self) -> None:
         self._done += 1

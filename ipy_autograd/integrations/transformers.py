@@ -23,7 +23,8 @@ class AutogradCallback(TrainerCallback):
     def __init__(self, steps: int = 3, watch: bool = True) -> None:
         self.steps, self.watch = checked_steps(steps), watch
         self._check: TrainingCheck | None = None
-        self._patches = Patches()
+        self._patches, self._epoch_patch = Patches(), Patches()
+        self._is_in_epoch = False
         self._trainer: weakref.ref[Trainer] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int, bool]]:
@@ -38,25 +39,39 @@ class AutogradCallback(TrainerCallback):
         self._check = TrainingCheck(self.steps, self.watch, logger, rank)
         self._check.suspend()
         self._trainer = weakref.ref(trainer)
+        self._epoch_patch.wrap(trainer, "_run_epoch", self._run_epoch, self._is_live)
+
+    def _run_epoch(self, run: Function, *args: object, **kwargs: object) -> object:
+        """Where the trainer has this method, the wrappers need not come and go at every step."""
+        try:
+            self._is_in_epoch = True
+            return run(*args, **kwargs)
+        finally:
+            self._is_in_epoch = False
+            if self._check is not None:
+                self._check.suspend()
+
+    def _is_live(self) -> bool:
+        return self._check is not None and not self._check.is_replaying
 
     def on_step_begin(self, *args: object, **kwargs: object) -> None:
-        self._patches.close()
-        if self._check is not None and self._trainer and (trainer := self._trainer()):
-            self._patches.wrap(trainer, "training_step", self._record, lambda: True)
-            self._patches.wrap(trainer.optimizer, "step", self._record, lambda: True)
+        if self._is_live() and self._trainer and (trainer := self._trainer()):
+            self._patches.close()
+            self._patches.wrap(trainer, "training_step", self._record, self._is_live)
+            self._patches.wrap(trainer.optimizer, "step", self._record, self._is_live)
 
     def _record(self, step: Function, *args: object, **kwargs: object) -> object:
         assert self._check is not None
         try:
-            with self._check.recording():
+            with self._check.recording(self._is_in_epoch):
                 return step(*args, **kwargs)
         except BaseException as error:
             self._end(error)
             raise
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
-        self._patches.close()
-        if self._check is not None:
+        if self._check is not None and self._is_live():
+            self._patches.close()
             self._check.end_step()
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
@@ -65,5 +80,6 @@ class AutogradCallback(TrainerCallback):
     def _end(self, error: BaseException | None) -> None:
         check, self._check = self._check, None
         self._patches.close()
+        self._epoch_patch.close()
         if check is not None:
             check.end(error)

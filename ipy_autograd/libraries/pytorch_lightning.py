@@ -26,6 +26,11 @@ def has_called(site: Site | None) -> bool:
     return site is not None and any(frame.package in PACKAGES for frame in site.frames)
 
 
+def only_draws(module: str) -> bool:
+    """Whether a thread that runs this module's code does no more than refresh a progress bar."""
+    return module.partition(".")[0] in PACKAGES and ".callbacks.progress." in module
+
+
 def stage_of(callers: Iterable[object]) -> tuple[Any, object] | None:
     """The trainer that was running, and its stage. `callers` are the frames' `self`, outermost first."""
     found = None

@@ -15,7 +15,7 @@ from ..torchapi import graphs, internals
 from ..torchapi.calls import Args, Kwargs
 from ..torchapi.internals import Node
 from ..torchapi.layout import Layout
-from .health import Growth, Reading
+from .health import Growth, Reading, is_weight
 from .ledger import Ledger
 from .observer import BackwardPass, Observer, Observers
 from .observers.nonfinite import BadGradient
@@ -194,7 +194,7 @@ def place_of(event: Event) -> object:
 
 def trains(inputs: Args, retains: bool) -> bool:
     """Whether a call of `autograd.grad` stands in for `backward`, so that its output is a loss."""
-    return not retains and all(isinstance(one, torch.nn.Parameter) for one in inputs)
+    return not retains and all(internals.is_tensor(one) and is_weight(one) for one in inputs)
 
 
 def loss_of(roots: Sequence[object]) -> torch.Tensor | None:

@@ -154,6 +154,12 @@ class Health:
         if series is not None:
             series.is_reported = True
 
+    def clean_since(self, series: Series) -> int | None:
+        """The clock of the latest finite pass through its weights, which another line may have run."""
+        known = {route.series for route in self._routes.values()}
+        clocks = (s.clean_since for s in known if s is series or s.weights >= series.weights)
+        return max(filter(None, clocks), default=None)
+
     def has_zero_loss(self) -> bool:
         histories = (route.series.points for route in self._routes.values())
         return any(points and points[-1].loss == 0 for points in histories)
@@ -212,10 +218,9 @@ class Health:
         return True
 
     def _route(self, place: object, leaves: Sequence[torch.Tensor]) -> _Route:
-        """A leaf that is made anew at each step is no weight, so its id tells nothing."""
         version = (internals.version(leaves[0]) or 0) if leaves else 0
-        is_weight = version or (leaves and isinstance(leaves[0], torch.nn.Parameter))
-        route = self._routes.get(key := (place, id(leaves[0]) if is_weight else 0))
+        key = place, id(leaves[0]) if leaves and is_weight(leaves[0]) else 0
+        route = self._routes.get(key)
         if route is None or version < route.version:  # a new model may have an old one's id
             if len(self._routes) >= _MAX_ROUTES:
                 del self._routes[next(iter(self._routes))]
@@ -251,6 +256,13 @@ class Health:
         return Growth(
             series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, or a leaf that has been updated in place. Another may be made anew at each step."""
+    return isinstance(tensor, torch.nn.Parameter) or (
+        tensor.is_leaf and bool(internals.version(tensor))
+    )
 
 
 def _are_small(gradients: Sequence[torch.Tensor]) -> bool:

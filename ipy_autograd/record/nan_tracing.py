@@ -163,6 +163,11 @@ class NanTracer:
             was_finite = own is not None and all(d.is_finite for d in (own.output, *own.inputs))
             if not was_finite and (earlier := self.forward([node])):
                 return earlier
+            if own and event and not all(one.is_finite for one in own.inputs):  # the op hid them
+                children = (child for child, _ in node.next_functions)
+                earlier = self.forward(children, event.data_probes)
+                if earlier and earlier.phase != "unknown":
+                    return earlier
             if internals.is_compiled(node):
                 return NanSource("unknown", None)
             op = (event and event.op) or graphs.op_name(node)

@@ -167,7 +167,8 @@ class Recorder(TorchFunctionMode):
         self.containment.active = not self.containment.failed
         _running[id(self)] = self
         try:
-            self._install(self._patches)
+            if not self._is_installed:
+                self._install(self._patches)
             self._is_installed = True
             self._apply_mode()
         except BaseException as bug:

@@ -82,7 +82,9 @@ def history(samples: Sequence[Sample]) -> Picture:
 
 def history_lines(samples: Sequence[Sample]) -> list[str]:
     shown = samples[-24:]
-    lines = [f"Backward passes {shown[0].step:,} to {shown[-1].step:,}, on a log scale:"]
+    lines = [
+        f"Backward passes {shown[0].step:,} to {shown[-1].step:,} of this loss, on a log scale:"
+    ]
     for name, scale, values in _history_series(shown):
         bars = "".join("✗" if v is None else _BARS[round(7 * scale.share(v))] for v in values)
         finite = [value for value in values if value is not None]

@@ -214,7 +214,7 @@ def replay_line(report: Report) -> str:
         line = f"{start.get(replay.status, 'Not reproduced by a replay')}: {replay.reason}."
     if replay.offer:
         line += f" `%autograd_replay` will {replay.offer}."
-    elif has_untried(report) and replay.status == "reproduced":
+    elif has_untried(report) and replay.status == "reproduced" and replay.cells:
         line += " `%autograd_replay` will try the fixes, with no time limit."
     return f"{evidence} {line}".strip()
 

@@ -183,6 +183,8 @@ class _Slice:
         """Set the statements that ran before the failing one, and those that follow it in its loop."""
         # Of several statements on the failing line, the slice starts from the last.
         self.path[-1] = syntax.statements_at(self.node, self.step.line)[-1]
+        if self.path[1:] and _differentiates_in_header(self.path[-2], self.step.line):
+            self.path.pop()
         self.blocks = [
             next(block for block in syntax.blocks(parent) if statement in block)
             for parent, statement in zip([self.node, *self.path], self.path, strict=False)
@@ -216,9 +218,9 @@ class _Slice:
                 touched |= effects.binds | set(filter(self._holds_data, effects.reads))
         self.leaves_out = len(self.chosen) < len(turn)
         self.chosen |= set(turn) if self.step.is_whole else set()
+        self._close(turn)
         if self.step.prepares_batch:
             self.chosen.update(self._preparation())
-        self._close(turn)
         calls = (call for statement in self.chosen for call in effects_of(statement).calls)
         self.differentiates = any(map(_DIFFERENTIATES.search, calls))
 
@@ -367,6 +369,13 @@ class _Slice:
             *inner,
             *(s for s in block[at + 1 :] if s in after),
         ]
+
+
+def _differentiates_in_header(statement: ast.stmt, line: int) -> bool:
+    """As in `for p, g in zip(weights, grad(loss, weights)): p.grad = g`, all on one line."""
+    if not isinstance(statement, ast.For) or statement.lineno != line:
+        return False
+    return any(_DIFFERENTIATES.search(syntax.callee(n)) for n in ast.walk(statement.iter))
 
 
 def _affects(statement: ast.stmt, needed: set[str]) -> bool:

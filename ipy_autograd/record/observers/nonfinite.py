@@ -323,7 +323,9 @@ class NonFiniteObserver(Observer):
         memories = [self.ledger.memory(leaves[index]) for index in reading.bad]
         self.ledger.flush()
         weights = (leaf for leaf in leaves if leaf.is_leaf)
-        tracer = NanTracer(self.ledger, {}, series.clean_since if series else None)
+        tracer = NanTracer(
+            self.ledger, {}, self.ledger.health.clean_since(series) if series else None
+        )
         source = next((tracer.in_leaf(leaf) for leaf in weights if not is_finite(leaf)), None)
         skipped = series.skipped if series else 0
         self._add(BadGradient(source, event, memories, not reading.is_loss_finite, skipped, series))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...code.source import Role, is_ours, is_torch, role_of
-from ...libraries import huggingface
+from ...libraries import huggingface, pytorch_lightning
 from ...patches import WRAPPER_NAME, Function, Patches
 from ...torchapi import internals
 from ...torchapi.internals import is_any_mode_on
@@ -244,7 +244,8 @@ def _packages_at_work() -> set[str]:
     for ident, innermost in sys._current_frames().items():
         frame = innermost if ident != threading.get_ident() else None
         while frame is not None:
-            found.add(_callee_of(frame).package)
+            if not pytorch_lightning.only_draws((callee := _callee_of(frame)).module):
+                found.add(callee.package)
             frame = frame.f_back
     return found
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from ...code.source import entries, failing_node, is_ours, is_torch
+from ...code.syntax import is_inplace_name
 from ...fixes.editing import Candidate, Documents
 from ...fixes.policy import FixPolicy
 from ...objects import attributes, look_up, variables_of
@@ -139,7 +140,9 @@ def detect(context: RunContext) -> list[Finding]:
         context.needs.sequence_nrs.update(filter(None, [bad.nan_source.sequence_nr]))
     names = sorted(name for memory in bad.leaves if (name := context.name(memory)))
     notes = [f"Gradients hit: {listed(names)}." if names else ""]
-    if bad.skipped:
+    if bad.skipped and context.recorder and context.recorder.ledger.is_replay:
+        notes.append("`GradScaler` skips such steps without a word.")
+    elif bad.skipped:
         notes.append(
             f"The gradients were not finite in {bad.skipped} passes in a row, and `GradScaler` "
             "skips such steps without a word."
@@ -274,7 +277,10 @@ def clamp_the_input(finding: Finding, documents: Documents) -> Iterator[Candidat
         and (clamp := _CLAMPS.get(finding.situation))
         and (subject := document.subject(node))
     ):
-        changes = document.call_on(subject, f"{clamp}")
+        callee = getattr(node, "func", None)
+        name = getattr(getattr(callee, "attr", callee), "value", "")
+        is_inplace = isinstance(name, str) and is_inplace_name(name)  # it must not write to a copy
+        changes = document.call_on(subject, clamp.replace("(", "_(", is_inplace))
         maths = "inputs at the edge move inside it, and get no gradient"
         yield document.candidate(f"clamp the input of `{finding.situation}`", changes, maths=maths)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import statistics
 
 import torch
 
 from ...objects import attributes
 from ...record.context import RunContext
-from ...record.health import Growth
+from ...record.health import Growth, Point, Series
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.training import TrainingObserver
 from ...report import Finding
@@ -18,6 +19,8 @@ from ..builder import Explanation
 from ..rule import Rule
 from ..story import Act, Story, Value, finding_from
 
+_RECENT, _STILL_USUAL = 32, 3
+
 
 def detect(context: RunContext) -> list[Finding]:
     return [_finding(context, growth) for growth in context.incidents(Growth)]
@@ -26,8 +29,9 @@ def detect(context: RunContext) -> list[Finding]:
 def _finding(context: RunContext, growth: Growth) -> Finding:
     series = growth.series
     last = next(point for point in reversed(series.points) if math.isfinite(point.loss))
+    start = _last_calm(series)
     why = (
-        f"It starts to grow after backward pass {series.calm_until:,}, and reaches {last.loss:.2g} "
+        f"It starts to grow after backward pass {start.number:,}, and reaches {last.loss:.2g} "
         f"at pass {last.number:,}."
     )
     if growth.weights and (name := context.name(growth.weights[0][0])):
@@ -37,20 +41,23 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         optimizer, rate = found
         why += f" The learning rate is {rate:g}."
         advice = "Lower the learning rate or warm it up, scale the inputs, or clip the gradients."
-        culprit = learning_rates.setter(context, optimizer)
+        culprit = learning_rates.setter(context, optimizer, _is_raised(optimizer))
+    is_latest = last is series.points[-1]
     chain: list[Act | Value] = [
         Act("made", "learning rate", "the learning rate is set here", culprit, True),
         Value("weights", "have grown"),
         Act(
             "needed",
             "backward",
-            f"the loss has reached {last.loss:.2g} here",
+            f"the loss has reached {last.loss:.2g} here"
+            if is_latest
+            else "the loss overflows here",
             context.site(growth.needed),
         ),
     ]
     story = Story(
         Explanation(
-            f"the loss is diverging: it has grown from {series.early[0].loss:.2g} to {last.loss:.2g}",
+            f"the loss is diverging: it has grown from {start.loss:.2g} to {last.loss:.2g}",
             why,
             advice,
         ),
@@ -58,6 +65,21 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         chain if culprit else chain[1:],
     )
     return finding_from(context, story, history=pictures.history(series))
+
+
+def _last_calm(series: Series) -> Point:
+    """The last pass whose loss was usual for the run, which may have fallen far below its first."""
+    calm = [point for point in series.points if point.number <= series.calm_until]
+    if not calm:  # it has grown for longer than the history reaches
+        return series.early[0]._replace(number=series.calm_until)
+    usual = statistics.median(point.loss for point in calm[-_RECENT:])
+    return next(point for point in reversed(calm) if point.loss <= _STILL_USUAL * usual)
+
+
+def _is_raised(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a schedule has taken the rate above the optimizer's own, or has replaced that."""
+    groups = attributes(optimizer).get("param_groups", ())
+    return any("max_lr" in g or g.get("lr", 0) > g.get("initial_lr", math.inf) for g in groups)
 
 
 def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:
