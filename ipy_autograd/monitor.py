@@ -84,7 +84,7 @@ class Monitor:
         ledger.incidents.clear()
         self._undo.set(ledger, "on_incident", self._keep_scope)
         self._undo.set(ledger, "on_training_pass", self._note_pass)
-        self._undo.set(recorder, "after_pass", self._after_pass)
+        self._undo.set(recorder, "after_incident", self._tell_if_due)
         self._undo.set(recorder, "light", light and (outer is None or outer.light))
         self._counts, self._light_steps = self._count(), recorder.light_passes.count
         self._unseen = set(outer.unseen if outer else ())
@@ -208,7 +208,7 @@ class Monitor:
 
         return CapturedStep(frames_now(sys._getframe(), is_root), leaves, self._random)
 
-    def _after_pass(self) -> None:
+    def _tell_if_due(self) -> None:
         if self._is_due and self.recorder is not None and self.on_wrong_pass is not None:
             self._is_due, recorder = False, self.recorder
             recorder.conclude()

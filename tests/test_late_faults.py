@@ -222,9 +222,7 @@ def test_a_schedule_that_raises_the_rate_is_blamed_for_divergence(kernel):
 
 @pytest.mark.parametrize("write", ["x.log_()", "torch.log_(x)"])
 def test_the_fix_of_an_inplace_op_still_writes_to_the_tensor(write):
-    source = (
-        f"x = torch.tensor([[0.0, 1, 1, 1]])\n{write}\n(net(x) * x).sum().backward()"
-    )
+    source = f"x = torch.tensor([[0.0, 1, 1, 1]])\n{write}\n(net(x) * x).sum().backward()"
     (finding,) = run(source, SETUP)[0].findings
     assert "x.clamp_min_(1e-12)" in finding.fixes[0].edits[0].source
 

@@ -102,6 +102,22 @@ def test_a_write_that_slips_past_is_not_blamed_on_another_line(kernel):
     assert kernel.fail(LOOP.format("pass", write)).finding["culprit"] is None
 
 
+def test_an_update_that_slips_past_is_not_blamed_on_the_write_beside_it(kernel):
+    kernel.ok(f"%config AutogradCheck.try_fixes = False\n%autograd_watch on{SETUP}")
+    kernel.ok("""
+        weights = list(net.parameters())
+        for step in range(72):
+            net.zero_grad()
+            F.cross_entropy(net(X), Y).backward()
+            with torch.no_grad():
+                for weight in weights:
+                    weight.mul_(0.999)
+                torch._foreach_div_(weights, float(step != 70))
+        """)
+    (finding,) = kernel.report()["findings"]
+    assert finding["culprit"] is None
+
+
 def test_check_with_watch_tells_of_a_late_nan(capsys):
     w, said = nn.Parameter(torch.ones(2)), []
     with ipy_autograd.check(watch=True) as run:

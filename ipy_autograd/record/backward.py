@@ -177,13 +177,13 @@ class BackwardRecorder:
 
 
 def note_growth(ledger: Ledger, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
-    series = reading.series
-    if series is None or series.count == series.calm_until or ledger.is_replay:
+    if ledger.is_replay:
         return False
-    event = ledger.timeline.now(sys._getframe(), "backward")
-    growth = ledger.health.growth(reading, leaves, event)
+    growth = ledger.health.growth(
+        reading, leaves, lambda: ledger.timeline.now(sys._getframe(), "backward")
+    )
     if growth is not None:
-        ledger.add_incident((Growth, id(series)), growth)
+        ledger.add_incident((Growth, id(growth.series)), growth)
     return growth is not None
 
 

@@ -103,7 +103,7 @@ class _Route:
     version: int = 0
     """That weight's, at the latest pass."""
     small_leaves: int = 0
-    """How many leaves that pass had, if `add_if_calm` may take the next one."""
+    """How many leaves that pass had, if `add_if_healthy` may take the next one."""
 
 
 class Reading(NamedTuple):
@@ -197,7 +197,7 @@ class Health:
         bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
         return Reading(loss is None or is_finite(loss), bad, sizes, series, factor)
 
-    def add_if_calm(self, place: object, loss: Any, leaves: list[Any], clock: int) -> bool:
+    def add_if_healthy(self, place: object, loss: Any, leaves: list[Any], clock: int) -> bool:
         """A short cut for a small model, whose whole step takes only ten times as long as `measure`.
 
         If it returns False, it has noted nothing, and the pass needs to be measured.
@@ -210,9 +210,12 @@ class Health:
         except (AttributeError, RuntimeError, TypeError):  # the loss or a gradient is unusual
             return False
         series, version = route.series, internals.version(leaves[0]) or 0
-        if not (value <= series.calm_loss and total < math.inf and version >= route.version):
+        has_exploded = not value <= series.calm_loss * (_EXPLODED / _STILL_LOW)
+        if has_exploded or not total < math.inf or version < route.version:
             return False
-        series.count = series.calm_until = series.count + 1
+        series.count += 1
+        if value <= series.calm_loss:
+            series.calm_until = series.count
         route.version, series.clean_since, series.skipped = version, clock, 0
         series.points.append(tuple.__new__(Point, (series.count, value, total)))
         return True
@@ -232,7 +235,7 @@ class Health:
         return route
 
     def growth(
-        self, reading: Reading, leaves: Sequence[torch.Tensor], event: Event
+        self, reading: Reading, leaves: Sequence[torch.Tensor], now: Callable[[], Event]
     ) -> Growth | None:
         """The incident of a run that has diverged, or whose first NaN is the end of such growth."""
         series = reading.series
@@ -244,17 +247,17 @@ class Health:
         ids, sizes = series.early_weights
         before = dict(zip(ids, sizes.tolist(), strict=True))
         weights = [leaf for leaf in leaves if id(leaf) in before]
-        then, now = [before[id(leaf)] for leaf in weights], norms(weights) if weights else []
-        if not (weights and math.hypot(*now) >= _WEIGHTS_GROWN * math.hypot(*then)):
+        then, later = [before[id(leaf)] for leaf in weights], norms(weights) if weights else []
+        if not (weights and math.hypot(*later) >= _WEIGHTS_GROWN * math.hypot(*then)):
             return None
         factors = [
             (self._memory_of(leaf), new / old)
-            for leaf, old, new in zip(weights, then, now, strict=True)
+            for leaf, old, new in zip(weights, then, later, strict=True)
             if old
         ]
         self.mark_reported(series)
         return Growth(
-            series, event, sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
+            series, now(), sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )
 
 

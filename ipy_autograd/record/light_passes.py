@@ -74,7 +74,7 @@ class LightPasses:
         if returned is None:
             leaves = graphs.leaves_behind(roots)
             is_simple = leaves and len(roots) == 1 and not self._inner
-            if is_simple and ledger.health.add_if_calm(place, roots[0], leaves, event.clock):
+            if is_simple and ledger.health.add_if_healthy(place, roots[0], leaves, event.clock):
                 ledger.on_training_pass(leaves, False)
             else:
                 results = [(leaf, leaf.grad) for leaf in leaves]

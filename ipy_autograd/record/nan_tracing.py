@@ -12,7 +12,7 @@ from ..torchapi import graphs, internals
 from ..torchapi.internals import Node
 from .ledger import Ledger
 from .probes import Digest, Probe, bad_rows, first_bad_index, has_nan, is_finite, offenders
-from .records import Event, StorageRecord
+from .records import Event, StorageRecord, Write
 
 _NEARBY = 16
 """How many nodes before an op are searched for an overflow that became a zero."""
@@ -140,7 +140,7 @@ class NanTracer:
         memory, since = self.ledger.memory(leaf), self.clean_since
         writes = [w for w in memory.writes if w.event.clock > since] if memory and since else []
         where = f"at {first_bad_index(leaf)[0]}"
-        if len(writes) == 1:
+        if memory and len(writes) == 1 and _is_only_change(writes[0], memory, leaf):
             event, is_half = writes[0].event, leaf.dtype == torch.float16
             return NanSource("update", event, event.op, where, memory=memory, is_half=is_half)
         return NanSource("weights", None, values=where, memory=memory)
@@ -185,6 +185,15 @@ class NanTracer:
         numbers = [number for event in events for number in (event.probe, *event.data_probes)]
         leaves = [leaf for node in nodes if (leaf := internals.leaf_of(node)) is not None]
         return self._choose(numbers, leaves)
+
+
+def _is_only_change(write: Write, memory: StorageRecord, leaf: torch.Tensor) -> bool:
+    """Whether the leaf's version shows no unseen write since the one before this."""
+    counted = [w for w in memory.writes if not w.target.own_counter and w.after is not None]
+    counted = [w for w in counted if w.target.slot == write.target.slot]
+    if counted and counted[-1].after != internals.version(leaf):
+        return False
+    return write not in counted[1:] or counted[-2].after == write.before
 
 
 def _reaches(start: Node, probes: Mapping[Node, NodeProbe], goals: Collection[Node]) -> bool:

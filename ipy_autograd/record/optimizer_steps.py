@@ -21,6 +21,8 @@ class _Group:
     """The parameters that one call of an optimizer's kernel updates."""
 
     targets: list[tuple[StorageRecord, TensorRecord] | None]
+    versions: list[int] | None = None
+    """Theirs after the latest step."""
     clock: int = -1
     """When they were last stepped, among the steps that have been settled."""
 
@@ -39,16 +41,21 @@ class StepLog:
     ) -> None:
         key, timeline = tuple(map(id, parameters)), self.ledger.timeline
         group = self._groups.get(key)
-        first = group and group.targets[0]
-        if group is None or (first and first[0] is not self.ledger.find(parameters[0])):
+        if group is None or (group.versions != before and self._has_moved(group, parameters[0])):
             if len(self._groups) >= _MAX_GROUPS:
                 self._groups.clear()
             group = self._groups[key] = _Group(list(map(self._target, parameters)))
         event = timeline.quick(frame, "step")
-        self._steps.append((group, event, before, internals.versions(parameters)))
+        after = group.versions = internals.versions(parameters)
+        self._steps.append((group, event, before, after))
         timeline.end_interval()
         if len(self._steps) >= 2 * _BATCH:
             self._settle(_BATCH, everything=False)
+
+    def _has_moved(self, group: _Group, first: torch.Tensor) -> bool:
+        """A new model may have an old one's ids."""
+        target = group.targets[0]
+        return target is not None and target[0] is not self.ledger.find(first)
 
     def _target(self, parameter: torch.Tensor) -> tuple[StorageRecord, TensorRecord] | None:
         memory = self.ledger.memory(parameter)
@@ -56,6 +63,10 @@ class StepLog:
 
     def flush(self) -> None:
         self._settle(len(self._steps), everything=True)
+
+    def forget_groups(self) -> None:
+        """Parameters may have moved to other storages since, which no version shows."""
+        self._groups.clear()
 
     def _settle(self, count: int, everything: bool) -> None:
         clocks = self.ledger.timeline.live_clocks()

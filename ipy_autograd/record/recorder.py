@@ -107,8 +107,9 @@ class Recorder(TorchFunctionMode):
         self._is_replay = mode is Mode.REPLAY
         self.observers = Observers(self.ledger, rules.observers)
         self.light_writes = LightWrites(self.ledger, self.is_mine)
-        self.after_pass: Callable[[], None] = nothing
-        """Is called after each outermost backward pass, where it may stop the recorder for a while."""
+        self.after_incident: Callable[[], None] = nothing
+        """Is called after each outermost backward pass while there is an incident. There it may stop
+        the recorder for a while."""
         self.writes = WriteLog(self.ledger, self.observers)
         self.failed_call: FailedCall | None = None
         self.calls = 0
@@ -147,7 +148,7 @@ class Recorder(TorchFunctionMode):
         self._after_optimizer = self.observers.calling(Observer.after_step)
         self._known: dict[object, Call] = {}
         self._current: list[Any] | None = None  # op name, its event once asked for, thread
-        self._patches = Patches()
+        self._patches, self._full_patches = Patches(), Patches()
         self._is_installed = False
         self._optimizers: dict[int, object] = {}
         """By id, those that the watch has seen step and that are alive."""
@@ -180,6 +181,9 @@ class Recorder(TorchFunctionMode):
     def _apply_mode(self) -> None:
         self.anomaly.need(not self._is_light)
         self.light_writes.switch(self._is_light)
+        self._full_patches.close()
+        if not (self._is_light or self._is_replay):  # a replay must see every write
+            self._full_patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
         if self._is_light:
             internals.remove_mode(self)
             self.light_writes.install(self._patches)
@@ -197,6 +201,7 @@ class Recorder(TorchFunctionMode):
         internals.never_compile([Recorder._stamp, Recorder._observe])
         self.anomaly.install(patches)
         patches.callback(setattr, self, "_is_installed", False)
+        patches.callback(self._full_patches.close)
         patches.wrap(*patch_points.MODE_RETURNS, self._return_mode, lambda: self._is_light)
         patches.wrap(*patch_points.SCALE_LOSS, self._scale, self.is_mine)
         torch_hooks.place_warnings(patches)
@@ -210,7 +215,6 @@ class Recorder(TorchFunctionMode):
         for module, name in patch_points.optimizer_kernels():
             patches.wrap(module, name, self._optimizer_step, self.is_mine)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
-            patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self._is_in_full)
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
             torch_hooks.spare_validation(self, patches, self._is_in_full)
@@ -231,7 +235,7 @@ class Recorder(TorchFunctionMode):
             for notify in self.observers.calling(Observer.on_light):
                 self.containment.clean_up(notify)
         else:
-            self.containment.clean_up(self._steps.flush)
+            self._steps.forget_groups()
         if self._is_installed:
             self.containment.clean_up(self._apply_mode)
 
@@ -528,7 +532,8 @@ class Recorder(TorchFunctionMode):
                 self.containment.clean_up(self._backward.after_failure, roots)
             raise
         if not is_nested:
-            self.after_pass()
+            if self.ledger.incidents:
+                self.after_incident()
             self._calls_before = self.calls
             if not self._is_light or self.timeline.passes > self._window_start + LIGHT_PASSES:
                 self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step

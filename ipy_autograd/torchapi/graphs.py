@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from . import internals, ops
 from .internals import Node
@@ -15,9 +16,12 @@ _DEEP = 1000
 _STRETCH = 128
 
 
-def node_of(value: object) -> Node | None:
+def node_of(value: Any) -> Node | None:
     """The node of a tensor or of a gradient edge."""
-    return internals.grad_fn(value) if internals.is_tensor(value) else getattr(value, "node", None)
+    try:
+        return value.grad_fn if issubclass(type(value), Tensor) else getattr(value, "node", None)
+    except RuntimeError:  # a stale view
+        return None
 
 
 def walk(

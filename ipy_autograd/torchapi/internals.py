@@ -45,6 +45,7 @@ class Node(Protocol):
 
 
 _ORPHAN = "ipy_autograd.orphan"
+_PRESERVES_STACKS = "should_preserve_node_meta"
 SET_GRAD_MODE = "_set_grad_enabled"
 FUSED_PREFIX, SCALER_PREFIX = "_fused_", "_amp_"
 SPARSE_VALUES = "_values"
@@ -128,7 +129,7 @@ def is_traced(ignores_stacks: bool) -> bool:
     """Whether a compiler, an export or a `torch.func` transform is running the code."""
     if in_transform() or (dispatch_modes() and is_tracing_symbols()):
         return True
-    return fx_is_tracing_stacks() and not ignores_stacks
+    return getattr(fx_traceback, _PRESERVES_STACKS, False) and not ignores_stacks
 
 
 @contextlib.contextmanager
@@ -570,7 +571,7 @@ BACKWARD_FRAMES = {"backward": "tensors", "grad": "outputs"}
 
 def fx_is_tracing_stacks() -> bool:
     """While compiling, torch reads the stacks of nodes itself, and needs them as it made them."""
-    return getattr(fx_traceback, "should_preserve_node_meta", False)
+    return getattr(fx_traceback, _PRESERVES_STACKS, False)
 
 
 def writes_only_in_kernel(optimizer: torch.optim.Optimizer) -> bool:

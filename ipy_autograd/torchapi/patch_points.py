@@ -7,9 +7,9 @@ release that lacks one, nothing is recorded and the message names the attribute.
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -67,7 +67,8 @@ VALIDATIONS = _points(torch.distributions.Distribution, "__init__ _validate_samp
 SET_ITEM, DATA = _points(torch.Tensor, "__setitem__ data")
 
 
-def inplace_methods(operators: Collection[str]) -> list[Point]:
+@functools.cache
+def inplace_methods(operators: frozenset[str]) -> list[Point]:
     """The methods of a tensor that write its values. Light recording wraps only these."""
     names = (n for n in dir(torch.Tensor) if is_inplace_name(n) or n in operators)
     skipped = {"requires_grad_", "share_memory_", "detach_", "__setstate__"}

@@ -187,7 +187,9 @@ class NonFiniteObserver(Observer):
             if op.wrote and tensor is op.outputs[0]:
                 if self._overwritten is not None and "out" not in op.kwargs:
                     found[id(tensor)] = self._overwritten
-            elif can_be_nan(tensor) and not (index > 1 and type(tensor) is torch.nn.Parameter):
+            elif id(tensor) in found or (index > 1 and type(tensor) is torch.nn.Parameter):
+                continue
+            elif can_be_nan(tensor):
                 found[id(tensor)] = digest(tensor, self._limit)
         return found
 
@@ -332,6 +334,7 @@ class NonFiniteObserver(Observer):
         return True
 
     def _tracer(self) -> NanTracer:
+        self.ledger.flush()
         return NanTracer(self.ledger, self._probes.bad, self._clean_since)
 
     def _in_gradients(
