@@ -130,7 +130,7 @@ FAULTS = {
         scaler = torch.amp.GradScaler("cpu")
         for step in range(80):
             opt.zero_grad()
-            loss = net(X).square().mean() + torch.tensor(float(step != 70)).log()  # culprit
+            loss = net(X).square().mean() + torch.tensor(abs(step - 70) - 0.5).log()  # culprit
             scaler.scale(loss).backward()
             scaler.step(opt)
             scaler.update()

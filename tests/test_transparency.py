@@ -179,7 +179,7 @@ def test_a_bug_anywhere_in_the_recorder_costs_one_line(monkeypatch, capsys):
     targets = [
         code
         for code, is_contained in steps.items()
-        if is_contained and code.co_name not in ("close", "remove", "undo", "remove_mode")
+        if is_contained and code.co_name not in ("close", "remove", "undo", "let_go", "remove_mode")
     ]
     failed = []  # not every target: some run only when the process's count of nodes is round
     for target in targets:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..torchapi import internals
-from .probes import can_be_nan, is_finite, norms
+from .probes import can_be_nan, has_nan, is_finite, norms
 from .records import Event, StorageRecord
 
 _SMALL = 1 << 14
@@ -195,7 +195,9 @@ class Health:
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
-        return Reading(loss is None or is_finite(loss), bad, sizes, series, factor)
+        may_be_scaling = self.scale is not None and not bad  # it may overflow only the loss
+        is_loss_finite = loss is None or (not has_nan(loss) if may_be_scaling else is_finite(loss))
+        return Reading(is_loss_finite, bad, sizes, series, factor)
 
     def add_if_healthy(self, place: object, loss: Any, leaves: list[Any], clock: int) -> bool:
         """A short cut for a small model, whose whole step takes only ten times as long as `measure`.
