@@ -34,6 +34,7 @@ class Cube(autograd.Function):
 """
 GROUP = """
 import torch.distributed as dist
+import torch.distributed.nn.functional  # inside a group, it would keep that one as its default
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 try:
     {}
