@@ -434,8 +434,8 @@ def loop_values(
     """The variables of a loop that tell one iteration from another at a glance."""
     found: tuple[tuple[str, object], ...] = ()
     for name in names:
-        kind = type(value := variables.get(name))
-        if kind is int or kind is float or (kind is str and len(value) < 24):  # type: ignore[arg-type]
+        value = variables.get(name)
+        if type(value) is int or type(value) is float or (type(value) is str and len(value) < 24):
             found += ((name, value),)
     return found
 

@@ -58,7 +58,7 @@ class BackwardRecorder:
         accumulates = bool(kwargs.get("accumulate_grad"))
         outer = ledger.timeline.backward if is_nested else None
         self._has_made_graphs |= bool(args[2])
-        backward = containment.run(self._prepare, roots, args[1], args[3], accumulates)
+        backward = containment.run(self._prepare, roots, args[1], args[3], accumulates, is_nested)
         if backward is None:
             return engine(roots, *args, **kwargs)
         try:
@@ -87,9 +87,14 @@ class BackwardRecorder:
                 internals.break_anomaly_cycles(node)
 
     def _prepare(
-        self, roots: Sequence[object], retains: bool, inputs: Args, accumulates: bool
+        self,
+        roots: Sequence[object],
+        retains: bool,
+        inputs: Args,
+        accumulates: bool,
+        is_nested: bool,
     ) -> BackwardPass:
-        timeline, is_nested = self.ledger.timeline, internals.in_backward()
+        timeline = self.ledger.timeline
         timeline.passes += not is_nested
         event = timeline.now(sys._getframe(), "backward")
         timeline.begin_pass(event, is_nested)

@@ -11,7 +11,7 @@ import torch
 
 from ..patches import nothing
 from ..torchapi import internals
-from ..torchapi.internals import identity, is_dense
+from ..torchapi.internals import PLAIN_TENSORS, identity, is_dense
 from ..torchapi.layout import Layout, packed_parameter
 from .containment import Containment
 from .health import Health
@@ -20,7 +20,6 @@ from .records import RECENT_WRITES, Event, QuickEvent, StorageRecord, TensorReco
 from .timeline import Timeline
 from .weak import expiring
 
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _MAX_TENSORS = 4096
 _MAX_DEPTH = 32
 _MAX_INCIDENTS = 256
@@ -125,7 +124,7 @@ class Ledger:
                 self._add_view(memory, output, source, event)
                 return
             # The values of a sparse tensor are as old as it is, though no input shows their storage.
-            if theirs is None or (type(source) not in _ORDINARY and not is_dense(source)):
+            if theirs is None or (type(source) not in PLAIN_TENSORS and not is_dense(source)):
                 are_dense = False
         if not memory.records:
             memory.born = are_dense and storage.resizable()

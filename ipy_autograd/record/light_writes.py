@@ -18,13 +18,13 @@ import torch
 from ..patches import Function, Patches
 from ..torchapi import internals, ops, patch_points
 from ..torchapi.calls import Args
+from ..torchapi.internals import PLAIN_TENSORS
 from ..torchapi.layout import Layout, packed_parameter
 from .ledger import Ledger
 from .records import TensorRecord, Write
 from .write_log import indexed
 
 __tracebackhide__ = True  # for pytest
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MAX_RECORDS = 64
 
 
@@ -40,7 +40,7 @@ class _Method(functools.partial[object]):
     log: LightWrites
 
     def bind(self, tensor: Any, owner: type | None = None) -> object:
-        if type(tensor) not in _PLAIN:
+        if type(tensor) not in PLAIN_TENSORS:
             return self(tensor, owner)
         return types.MethodType(self.patched_call, tensor)
 
@@ -63,7 +63,7 @@ class _Data:
         if tensor is None:
             return self._original
         data, log = self._original.__get__(tensor), self._log
-        if log.is_noting and type(tensor) in _PLAIN and log.is_mine():
+        if log.is_noting and type(tensor) in PLAIN_TENSORS and log.is_mine():
             log.contained(log.note_data, data)
         return data
 

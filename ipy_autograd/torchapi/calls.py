@@ -12,6 +12,7 @@ from torch import Tensor, float16
 from ..code.syntax import is_inplace_name
 from ..patches import Function
 from . import internals, ops
+from .internals import PLAIN_TENSORS
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, object]
@@ -20,7 +21,6 @@ Targets = Callable[[Args, Kwargs], list[object]]
 
 _SCALARS = {int, float, bool, str, slice, type(None)}
 _OPTIONS = {int, bool, str, type(None)}
-_USUAL_TENSORS = {torch.Tensor, torch.nn.Parameter}
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
     """The tensors among some arguments or results, through lists and tuples."""
     found: list[Any] = []
     for value in values:
-        if type(value) in _USUAL_TENSORS:
+        if type(value) in PLAIN_TENSORS:
             found.append(value)
         elif type(value) in _SCALARS:
             continue
@@ -125,7 +125,7 @@ def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
 def stays_in_graph(args: Args, result: Any) -> bool:
     """Whether a call has made a new tensor that cannot overflow, of tensors that all have history."""
     for value in args:
-        if type(value) in _USUAL_TENSORS:
+        if type(value) in PLAIN_TENSORS:
             if not value.requires_grad:
                 return False
         elif type(value) not in _OPTIONS:

@@ -63,6 +63,8 @@ NO_GRAD_VIEW = "NO_GRAD_MODE"
 CHECKPOINT_HOOK, RECOMPUTATION_HOOK = "_checkpoint_hook", "_recomputation_hook"
 ACCUMULATOR: type = _C._functions.AccumulateGrad
 """The type of a leaf's node."""
+PLAIN_TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
+"""The types of tensor that add no behaviour of their own."""
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 unobserved = _C.DisableTorchFunction

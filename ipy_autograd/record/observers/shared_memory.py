@@ -52,9 +52,7 @@ class WatchedMemory:
 
     def has_changed(self) -> bool:
         """For memory that is compared after each line."""
-        storage = self.memory.storage()
-        is_there = storage is not None and storage.data_ptr() == self._start
-        return is_there and self._window.raw != self.bytes
+        return self._storage() is not None and self._window.raw != self.bytes
 
     def replaced(self, thorough: bool) -> torch.Tensor | None:
         """What the memory held, if it has changed since the last look."""

@@ -108,8 +108,7 @@ def _inputs(node: Node) -> list[Node]:
 
 
 def _leaves_behind(tensors: list[torch.Tensor]) -> set[int]:
-    leaves = map(internals.leaf_of, graphs.walk(map(internals.grad_fn, tensors)))
-    return {id(leaf) for leaf in leaves if leaf is not None}
+    return set(map(id, graphs.leaves_behind(tensors)))
 
 
 def explain(context: RunContext) -> list[Finding]:
