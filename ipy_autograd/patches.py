@@ -42,9 +42,15 @@ class Patches(contextlib.ExitStack):
         self.callback(undo)
 
     def wrap(
-        self, owner: object, name: str, around: Callable[..., object], when: Callable[[], bool]
+        self,
+        owner: object,
+        name: str,
+        around: Callable[..., object],
+        when: Callable[[], bool],
+        packed: bool = False,
     ) -> bool:
-        """Route calls through `around(original, *args, **kwargs)` while `when()` holds.
+        """Route calls through `around(original, *args, **kwargs)` while `when()` holds. With
+        `packed`, the call is `around(original, args, kwargs)`, which is quicker for many keywords.
 
         A copy of the wrapper that outlives the patch calls the original. Returns whether the
         attribute exists.
@@ -54,7 +60,9 @@ class Patches(contextlib.ExitStack):
             return False
 
         def patched_call(*args: object, **kwargs: object) -> object:
-            return around(original, *args, **kwargs) if when() else original(*args, **kwargs)
+            if not when():
+                return original(*args, **kwargs)
+            return around(original, args, kwargs) if packed else around(original, *args, **kwargs)
 
         def let_go() -> None:
             nonlocal around, when

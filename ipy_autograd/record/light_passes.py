@@ -37,25 +37,26 @@ class LightPasses:
         """By id, the parameters that passes inside the running one have reached."""
         self._places: dict[tuple[int, ...], object] = {}
 
-    def run(self, engine: Function, roots: Args, args: Args, kwargs: Kwargs) -> object:
-        timeline = self.ledger.timeline
+    def run(self, engine: Function, args: Args, kwargs: Kwargs) -> object:
+        ledger, timeline = self.ledger, self.ledger.timeline
         self.count += 1
         timeline.passes += 1
         event = timeline.quick(sys._getframe(_SKIPPED_FRAMES), "backward")
-        timeline.begin_pass(event, False)
+        timeline.backward, timeline.token.failed = event, None
         try:
-            result = engine(roots, *args, **kwargs)
+            timeline.outermost = event
+            result = engine(*args, **kwargs)
             returned = None if kwargs.get("accumulate_grad") else result
-            self.ledger.containment.run(self._finish, event, roots, args, returned)
+            ledger.containment.run(self._finish, event, args, returned)
         finally:
             timeline.outermost, self._inner = None, {}
         return result
 
-    def run_nested(self, engine: Function, roots: Args, args: Args, kwargs: Kwargs) -> object:
+    def run_nested(self, engine: Function, args: Args, kwargs: Kwargs) -> object:
         """The weights inside a reentrant checkpoint are in no graph but that of its own pass."""
-        result = engine(roots, *args, **kwargs)
+        result = engine(*args, **kwargs)
         if kwargs.get("accumulate_grad") and self.ledger.timeline.outermost:
-            self.ledger.containment.run(self._note_inner, roots)
+            self.ledger.containment.run(self._note_inner, args[0])
         return result
 
     def _note_inner(self, roots: Args) -> None:
@@ -63,11 +64,11 @@ class LightPasses:
             if isinstance(leaf, torch.nn.Parameter):
                 self._inner[id(leaf)] = leaf
 
-    def _finish(self, event: QuickEvent, roots: Args, args: Args, returned: Any) -> None:
+    def _finish(self, event: QuickEvent, args: Args, returned: Any) -> None:
         ledger, stack = self.ledger, (*map(id, event.codes), *event.offsets)
         if (place := self._places.get(stack)) is None:
             place = self._add_place(stack, event)
-        _, retains, makes_graph, inputs = args[:4]
+        roots, _, retains, makes_graph, inputs = args[:5]
         if not retains:
             event.sequence_nr = internals.next_sequence_nr()
             ledger.timeline.light_passes[stack] = event

@@ -7,7 +7,6 @@ code does, shows as a gap in the tensor's versions, so it is never blamed on ano
 
 from __future__ import annotations
 
-import functools
 import sys
 import types
 from collections.abc import Callable
@@ -28,21 +27,22 @@ __tracebackhide__ = True  # for pytest
 _MAX_RECORDS = 64
 
 
-class _Method(functools.partial[object]):
-    """Takes the place of one in-place method on `torch.Tensor`. Calling it binds the original.
+class _Method:
+    """Takes the place of one in-place method on `torch.Tensor`.
 
     Looked up on the class, it gives the original. So a tensor subclass, a function mode, `pickle`
     and `torch.compile` meet the functions that they know.
     """
 
-    name: str
-    original: Function
-    log: LightWrites
+    __slots__ = ("bind", "log", "name", "original")
 
-    def bind(self, tensor: Any, owner: type | None = None) -> object:
-        if type(tensor) not in PLAIN_TENSORS:
-            return self(tensor, owner)
-        return types.MethodType(self.patched_call, tensor)
+    def __init__(self, log: LightWrites, name: str, original: Function) -> None:
+        self.log, self.name, self.original, self.bind = log, name, original, original.__get__
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> object:
+        if self.log.is_noting and type(tensor) in PLAIN_TENSORS:
+            return types.MethodType(self.patched_call, tensor)
+        return self.bind(tensor, owner)
 
     def patched_call(self, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
         log = self.log
@@ -80,16 +80,10 @@ class LightWrites:
     def __init__(self, ledger: Ledger, is_mine: Callable[[], bool]) -> None:
         self.ledger, self.is_mine = ledger, is_mine
         self.contained = ledger.containment.run
-        self.is_noting = self._is_installed = False
+        self.is_noting = False
+        """While it is off, looking up a method gives the original."""
+        self._is_installed = False
         self.count = 0
-        self._methods: Any = type("_Method", (_Method,), {})
-        self.switch(False)
-
-    def switch(self, is_noting: bool) -> None:
-        """While nothing is noted, looking up a method runs no Python code. An optimizer's kernel
-        looks up several for each parameter."""
-        self.is_noting = is_noting
-        self._methods.__get__ = _Method.bind if is_noting else functools.partial.__call__
 
     def install(self, patches: Patches) -> None:
         """The wrappers stay through the steps that are observed in full, since changing a class is slow."""
@@ -97,12 +91,11 @@ class LightWrites:
             return
         patches.callback(setattr, self, "_is_installed", False)
         self._is_installed = True
-        internals.never_compile([_Method.bind, _Method.patched_call, _Data.__get__, _Data.__set__])
+        internals.never_compile(
+            [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
+        )
         for owner, name in patch_points.inplace_methods(ops.INPLACE_OPERATORS):
-            original = getattr(owner, name)
-            method = self._methods(original.__get__)
-            method.name, method.original, method.log = name, original, self
-            patches.set(owner, name, method)
+            patches.set(owner, name, _Method(self, name, getattr(owner, name)))
         patches.set(*patch_points.DATA, _Data(self))
 
     def note_data(self, data: torch.Tensor) -> None:

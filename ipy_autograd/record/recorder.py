@@ -180,7 +180,7 @@ class Recorder(TorchFunctionMode):
 
     def _apply_mode(self) -> None:
         self.anomaly.need(not self._is_light)
-        self.light_writes.switch(self._is_light)
+        self.light_writes.is_noting = self._is_light
         self._full_patches.close()
         if not (self._is_light or self._is_replay):  # a replay must see every write
             self._full_patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
@@ -208,12 +208,14 @@ class Recorder(TorchFunctionMode):
         torch_hooks.run_replicas_in_turn(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
         torch_hooks.show_item_assignment(patches, self.is_mine)
-        patches.wrap(*patch_points.ENGINE, self._run_backward, lambda: not is_compiling())
+        patches.wrap(
+            *patch_points.ENGINE, self._run_backward, lambda: not is_compiling(), packed=True
+        )
         patches.wrap(*patch_points.NEW_PARAMETER, self._new_parameter, self.is_mine)
         patches.wrap(*patch_points.ENTER_INFERENCE, self._enter_inference_mode, self.is_mine)
         patches.wrap(*patch_points.EXIT_INFERENCE, self._exit_inference_mode, self.is_mine)
         for module, name in patch_points.optimizer_kernels():
-            patches.wrap(module, name, self._optimizer_step, self.is_mine)
+            patches.wrap(module, name, self._optimizer_step, self.is_mine, packed=True)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
@@ -240,7 +242,7 @@ class Recorder(TorchFunctionMode):
             self.containment.clean_up(self._apply_mode)
 
     def _switch_compiled(self, is_entering: bool) -> None:
-        self.light_writes.switch(self._is_light and not is_entering)
+        self.light_writes.is_noting = self._is_light and not is_entering
         self.unseen[COMPILED_CODE] = None
 
     def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
@@ -510,26 +512,25 @@ class Recorder(TorchFunctionMode):
         record.flagged = self.timeline.now(sys._getframe())
         return record
 
-    def _run_backward(
-        self, engine: Function, roots: Args, *args: object, **kwargs: object
-    ) -> object:
+    def _run_backward(self, engine: Function, args: Args, kwargs: Kwargs) -> object:
+        """`args` are the roots, their gradients, `retain_graph`, `create_graph` and the inputs."""
         is_nested = internals.in_backward()
         if self._stepping and not is_nested and self.is_mine():  # a step failed outside its kernel
             self._come_back()
         try:
-            if len(args) < 4 or not self.is_mine() or internals.is_traced(self._is_replay):
+            if len(args) < 5 or not self.is_mine() or internals.is_traced(self._is_replay):
                 with self._quietly():
-                    return engine(roots, *args, **kwargs)
+                    return engine(*args, **kwargs)
             if not self._is_light:
                 with self._quietly():
-                    result = self._backward.run(engine, roots, args, kwargs, is_nested)
+                    result = self._backward.run(engine, args[0], args[1:], kwargs, is_nested)
             elif is_nested:
-                return self.light_passes.run_nested(engine, roots, args, kwargs)
+                return self.light_passes.run_nested(engine, args, kwargs)
             else:
-                result = self.light_passes.run(engine, roots, args, kwargs)
+                result = self.light_passes.run(engine, args, kwargs)
         except RuntimeError:
-            if self.is_mine():
-                self.containment.clean_up(self._backward.after_failure, roots)
+            if args and self.is_mine():
+                self.containment.clean_up(self._backward.after_failure, args[0])
             raise
         if not is_nested:
             if self.ledger.incidents:
@@ -617,18 +618,18 @@ class Recorder(TorchFunctionMode):
             record.flagged.op = _PARAMETER.name
             self._tell(Op(_PARAMETER, (), {}, [data], [parameter], record.flagged))
 
-    def _optimizer_step(self, kernel: Function, *args: Any, **kwargs: object) -> object:
+    def _optimizer_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
         """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
         if torch.is_grad_enabled() or not args or internals.in_transform():  # it is in the graph
             return kernel(*args, **kwargs)
         if not self._is_light:
             return self._full_step(kernel, args, kwargs)
-        before, switch = self.contained(internals.versions, args[0]), self.light_writes.switch
+        before = self.contained(internals.versions, args[0])
         try:
-            switch(False)
+            self.light_writes.is_noting = False
             return kernel(*args, **kwargs)
         finally:
-            switch(self._is_light)
+            self.light_writes.is_noting = self._is_light
             if before:
                 self.contained(self._steps.add, args[0], before, _caller_of_step())
 

@@ -200,7 +200,10 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    found = []
+    for tensor in tensors:
+        found.append(tensor._version)
+    return found
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
