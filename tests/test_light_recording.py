@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ipy_autograd
+from ipy_autograd.record import health
 
 from .kernel import line_of
 
@@ -128,6 +129,20 @@ def test_check_with_watch_tells_of_a_late_nan(capsys):
     assert [step for step, text in enumerate(said) if text] == [70]
     assert "`sqrt` gives a non-finite gradient" in said[70], said[70]
     assert run.report.findings[0].culprit
+
+
+def test_a_loss_that_stays_high_costs_no_more_reads_and_may_still_diverge(monkeypatch):
+    reads, norms = [], health.norms
+    monkeypatch.setattr(health, "norms", lambda tensors: reads.append(step) or norms(tensors))
+    w = nn.Parameter(torch.ones(2))
+    with ipy_autograd.check(watch=True) as run:
+        for step in range(120):
+            w.grad = None
+            (w * (1 if step < 60 else 1e4)).square().sum().backward()
+            with torch.no_grad():
+                w *= 1 if step < 110 else 2
+    assert [step for step in range(70, 110) if reads.count(step) > 1] == []
+    assert [finding.kind for finding in run.report.findings] == ["diverging"]
 
 
 class Tagged(torch.Tensor):

@@ -29,6 +29,7 @@ StackEntry = tuple[types.CodeType, int, tuple[tuple[str, object], ...]]
 """One frame of a stack, without the frame: code, instruction offset and loop variables."""
 Stack = tuple[StackEntry, ...]
 """Entries from innermost to outermost."""
+_FOR_ITER = dis.opmap["FOR_ITER"]
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _KERNEL = ("IPython", "ipykernel", "traitlets", "decorator")
@@ -276,7 +277,7 @@ class Sources:
     def loop_names(self, code: types.CodeType, lasti: int) -> tuple[str, ...]:
         """The variables of the loops around an instruction, outermost first."""
         unit = self.locate(code)[0]
-        if unit.library or unit.tree is None:
+        if unit.library or _FOR_ITER not in code.co_code[::2] or unit.tree is None:
             return ()
         if syntax.REPEAT in (*code.co_names, *code.co_varnames):
             return ()  # the variables stand still, so they would give each turn the same count

@@ -19,7 +19,7 @@ from .health import Growth, Reading, is_weight
 from .ledger import Ledger
 from .observer import BackwardPass, Observer, Observers
 from .observers.nonfinite import BadGradient
-from .probes import can_be_nan, sparse_values
+from .probes import can_be_nan, dense_and_sparse
 from .records import Event, TensorRecord, Write
 
 __tracebackhide__ = True  # for pytest
@@ -147,12 +147,7 @@ class BackwardRecorder:
         self._measure(backward, backward.accumulates or trains(inputs, backward.retains))
 
     def _measure(self, backward: BackwardPass, has_loss: bool) -> None:
-        dense, sparse = {}, {}
-        for node, gradient in backward.results or ():
-            if gradient is not None and can_be_nan(gradient):
-                dense[node] = gradient
-            elif (values := sparse_values(gradient)) is not None:
-                sparse[node] = values
+        dense, sparse = map(dict, dense_and_sparse(backward.results or ()))
         place = None if internals.in_backward() else place_of(backward.event)
         leaves = [leaf for leaf in map(internals.leaf_of, dense) if leaf is not None]
         loss = loss_of(backward.roots) if has_loss else None

@@ -50,14 +50,17 @@ class Series:
     early_weights: tuple[list[int], torch.Tensor] | None = None
     """The id and the norm of each weight at the second pass. The norms stay on the device."""
     early: list[Point] = field(default_factory=list)
-    points: collections.deque[Point] = field(
+    latest: collections.deque[tuple[int, float, float]] = field(
         default_factory=lambda: collections.deque(maxlen=_KEPT_POINTS)
     )
+    """The fields of `points`. A plain tuple of numbers is no work for the garbage collector."""
     count: int = 0
     calm_until: int = 0
     """The last pass whose loss was still near the early ones."""
     calm_loss: float = 0.0
     """A loss up to this size counts as near them."""
+    compared: Point | None = None
+    """The latest pass at which the weights were compared with the early ones."""
     clean_since: int | None = None
     """The clock of the previous pass, if that was finite."""
     skipped: int = 0
@@ -70,21 +73,26 @@ class Series:
     def is_quiet(self) -> bool:
         return self.is_reported or self.excused > 0
 
+    @property
+    def points(self) -> list[Point]:
+        return list(map(Point._make, self.latest))
+
     def add(self, leaves: Sequence[torch.Tensor], loss: float, gradient: float) -> None:
         self.count += 1
-        self.points.append(point := Point(self.count, loss, gradient))
+        self.latest.append((self.count, loss, gradient))
         is_second = self.count == 2  # a line that runs once pays nothing
         if is_second and all(map(can_be_nan, leaves)) and len({t.device for t in leaves}) == 1:
             self.early_weights = list(map(id, leaves)), torch.stack(internals.norms(leaves))
         if self.count <= _EARLY_PASSES and (self.count == 1 or loss <= self.calm_loss):
-            self.early.append(point if math.isfinite(gradient) else point._replace(gradient=0.0))
+            self.early.append(Point(self.count, loss, gradient if math.isfinite(gradient) else 0.0))
             self.calm_loss = _STILL_LOW * statistics.median(p.loss for p in self.early)
         if loss <= self.calm_loss:
             self.calm_until = self.count
 
     def has_grown(self, factor: float, passes: int) -> bool:
         """The norm of gradients that are still finite may have overflowed, which counts as growth."""
-        early, latest = self.early[: max(1, self.calm_until)], list(self.points)[-passes - 1 :]
+        early = self.early[: max(1, self.calm_until)]
+        latest = map(Point._make, list(self.latest)[-passes - 1 :])
         finite = [p for p in latest if math.isfinite(p.loss) and not math.isnan(p.gradient)]
         loss, gradient = (statistics.median(abs(p[i]) for p in early) for i in (1, 2))
         return (
@@ -161,8 +169,8 @@ class Health:
         return max(filter(None, clocks), default=None)
 
     def has_zero_loss(self) -> bool:
-        histories = (route.series.points for route in self._routes.values())
-        return any(points and points[-1].loss == 0 for points in histories)
+        histories = (route.series.latest for route in self._routes.values())
+        return any(latest and Point(*latest[-1]).loss == 0 for latest in histories)
 
     def measure(
         self,
@@ -219,7 +227,7 @@ class Health:
         if value <= series.calm_loss:
             series.calm_until = series.count
         route.version, series.clean_since, series.skipped = version, clock, 0
-        series.points.append(tuple.__new__(Point, (series.count, value, total)))
+        series.latest.append((series.count, value, total))
         return True
 
     def _route(self, place: object, leaves: Sequence[torch.Tensor]) -> _Route:
@@ -246,6 +254,11 @@ class Health:
         wanted = (_EXPLODED, _LASTING) if reading.is_finite else (_GROWN, 1)
         if series.early_weights is None or not series.has_grown(*wanted):
             return None
+        point, last = Point(*series.latest[-1]), series.compared
+        is_no_worse = last and last.number > series.calm_until and point.loss < 2 * last.loss
+        if reading.is_finite and is_no_worse:  # the comparison would read the device at every step
+            return None
+        series.compared = point
         ids, sizes = series.early_weights
         before = dict(zip(ids, sizes.tolist(), strict=True))
         weights = [leaf for leaf in leaves if id(leaf) in before]

@@ -18,7 +18,7 @@ from ..torchapi.internals import is_tensor
 from .backward import loss_of, note_growth, place_of, trains
 from .ledger import Ledger
 from .observers.nonfinite import NonFiniteObserver
-from .probes import can_be_nan, sparse_values
+from .probes import dense_and_sparse
 from .records import Event, QuickEvent
 
 __tracebackhide__ = True  # for pytest
@@ -96,15 +96,10 @@ class LightPasses:
         is_training: bool,
     ) -> None:
         """`results` has each tensor that the pass reached, with its gradient."""
-        ledger, leaves, gradients = self.ledger, [], []
-        others: list[tuple[torch.Tensor, Any]] = [(t, t.grad) for t in self._inner.values()]
-        for leaf, gradient in results:
-            if can_be_nan(gradient):
-                leaves.append(leaf)
-                gradients.append(gradient)
-            else:
-                others.append((leaf, sparse_values(gradient)))
-        others = [(leaf, gradient) for leaf, gradient in others if can_be_nan(gradient)]
+        ledger, (dense, others) = self.ledger, dense_and_sparse(results)
+        for inner in dense_and_sparse((leaf, leaf.grad) for leaf in self._inner.values()):
+            others += inner
+        leaves, gradients = [leaf for leaf, _ in dense], [gradient for _, gradient in dense]
         reading = ledger.health.measure(place, loss, leaves, gradients, [g for _, g in others])
         has_gone_wrong = note_growth(ledger, reading, leaves)
         tested = [*leaves, *(leaf for leaf, _ in others)] if others else leaves

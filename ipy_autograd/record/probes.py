@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ from ..torchapi.internals import is_dense
 from ..torchapi.layout import Layout
 from .records import DataLook, Event, StorageRecord
 
+K = TypeVar("K")
 _MAX_PENDING = 2048
 _KEPT = 512
 _SMALL = 1 << 14
@@ -53,11 +54,19 @@ def can_be_nan(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.dtype in _READABLE and is_dense(tensor)
 
 
-def sparse_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """The floats of a sparse gradient, such as an embedding gives."""
-    is_sparse = type(tensor) is torch.Tensor and tensor.is_sparse
-    values = getattr(tensor, internals.SPARSE_VALUES)() if is_sparse else None
-    return values if can_be_nan(values) else None
+def dense_and_sparse(
+    gradients: Iterable[tuple[K, torch.Tensor | None]],
+) -> tuple[list[tuple[K, torch.Tensor]], list[tuple[K, torch.Tensor]]]:
+    """The gradients that can be tested, each with its key. A sparse one is given as its values."""
+    dense, sparse = [], []
+    for key, gradient in gradients:
+        if gradient is not None and can_be_nan(gradient):
+            dense.append((key, gradient))
+        elif type(gradient) is torch.Tensor and gradient.is_sparse:
+            values = getattr(gradient, internals.SPARSE_VALUES)()
+            if can_be_nan(values):
+                sparse.append((key, values))
+    return dense, sparse
 
 
 def digest(tensor: torch.Tensor, limit: int) -> Digest:

@@ -101,7 +101,7 @@ def with_cause(graph: Graph, labels: Sequence[Label], cause: Node | None) -> Gra
 
 def history(series: Series | None) -> tuple[Sample, ...]:
     """The latest passes of a training loop, if there was more than one."""
-    points = list(series.points)[-_MAX_SAMPLES:] if series and series.count > 1 else []
+    points = series.points[-_MAX_SAMPLES:] if series and series.count > 1 else []
     return tuple(
         Sample(p.number, *(v if math.isfinite(v) else None for v in p[1:])) for p in points
     )

@@ -214,7 +214,10 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 def joint_norm(leaves: Iterable[torch.Tensor], limit: int) -> float:
     """The norm of all their gradients together. It is infinite if they have too many elements, and
     may overflow where they do not."""
-    flat = _flatten([leaf.grad for leaf in leaves])
+    gradients = []
+    for leaf in leaves:
+        gradients.append(leaf.grad)
+    flat = _flatten(gradients)
     if flat.numel() > limit:
         return math.inf
     if flat.dtype is torch.float32:

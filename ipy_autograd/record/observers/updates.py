@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
@@ -147,12 +148,13 @@ def _read(step: _Measured) -> dict[LeafLog, Movement]:
     for device in {parts[0].device for parts in whole.values()}:
         own = {log: parts for log, parts in whole.items() if parts[0].device == device}
         table = torch.cat([torch.stack(parts) for parts in own.values()], 1).cpu().double().numpy()
-        ends = numpy.cumsum([len(parts[0]) for parts in own.values()])
-        for log, (gradient, old, new) in zip(own, numpy.split(table, ends[:-1], 1), strict=True):
-            with numpy.errstate(all="ignore"):
-                size = max(numpy.linalg.norm(old), numpy.linalg.norm(new))
-                ratio = float(numpy.linalg.norm(new - old) / size) if size else 0.0
-            fed = gradient != 0
+        owners = numpy.repeat(numpy.arange(len(own)), [len(parts[0]) for parts in own.values()])
+        gradient, old, new = table
+        with numpy.errstate(all="ignore"):
+            terms = gradient != 0, (gradient != 0) & (old != new), old**2, new**2, (new - old) ** 2
+        sums = (numpy.bincount(owners, term, len(own)).tolist() for term in terms)
+        for log, fed, changed, before, after, change in zip(own, *sums, strict=True):
+            ratio = math.sqrt(change / size) if (size := max(before, after)) else 0.0
             rate = step.rates[log.group] if log.group < len(step.rates) else None
-            found[log] = Movement(int(fed.sum()), int((old != new)[fed].sum()), ratio, rate)
+            found[log] = Movement(int(fed), int(changed), ratio, rate)
     return found

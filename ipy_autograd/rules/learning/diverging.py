@@ -42,7 +42,7 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         why += f" The learning rate is {rate:g}."
         advice = "Lower the learning rate or warm it up, scale the inputs, or clip the gradients."
         culprit = learning_rates.setter(context, optimizer, _is_raised(optimizer))
-    is_latest = last is series.points[-1]
+    is_latest = last.number == series.count
     chain: list[Act | Value] = [
         Act("made", "learning rate", "the learning rate is set here", culprit, True),
         Value("weights", "have grown"),
