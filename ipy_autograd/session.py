@@ -22,11 +22,12 @@ from .libraries import pytorch_lightning
 from .monitor import Monitor
 from .objects import locals_of
 from .patches import nothing
+from .record.compiled import COMPILED_CODE
 from .record.context import RunContext
 from .record.environment import environment_of
 from .record.health import Growth
 from .record.observers.nonfinite import BadGradient
-from .record.recorder import COMPILED_CODE, OTHER_THREADS, RuleSet
+from .record.recorder import OTHER_THREADS, RuleSet
 from .render.words import cells_text, counted
 from .replay.agreement import RunSummary
 from .replay.frames import FrameState, frames_of_error

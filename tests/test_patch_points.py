@@ -25,6 +25,7 @@ def listed():
         patch_points.inplace_methods(ops.INPLACE_OPERATORS),
         patch_points.optimizer_kernels(),
         patch_points.compiled_region_switch(),
+        patch_points.frame_compilation(),
         patch_points.group_changes(),
         allowlist.unknown_methods(internals.NATIVE),
     ]

@@ -250,7 +250,10 @@ class Sources:
 
     def _file_as_loaded(self, code: types.CodeType) -> Unit:
         unit = self._file(code.co_filename)
-        if unit.library or code.co_name.startswith("<") or not unit.text or _still_says(unit, code):
+        if unit.library or code.co_name.startswith("<") or not unit.text or _is_rewritten(code):
+            return unit
+        bare = code.replace(co_consts=(None,) * len(code.co_consts))  # which can always be hashed
+        if _still_says(unit, bare):
             return unit
         last = max(line or 0 for *_, line in code.co_lines())
         return Unit(None, unit.file, _CHANGED * last)
@@ -342,6 +345,12 @@ class Sources:
 def _file_unit(name: str, text: str) -> Unit:
     """Shared between sessions, so that a test suite parses each file once."""
     return Unit(None, name, text, role_of(name) is not Role.USER)
+
+
+def _is_rewritten(code: types.CodeType) -> bool:
+    """Whether `torch.compile` has made it, of a function whose names it no longer has."""
+    names = code.co_name, *code.co_names
+    return any(name.startswith(("torch_dynamo_", "__compiled_fn", "__resume_at")) for name in names)
 
 
 @functools.lru_cache(4096)

@@ -7,9 +7,10 @@ code does, shows as a gap in the tensor's versions, so it is never blamed on ano
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -34,14 +35,13 @@ class _Method:
     and `torch.compile` meet the functions that they know.
     """
 
-    __slots__ = ("bind", "log", "name", "original")
-
     def __init__(self, log: LightWrites, name: str, original: Function) -> None:
-        self.log, self.name, self.original, self.bind = log, name, original, original.__get__
+        self.log, self.original, self.bind = log, original, original.__get__
+        self.__name__, self.__doc__ = name, original.__doc__  # a bound method is pickled by name
 
     def __get__(self, tensor: Any, owner: type | None = None) -> object:
         if self.log.is_noting and type(tensor) in PLAIN_TENSORS:
-            return types.MethodType(self.patched_call, tensor)
+            return types.MethodType(self, tensor)
         return self.bind(tensor, owner)
 
     def patched_call(self, tensor: torch.Tensor, /, *args: object, **kwargs: object) -> object:
@@ -49,8 +49,10 @@ class _Method:
         before = log.contained(internals.version, tensor) if log.is_mine() else None
         result = self.original(tensor, *args, **kwargs)
         if before is not None:
-            log.contained(log.note, self.name, tensor, before, args)
+            log.contained(log.note, self.__name__, tensor, before, args)
         return result
+
+    __call__ = patched_call
 
 
 class _Data:
@@ -83,20 +85,31 @@ class LightWrites:
         self.is_noting = False
         """While it is off, looking up a method gives the original."""
         self._is_installed = False
+        self._wrappers = Patches()
         self.count = 0
 
     def install(self, patches: Patches) -> None:
         """The wrappers stay through the steps that are observed in full, since changing a class is slow."""
-        if self._is_installed:
-            return
-        patches.callback(setattr, self, "_is_installed", False)
-        self._is_installed = True
-        internals.never_compile(
-            [_Method.__get__, _Method.patched_call, _Data.__get__, _Data.__set__]
-        )
+        if not self._is_installed:
+            patches.callback(self._wrappers.close)
+            patches.callback(setattr, self, "_is_installed", False)
+            self._is_installed = True
+            self._wrap()
+
+    def _wrap(self) -> None:
         for owner, name in patch_points.inplace_methods(ops.INPLACE_OPERATORS):
-            patches.set(owner, name, _Method(self, name, getattr(owner, name)))
-        patches.set(*patch_points.DATA, _Data(self))
+            self._wrappers.set(owner, name, _Method(self, name, getattr(owner, name)))
+        self._wrappers.set(*patch_points.DATA, _Data(self))
+
+    @contextlib.contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        """For a compiler, which reads the dictionary of the class and would find the wrappers."""
+        try:
+            self._wrappers.close()
+            yield
+        finally:
+            if self._is_installed:
+                self._wrap()
 
     def note_data(self, data: torch.Tensor) -> None:
         if memory := self.ledger.memory(data):

@@ -22,10 +22,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.overrides import TorchFunctionMode
 
 from ..code.source import Sources, is_ours
@@ -45,6 +41,7 @@ from ..torchapi.internals import is_compiling
 from ..torchapi.message import Message
 from . import torch_hooks
 from .backward import BackwardRecorder, NoAnomalyWarning
+from .compiled import CompiledCode
 from .containment import Containment, ReplayContainment, with_tracing, without_tracing
 from .ledger import Ledger, Mode
 from .light_passes import LightPasses
@@ -69,7 +66,6 @@ FIRST_STEPS, FIRST_PASSES = 8, 40
 FULL_CALLS = 5000
 """Light recording stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
-COMPILED_CODE = "Ops inside torch.compile were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
@@ -107,6 +103,7 @@ class Recorder(TorchFunctionMode):
         self._is_replay = mode is Mode.REPLAY
         self.observers = Observers(self.ledger, rules.observers)
         self.light_writes = LightWrites(self.ledger, self.is_mine)
+        self._compiled = CompiledCode(self, self.containment, self.light_writes)
         self.after_incident: Callable[[], None] = nothing
         """Is called after each outermost backward pass while there is an incident. There it may stop
         the recorder for a while."""
@@ -214,15 +211,15 @@ class Recorder(TorchFunctionMode):
         patches.wrap(*patch_points.NEW_PARAMETER, self._new_parameter, self.is_mine)
         patches.wrap(*patch_points.ENTER_INFERENCE, self._enter_inference_mode, self.is_mine)
         patches.wrap(*patch_points.EXIT_INFERENCE, self._exit_inference_mode, self.is_mine)
-        for module, name in patch_points.optimizer_kernels():
+        kernels = patch_points.optimizer_kernels()
+        for module, name in kernels:
             patches.wrap(module, name, self._optimizer_step, self.is_mine, packed=True)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
-            torch_hooks.spare_validation(self, patches, self._is_in_full)
-            torch_hooks.spare_compiled_code(self, patches, self._switch_compiled, self.is_mine)
-        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-        patches.callback(register_optimizer_step_post_hook(self._end_step).remove)
+            torch_hooks.spare_validation(self, patches)
+            self._compiled.install(patches, self.is_recorded_thread, kernels)
+        torch_hooks.add_step_hooks(patches, self._before_step, self._end_step)
         for install in self.observers.calling(Observer.install):
             install(patches, self.is_mine)
 
@@ -240,10 +237,6 @@ class Recorder(TorchFunctionMode):
             self._steps.forget_groups()
         if self._is_installed:
             self.containment.clean_up(self._apply_mode)
-
-    def _switch_compiled(self, is_entering: bool) -> None:
-        self.light_writes.is_noting = self._is_light and not is_entering
-        self.unseen[COMPILED_CODE] = None
 
     def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
         scaled = original(scaler, *args, **kwargs)
@@ -291,15 +284,18 @@ class Recorder(TorchFunctionMode):
         self.containment.clean_up(self.ledger.close)
 
     def is_mine(self) -> bool:
-        """Whether this thread is the recorded one, or runs its backward pass on a device."""
+        """Like `is_recorded_thread`, and outside compiled code. Every wrapper asks this."""
         return (
             not is_compiling()
             and self.containment.active
+            and not self._compiled.entry
             and (get_ident() == self.timeline.thread or internals.in_backward())
         )
 
-    def _is_in_full(self) -> bool:
-        return not is_compiling() and not self._is_light and self.is_mine()
+    def is_recorded_thread(self) -> bool:
+        """Whether this thread is the recorded one, or runs its backward pass on a device."""
+        is_active = not is_compiling() and self.containment.active
+        return is_active and (get_ident() == self.timeline.thread or internals.in_backward())
 
     def _stamp(self) -> Event | list[str]:
         """Anomaly mode calls this for each new node, on any thread, and keeps the result on it."""
@@ -514,6 +510,9 @@ class Recorder(TorchFunctionMode):
 
     def _run_backward(self, engine: Function, args: Args, kwargs: Kwargs) -> object:
         """`args` are the roots, their gradients, `retain_graph`, `create_graph` and the inputs."""
+        if self._compiled.entry and self._is_users_pass():  # the whole step is compiled
+            with self._compiled.left():
+                return self._run_backward(engine, args, kwargs)
         is_nested = internals.in_backward()
         if self._stepping and not is_nested and self.is_mine():  # a step failed outside its kernel
             self._come_back()
@@ -540,6 +539,10 @@ class Recorder(TorchFunctionMode):
                 self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
         return result
 
+    def _is_users_pass(self) -> bool:
+        is_traced = self._compiled.is_compiling or internals.is_traced(False)
+        return not is_traced and self.is_recorded_thread()
+
     def _quietly(self) -> contextlib.AbstractContextManager[None]:
         is_users = self._is_light or self.anomaly.enabled
         return contextlib.nullcontext() if is_users else NoAnomalyWarning()
@@ -554,7 +557,7 @@ class Recorder(TorchFunctionMode):
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
         """A built-in optimizer looks at its tensors hundreds of times, and the mode need not see it."""
-        if self._is_light or not self.is_mine():
+        if is_compiling() or self._is_light or not self.is_mine():  # dynamo guards what it reads
             return
         has_closure = _has_closure(args, kwargs)
         for notify in self._before_optimizer:
@@ -565,6 +568,8 @@ class Recorder(TorchFunctionMode):
             self._stepping |= internals.remove_mode(self)
 
     def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
+        if is_compiling():
+            return
         is_waiting = self._is_light and self.timeline.passes < self._window_start + LIGHT_PASSES
         if (is_waiting and id(optimizer) in self._optimizers) or not self.is_mine():
             return
@@ -688,7 +693,7 @@ def _without_ours(lines: list[str]) -> list[str]:
 
 
 def current_recorder() -> Recorder | None:
-    return next((recorder for recorder in _running.values() if recorder.is_mine()), None)
+    return next((recorder for recorder in _running.values() if recorder.is_recorded_thread()), None)
 
 
 def _stop_in_child() -> None:

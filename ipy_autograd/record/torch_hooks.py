@@ -128,55 +128,26 @@ def spare_fast_paths(
         patches.wrap(*point, call, when)
 
 
-def spare_validation(mode: object, patches: Patches, when: Callable[[], bool]) -> None:
-    """A distribution checks its arguments with a dozen tiny ops, whose results go nowhere."""
+def spare_validation(mode: object, patches: Patches) -> None:
+    """A distribution checks its arguments with a dozen tiny ops, whose results go nowhere.
+
+    Dynamo reaches this wrapper through `super()`, and can then read only plain functions in it.
+    """
 
     def call(original: Function, *args: object, **kwargs: object) -> object:
         return call_without(mode, original, args, kwargs)
 
     for point in patch_points.VALIDATIONS:
-        patches.wrap(*point, call, when)
+        patches.wrap(*point, call, lambda: not internals.is_compiling())
 
 
-def spare_compiled_code(
-    mode: object, patches: Patches, on_switch: Callable[[bool], None], when: Callable[[], bool]
-) -> None:
-    """Dynamo would trace the mode into the graph and recompile, so it never meets it.
-
-    `on_switch` hears whether compiled code is being entered or left.
-    """
-    inside: list[tuple[int, bool]] = []  # the frame that entered, and whether it removed the mode
-
-    def switch(caller: int) -> None:
-        if not inside:
-            inside.append((caller, internals.remove_mode(mode)))
-            on_switch(True)
-        elif inside[0][0] == caller:
-            on_switch(False)
-            if inside.pop()[1]:
-                internals.push_mode(mode)
-
-    def follow(target: patch_points.Point) -> None:
-        original = getattr(*target)
-
-        def patched_call(callback: object) -> object:  # every `zero_grad` calls it twice
-            if (callback is not None or inside) and when():
-                switch(id(sys._getframe(1)))
-            return original(callback)
-
-        patches.set(*target, patched_call)
-
-    def first_compile(original: Function, *args: object, **kwargs: object) -> object:
-        loading = patch_points.compiled_region_switch() is None
-        compiled = original(*args, **kwargs)
-        if loading and (target := patch_points.compiled_region_switch()):
-            follow(target)
-        return compiled
-
-    if target := patch_points.compiled_region_switch():
-        follow(target)
-    else:
-        patches.wrap(*patch_points.COMPILE, first_compile, when)
+def add_step_hooks(patches: Patches, before: Function, after: Function) -> None:
+    """Torch's own functions would give them a new key in each cell, and dynamo, which guards the
+    keys, would soon reach its limit of compilations."""
+    for table, hook in zip(internals.step_hook_tables(), (before, after), strict=True):
+        key = next(key for key in itertools.count(-1, -1) if key not in table)
+        patches.callback(table.pop, key, None)
+        table[key] = hook
 
 
 def is_inside_a_mode() -> bool:

@@ -25,7 +25,7 @@ import torch.utils.checkpoint
 from torch.fx import traceback as fx_traceback
 from torch.utils.hooks import RemovableHandle
 
-from ..patches import Function, Patches
+from ..patches import Function, Patches, loaded
 from . import patch_points
 from .message import Message
 
@@ -329,6 +329,12 @@ def global_tables() -> list[object]:
     return [*hooks, getattr(torch.cuda, "_lazy_seed_tracker", None), torch._tensor_str.PRINT_OPTS]
 
 
+def step_hook_tables() -> list[dict[int, Function]]:
+    """The hooks that run before, and those that run after, the step of every optimizer."""
+    module = sys.modules["torch.optim.optimizer"]
+    return [module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+
+
 def accelerators() -> list[types.ModuleType]:
     """The modules of the backends that are in use, such as `torch.cuda`."""
     spare = getattr(_C, "_get_privateuse1_backend_name", lambda: "")()
@@ -589,6 +595,11 @@ def writes_only_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
     return has_kernel and not (has_hooks or optimizer.defaults.get("differentiable"))
 
 
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on. It would trace our hooks on the nodes into its graph."""
+    return bool(loaded("torch._dynamo.compiled_autograd:compiled_autograd_enabled"))
+
+
 def never_compile(functions: Iterable[Function]) -> None:
     """Keep dynamo from compiling our callbacks, and what they call, after a graph break."""
     frames = getattr(getattr(_C, "_dynamo", None), "eval_frame", None)
@@ -599,6 +610,17 @@ def never_compile(functions: Iterable[Function]) -> None:
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
         elif frames is not None:
             frames.skip_code(function.__code__)
+
+
+@contextlib.contextmanager
+def dynamo_off() -> Iterator[None]:
+    """Inside a compiled function, keep dynamo from compiling what a block calls."""
+    switch = _C._dynamo.eval_frame.set_eval_frame
+    callback = switch(None)
+    try:
+        yield
+    finally:
+        switch(callback)
 
 
 def eager_only() -> contextlib.AbstractContextManager[object]:

@@ -99,6 +99,12 @@ def compiled_region_switch() -> Point | None:
     return _points(module, name if hasattr(module, name) else "set_eval_frame")[0]
 
 
+def frame_compilation() -> list[Point]:
+    """Once dynamo is imported: what it asks whether to skip a frame, and what compiles one."""
+    skips = _points(loaded("torch._dynamo.trace_rules"), "check")
+    return skips + _points(loaded("torch._dynamo.convert_frame"), "_compile")
+
+
 # In a replay. The call guard also wraps each method of `torch._C` that is not on its allowlist.
 
 (FILE_WRITER,) = _points(_C, "PyTorchFileWriter")

@@ -223,7 +223,7 @@ class NonFiniteObserver(Observer):
                 nan_free[kind] = (
                     graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.probes_every_op
                 )
-        if not all(map(nan_free.get, backward.kinds)):
+        if not (all(map(nan_free.get, backward.kinds)) or internals.compiles_backward()):
             for node in backward.nodes:
                 if not nan_free[type(node)] and internals.leaf_of(node) is None:
                     hook = functools.partial(self.ledger.containment.run, self._note, hooks, node)

@@ -76,7 +76,7 @@ class ZeroObserver(Observer):
                     and (log.zeros == log.seen <= 2 or log.zeros == LATE_ZEROS - 1)
                 ):
                     suspects[node] = log
-        look = _Look(suspects) if suspects else None
+        look = _Look(suspects) if suspects and not internals.compiles_backward() else None
         self._running.append(look)
         if look is None:
             return
