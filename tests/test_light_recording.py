@@ -187,6 +187,8 @@ def test_compilation_torchscript_pickling_and_subclasses_are_as_they_were():
             type(model.weight),
             written.tolist(),
             pickle.dumps(torch.Tensor.add_),
+            pickle.loads(pickle.dumps(written.add_))(1).tolist(),
+            (written.add_.__name__, written.add_.__doc__),
             torch.jit.script(scripted)(torch.ones(1)).tolist(),
             compiled_graphs(),
         )

@@ -40,6 +40,8 @@ class CompiledCode:
     ) -> None:
         """`when` says whether this thread is being recorded. `kernels` are wrapped already."""
 
+        is_following = self._follow(patches, when)
+
         def first_compile(original: Function, *args: object, **kwargs: object) -> object:
             nonlocal is_following
             compiled = original(*args, **kwargs)
@@ -48,9 +50,9 @@ class CompiledCode:
 
         for module, name in kernels:
             wrapper = getattr(module, name)
-            self._kernels.append((vars(module), name, wrapper, wrapper.__wrapped__))
+            self._kernels.append((module.__dict__, name, wrapper, wrapper.__wrapped__))
         patches.callback(self._kernels.clear)
-        if not (is_following := self._follow(patches, when)):
+        if not is_following:
             patches.wrap(*patch_points.COMPILE, first_compile, lambda: not is_following and when())
 
     def _follow(self, patches: Patches, when: Callable[[], bool]) -> bool:

@@ -112,10 +112,11 @@ def roots_of_pass(frame: types.FrameType) -> list[torch.Tensor]:
 
 def trains(node: Node | None = None) -> bool:
     """Whether a node, by default the running one, is a batch norm's in training mode."""
-    node = node or _C._current_autograd_node()
+    node = node or running_node()
     return getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False)
 
 
+running_node: Callable[[], Node | None] = _C._current_autograd_node
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 import torch
+from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
 from ...torchapi import graphs, internals, ops
@@ -51,6 +52,21 @@ class _Hooks:
 
     handles: list[RemovableHandle] = field(default_factory=list)
     probes: dict[Node, NodeProbe] = field(default_factory=dict)
+    inner_sources: dict[Node | None, NanSource] = field(default_factory=dict)
+    """What passes inside this one have found, by the node that ran each, such as a reentrant
+    checkpoint's. The key is None where the NaN has reached a weight."""
+    inner_weights: list[StorageRecord | None] = field(default_factory=list)
+    inputs: dict[int, Probe] = field(default_factory=dict)
+    """The forward probes that those passes have read, the finite ones included."""
+
+    def inner_source(self) -> NanSource | None:
+        """The first whose NaN got out. A custom backward may clean up after its own pass."""
+        for node, source in self.inner_sources.items():
+            probe = None if node is None else self.probes.get(node)
+            gradients = [*probe.received, *probe.given] if probe else []
+            if node is None or any(one and not one.is_finite for one in gradients):
+                return source
+        return None
 
 
 class NonFiniteObserver(Observer):
@@ -248,7 +264,9 @@ class NonFiniteObserver(Observer):
         if (hooks := self._passes.pop() if self._passes else None) is None:
             return
         try:
-            if backward.results is not None:
+            if backward.results is not None and self._passes:
+                self._pass_outward(backward, hooks, self._passes[-1])
+            elif backward.results is not None:
                 self._judge(backward, hooks)
             elif torch.is_anomaly_enabled():
                 failed = self.ledger.timeline.token.failed
@@ -260,39 +278,67 @@ class NonFiniteObserver(Observer):
             for handle in hooks.handles:
                 handle.remove()
             hooks.probes.clear()
+            hooks.inner_sources.clear()
+
+    def _pass_outward(self, backward: BackwardPass, hooks: _Hooks, outer: _Hooks | None) -> None:
+        """An inner pass may only have been handed its NaN, so the outermost one is judged."""
+        if outer is None or backward.reading is None:
+            return
+        if backward.reading.is_finite and not hooks.inner_weights:
+            self._drop_probes(backward)
+            return
+        spoilt = map(internals.leaf_of, backward.spoilt if backward.accumulates else ())
+        weights = [self.ledger.memory(leaf) for leaf in spoilt if isinstance(leaf, Parameter)]
+        outer.inner_weights += weights + hooks.inner_weights
+        outer.inputs.update(hooks.inputs | self._probes.pending)
+        self._probes.read()
+        leaves = (leaf for leaf in map(internals.leaf_of, backward.graph) if leaf is not None)
+        if all(isinstance(leaf, Parameter) or is_finite(leaf) for leaf in leaves):
+            goals = set(backward.spoilt)
+            source = hooks.inner_source() or self._in_gradients(
+                backward, hooks, goals, outer.inputs
+            )
+            if source and source.phase != "unknown":
+                node = None if weights or hooks.inner_weights else internals.running_node()
+                outer.inner_sources.setdefault(node, source)
+
+    def _drop_probes(self, backward: BackwardPass) -> None:
+        if self._probes.pending and not backward.retains:
+            self._probes.drop(event.probe for event in backward.nodes.values() if event)
 
     def _judge(self, backward: BackwardPass, hooks: _Hooks) -> None:
         reading = backward.reading
         if reading is None or BadGradient in self.ledger.incidents:
             return
-        if reading.is_finite:
+        if reading.is_finite and not hooks.inner_weights:
             self._clean_since, self._skipping = backward.event.clock, None
             if reading.series:
                 reading.series.clean_since, reading.series.skipped = backward.event.clock, 0
-            if self._probes.pending and not backward.retains:
-                self._probes.drop(event.probe for event in backward.nodes.values() if event)
+            self._drop_probes(backward)
             if self._probes.has_looks:
                 self._probes.read()
             self._probes.forget_old()
             return
         if reading.series and reading.series.is_quiet:
             return
-        inputs, bad = self._probes.pending, backward.spoilt
+        inputs, bad = hooks.inputs | self._probes.pending, backward.spoilt
         self._probes.read()
         incident = self._skipping
         if incident is None or incident.nan_source is None or incident.nan_source.is_half:
             source = None
             if not reading.is_loss_finite:
                 source = self._tracer().forward(map(graphs.node_of, backward.roots))
+            if source is None or source.phase == "unknown":
+                source = hooks.inner_source() or source
             source = source or self._in_gradients(backward, hooks, set(bad), inputs)
             leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
-            memories = [self.ledger.memory(leaf) for leaf in leaves]
+            memories = list(dict.fromkeys([*map(self.ledger.memory, leaves), *hooks.inner_weights]))
             skipped, is_in_loss = incident.skipped if incident else 0, not reading.is_loss_finite
             incident = BadGradient(
                 source, backward.event, memories, is_in_loss, skipped, reading.series
             )
         self._clean_since = None
-        if bad and (self._scaled or self.ledger.health.scale is not None):
+        if (bad or hooks.inner_weights) and (self._scaled or self.ledger.health.scale is not None):
             self._skipping, source = incident, incident.nan_source
             incident.skipped += 1
             by_scale = source is None or source.phase == "unknown"
