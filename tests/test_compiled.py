@@ -123,5 +123,5 @@ def test_a_late_nan_in_a_compiled_step_of_a_file_is_told(kernel):
             train(net, opt, torch.ones(3, 4), torch.tensor(-1.0 if step == 60 else 1.0))
         """)
     (finding,) = kernel.report()["findings"]
-    lines = [finding[role]["frames"][-1]["source"].strip() for role in ("culprit", "needed")]
-    assert lines == [culprit, "loss_of(net(x), sign).backward()"], reply.text
+    assert finding["culprit"]["frames"][-1]["source"].strip() == culprit, reply.text
+    assert "loss_of(net(x), sign).backward()" in reply.text

@@ -264,7 +264,7 @@ class NonFiniteObserver(Observer):
         if (hooks := self._passes.pop() if self._passes else None) is None:
             return
         try:
-            if backward.results is not None and self._passes:
+            if backward.results is not None and self._passes and internals.in_backward():
                 self._pass_outward(backward, hooks, self._passes[-1])
             elif backward.results is not None:
                 self._judge(backward, hooks)
