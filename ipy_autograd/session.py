@@ -22,7 +22,7 @@ from .libraries import pytorch_lightning
 from .monitor import Monitor
 from .objects import locals_of
 from .patches import nothing
-from .record.compiled import COMPILED_CODE
+from .record.containment import COMPILED_CODE
 from .record.context import RunContext
 from .record.environment import environment_of
 from .record.health import Growth

@@ -10,6 +10,8 @@ from torch import nn
 
 import ipy_autograd
 from ipy_autograd.record import health
+from ipy_autograd.record.recorder import current_recorder
+from ipy_autograd.torchapi import internals
 
 from .kernel import line_of
 
@@ -202,3 +204,57 @@ def test_compilation_torchscript_pickling_and_subclasses_are_as_they_were():
         assert behaviour() == plain
     gc.collect()
     assert dict(vars(torch.Tensor)) == members
+
+
+class PassesOn(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("block", [PassesOn, lambda: torch.device("cpu")])
+def test_a_mode_of_the_users_round_each_step_ends_with_its_block(block, watch):
+    net = nn.Linear(2, 1)
+    opt = torch.optim.SGD(net.parameters(), 0.01)
+    with ipy_autograd.check(watch=watch) as run:
+        for step in range(220):
+            with block() as mode:
+                opt.zero_grad()
+                net(torch.ones(2)).square().sum().backward()
+                opt.step()
+            others = [one for one in internals.modes() if one is not current_recorder()]
+            assert not others, (step, mode)
+    assert not internals.modes() and not run.report.findings
+
+
+def test_a_default_device_that_is_set_during_the_watch_can_be_taken_back():
+    w = nn.Parameter(torch.ones(2))
+    opt = torch.optim.SGD([w], 0.001)
+    with ipy_autograd.check(watch=True):
+        torch.set_default_device("cpu")
+        for step in range(300):
+            w.square().sum().backward()
+            opt.step()
+            if step > 100 and len(internals.modes()) == 2:  # a sample has begun
+                break
+        torch.set_default_device(None)
+        assert internals.modes() == [current_recorder()]
+    assert not internals.modes()
+
+
+def test_an_optimizer_inside_backward_is_not_taken_for_a_model_that_does_not_learn():
+    net = nn.Linear(2, 1)
+    optimizers = {p: torch.optim.SGD([p], 0.01) for p in net.parameters()}
+
+    def update(p):
+        optimizers[p].step()
+        optimizers[p].zero_grad()
+
+    for p in net.parameters():
+        p.register_post_accumulate_grad_hook(update)
+    with ipy_autograd.check() as run:
+        for _ in range(12):
+            (net(torch.ones(2)) - 1).square().sum().backward()
+    assert not run.report.findings
+    text = " ".join(str(run.report).split())
+    assert "learning was not checked" in text and "were not tested" in text

@@ -21,6 +21,7 @@ from .observer import BackwardPass, Observer, Observers
 from .observers.nonfinite import BadGradient
 from .probes import can_be_nan, dense_and_sparse
 from .records import Event, TensorRecord, Write
+from .torch_hooks import call_without
 
 __tracebackhide__ = True  # for pytest
 _ANOMALY_TEXT = re.compile(r"Error detected in|\s*Previous calc")
@@ -70,8 +71,10 @@ class BackwardRecorder:
         finally:
             containment.clean_up(self._clean_up, backward, outer)
 
-    def _run_in_mode(self, engine: Function, roots: object, args: Args, kwargs: Kwargs) -> Args:
+    def _run_in_mode(self, engine: Function, roots: object, args: Args, kwargs: Kwargs) -> object:
         """A mode is off while its handler runs. Ours must be on, to see what hooks write."""
+        if internals.compiles_backward():  # it would show the mode its fake tensors
+            return call_without(self._mode, engine, (roots, *args), kwargs)
         if self._mode in internals.modes():
             return engine(roots, *args, **kwargs)
         try:

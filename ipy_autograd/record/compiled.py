@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator
 from ..code.source import is_ours
 from ..patches import Function, Patches
 from ..torchapi import internals, patch_points
-from .containment import Containment
+from .containment import COMPILED_CODE, Containment
 from .light_writes import LightWrites
 
 __tracebackhide__ = True  # for pytest
-COMPILED_CODE = "Ops inside torch.compile were not seen."
 
 
 class CompiledCode:
@@ -91,7 +90,7 @@ class CompiledCode:
             if namespace[name] is original:
                 namespace[name] = wrapper
         if self._had_mode:
-            internals.push_mode(self._mode)
+            internals.insert_mode(self._mode)
 
     @contextlib.contextmanager
     def left(self) -> Iterator[None]:

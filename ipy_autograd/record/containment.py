@@ -13,6 +13,8 @@ from ..patches import apology, strict
 from ..torchapi.internals import dispatch_modes, is_jit_tracing, unobserved, untraced
 
 T = TypeVar("T")
+COMPILED_CODE = "Ops inside torch.compile were not seen."
+STEP_IN_BACKWARD = "Gradients that an optimizer used up inside the backward pass were not tested."
 _NO_CONTEXT = contextlib.nullcontext()
 if sys.version_info >= (3, 11):
     _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))

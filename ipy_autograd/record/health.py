@@ -8,15 +8,17 @@ from __future__ import annotations
 import collections
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from ..torchapi import internals
+from .containment import COMPILED_CODE
 from .probes import can_be_nan, has_nan, is_finite, norms
 from .records import Event, StorageRecord
+from .scalers import HiddenScale
 
 _SMALL = 1 << 14
 """Up to this many elements on the CPU, one norm of a joint copy is quicker than one for each."""
@@ -64,6 +66,10 @@ class Series:
     clean_since: int | None = None
     """The clock of the previous pass, if that was finite."""
     skipped: int = 0
+    """Under a `GradScaler`, how many steps in a row have had a pass that was not finite."""
+    scaler_step: int | None = None
+    """Tells the latest of those from the next."""
+    hidden: HiddenScale | None = None
     is_reported: bool = False
     excused: int = 0
     """Another series has just been reported, and its NaN may spread to this one. It takes this many
@@ -88,6 +94,14 @@ class Series:
             self.calm_loss = _STILL_LOW * statistics.median(p.loss for p in self.early)
         if loss <= self.calm_loss:
             self.calm_until = self.count
+
+    def divide(self, factor: float) -> None:
+        """The passes so far turn out to have been scaled."""
+        self.early = [Point(n, loss / factor, norm / factor) for n, loss, norm in self.early]
+        points = [(n, loss / factor, norm / factor) for n, loss, norm in self.latest]
+        self.latest.clear()
+        self.latest.extend(points)
+        self.calm_loss /= factor
 
     def has_grown(self, factor: float, passes: int) -> bool:
         """The norm of gradients that are still finite may have overflowed, which counts as growth."""
@@ -146,15 +160,50 @@ class Growth:
 class Health:
     """Keeps the recent losses and gradient norms of each training loop."""
 
-    def __init__(self, memory_of: Callable[[torch.Tensor], StorageRecord | None]) -> None:
+    def __init__(
+        self, memory_of: Callable[[torch.Tensor], StorageRecord | None], unseen: Container[str]
+    ) -> None:
         self.scale: torch.Tensor | None = None
         """The scale of the `GradScaler` that has scaled the coming loss, if one has."""
-        self._memory_of = memory_of
+        self._last_scale: tuple[torch.Tensor, int | None] | None = None
+        """The scale that was last seen in use, and its version then."""
+        self._memory_of, self._unseen = memory_of, unseen
         self._routes: dict[tuple[object, int], _Route] = {}
 
     def restart(self) -> None:
         self._routes.clear()
-        self.scale = None
+        self.scale = self._last_scale = None
+
+    def note_scale(self, scale: torch.Tensor | None) -> None:
+        self.scale = scale
+        if scale is not None:
+            self._last_scale = scale, internals.version(scale)
+
+    def _open_scale(self) -> torch.Tensor | None:
+        """The scale that was last seen in use, until its scaler's update writes it."""
+        scale, version = self._last_scale or (None, None)
+        return scale if scale is not None and internals.version(scale) == version else None
+
+    def _unannounced_scale(self, route: _Route, loss: torch.Tensor) -> torch.Tensor | None:
+        """For a loss that was scaled together with another, or by compiled code."""
+        series, visible = route.series, self._open_scale()
+        if visible is not None and internals.may_be_scaled(loss):
+            return visible
+        if not series.count and COMPILED_CODE in self._unseen and internals.may_be_scaled(loss):
+            series.hidden = HiddenScale(route.version)
+        if series.hidden is None:
+            return None
+        if factor := series.hidden.settle(route.version, (self._last_scale or [None])[0]):
+            series.divide(factor)
+        if series.hidden.step is None:
+            series.hidden = None
+        return series.hidden.scale if series.hidden else None
+
+    def scaler_step(self, series: Series) -> int | None:
+        """What tells one step of a `GradScaler` from the next, if one may yet skip this pass."""
+        if (scale := self._open_scale()) is not None:
+            return internals.version(scale)
+        return series.hidden.step if series.hidden else None
 
     def mark_reported(self, series: Series | None) -> None:
         for route in self._routes.values():
@@ -184,26 +233,29 @@ class Health:
 
         `others` are gradients that are only tested, and do not count towards the history.
         """
-        scalars = [tensor for tensor in (loss, self.scale) if tensor is not None]
+        route, scale = None if place is None else self._route(place, leaves), self.scale
+        if route is not None and scale is None and loss is not None and leaves:
+            scale = self._unannounced_scale(route, loss)
+        scalars = [tensor for tensor in (loss, scale) if tensor is not None]
         tested = [*gradients, *others]
         sizes = norms([*tested, *scalars]) if tested or scalars else []
-        factor = (sizes.pop() if self.scale is not None else 0.0) or 1.0
+        factor = (sizes.pop() if scale is not None else 0.0) or 1.0
         value = (sizes.pop() if loss is not None else 0.0) / factor
         is_clean, sizes, series = math.isfinite(value + sum(sizes)), sizes[: len(gradients)], None
-        if place is not None:
-            route = self._route(place, leaves)
+        if route is not None:
             series = route.series
             if loss is not None and leaves:
                 series.add(leaves, value, math.hypot(*sizes) / factor)
             if is_clean and series.excused:
                 series.excused -= 1
-            is_settled = series.count >= _EARLY_PASSES and not (series.excused or others)
+            is_plain = scale is None and not (series.excused or series.hidden or others)
+            is_settled = is_plain and series.count >= _EARLY_PASSES
             route.small_leaves = len(leaves) if is_settled and _are_small(gradients) else 0
         if is_clean:
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
-        may_be_scaling = self.scale is not None and not bad  # it may overflow only the loss
+        may_be_scaling = scale is not None and not bad  # it may overflow only the loss
         is_loss_finite = loss is None or (not has_nan(loss) if may_be_scaling else is_finite(loss))
         return Reading(is_loss_finite, bad, sizes, series, factor)
 

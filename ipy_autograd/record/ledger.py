@@ -43,7 +43,7 @@ class Ledger:
         self.timeline = timeline
         self.mode = mode
         self.probes_every_op = False
-        self.health = Health(self.memory)
+        self.health = Health(self.memory, containment.unseen)
         self.lines = LineTracer(containment)
         self.incidents: dict[object, Any] = {}
         """The faults that observers have noticed, each under a key of their choice."""

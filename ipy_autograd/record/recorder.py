@@ -42,7 +42,13 @@ from ..torchapi.message import Message
 from . import torch_hooks
 from .backward import BackwardRecorder, NoAnomalyWarning
 from .compiled import CompiledCode
-from .containment import Containment, ReplayContainment, with_tracing, without_tracing
+from .containment import (
+    STEP_IN_BACKWARD,
+    Containment,
+    ReplayContainment,
+    with_tracing,
+    without_tracing,
+)
 from .ledger import Ledger, Mode
 from .light_passes import LightPasses
 from .light_writes import LightWrites
@@ -185,7 +191,7 @@ class Recorder(TorchFunctionMode):
             internals.remove_mode(self)
             self.light_writes.install(self._patches)
         elif not (self._is_lent or self._stepping or self in internals.modes()):
-            internals.push_mode(self)
+            internals.insert_mode(self)
 
     def _return_mode(self, push: Function, mode: object) -> None:
         """A handler has ended. If recording has become light meanwhile, we stay off the stack."""
@@ -240,7 +246,7 @@ class Recorder(TorchFunctionMode):
 
     def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
         scaled = original(scaler, *args, **kwargs)
-        self.ledger.health.scale = self.contained(internals.scale_of, scaler)
+        self.contained(self.ledger.health.note_scale, self.contained(internals.scale_of, scaler))
         return scaled
 
     def _alternate(self, slack: int) -> None:
@@ -265,7 +271,7 @@ class Recorder(TorchFunctionMode):
     def resume(self) -> None:
         self.containment.active = True
         if not self._is_light:
-            internals.push_mode(self)
+            internals.insert_mode(self)
 
     def _pause_for_capture(self) -> Callable[[], None]:
         if not self.is_mine():
@@ -560,6 +566,8 @@ class Recorder(TorchFunctionMode):
         if is_compiling() or self._is_light or not self.is_mine():  # dynamo guards what it reads
             return
         has_closure = _has_closure(args, kwargs)
+        if internals.in_backward():
+            self.unseen[STEP_IN_BACKWARD] = None
         for notify in self._before_optimizer:
             self.contained(notify, optimizer, has_closure)
         if internals.writes_only_in_kernel(optimizer) and not (
@@ -590,7 +598,7 @@ class Recorder(TorchFunctionMode):
         if self._stepping:
             self._stepping = False
             if not self._is_light:
-                internals.push_mode(self)
+                internals.insert_mode(self)
 
     def _enter_inference_mode(self, original: Function, block: torch.inference_mode) -> object:
         """Noted first: an interrupt between the switch and the block would leave the mode on."""

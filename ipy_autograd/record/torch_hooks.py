@@ -28,7 +28,7 @@ def call_without(mode: object, function: Function, args: Args, kwargs: Kwargs) -
         return function(*args, **kwargs)
     finally:
         if removed:
-            internals.push_mode(mode)
+            internals.insert_mode(mode)
 
 
 class AnomalySwitch:

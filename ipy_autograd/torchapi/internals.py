@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -23,6 +24,7 @@ import torch
 import torch.utils._python_dispatch
 import torch.utils.checkpoint
 from torch.fx import traceback as fx_traceback
+from torch.utils import _device
 from torch.utils.hooks import RemovableHandle
 
 from ..patches import Function, Patches, loaded
@@ -229,6 +231,21 @@ def joint_norm(leaves: Iterable[torch.Tensor], limit: int) -> float:
 def scale_of(scaler: Any) -> torch.Tensor | None:
     """The factor by which a `GradScaler` multiplies the loss, on the device."""
     return scaler._scale if scaler.is_enabled() else None
+
+
+def may_be_scaled(loss: torch.Tensor) -> bool:
+    """Whether its last op can have been a `GradScaler`'s, which is a multiplication."""
+    node = grad_fn(loss)
+    return node is not None and (is_compiled(node) or node.name() == "MulBackward0")
+
+
+def all_scales() -> list[torch.Tensor]:
+    """Those of every `GradScaler` that has scaled a loss. It searches the whole heap."""
+    kinds: list[type] = [torch.amp.GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    scalers = (one for one in gc.get_referrers(*kinds) if type(one) in kinds)
+    return [scale for one in scalers if (scale := vars(one).get("_scale")) is not None]
 
 
 def unscales_in_step(optimizer: object) -> bool:
@@ -532,6 +549,18 @@ def remove_mode(mode: object) -> bool:
     for other in reversed(above):
         push_mode(other)
     return found
+
+
+def insert_mode(mode: object) -> None:
+    """Put a mode under the user's, each of whose blocks ends by popping the top of the stack.
+    That of `set_default_device` stays at the bottom, in the releases that look for it there."""
+    if not _C._len_torch_function_stack():
+        push_mode(mode)
+        return
+    others = modes()
+    is_default = isinstance(others[0], _device.DeviceContext) and hasattr(others[0], "old_device")
+    place = int(is_default and hasattr(_device, "_len_torch_function_stack"))
+    set_modes([*others[:place], mode, *others[place:]])
 
 
 def modes() -> list[object]:

@@ -40,9 +40,10 @@ class BadGradient:
     needed: Event
     leaves: list[StorageRecord | None]
     """The memory of each leaf whose gradient is not finite."""
-    is_in_loss: bool = False
+    is_only_in_loss: bool = False
+    """The gradients were tested, and are finite."""
     skipped: int = 0
-    """Under a `GradScaler`, how many passes in a row were like this."""
+    """Under a `GradScaler`, how many steps in a row were like this."""
     series: Series | None = None
 
 
@@ -56,6 +57,9 @@ class _Hooks:
     """What passes inside this one have found, by the node that ran each, such as a reentrant
     checkpoint's. The key is None where the NaN has reached a weight."""
     inner_weights: list[StorageRecord | None] = field(default_factory=list)
+    hosts: set[int | None] = field(default_factory=set)
+    """The sequence numbers of the nodes that ran a `backward` that was not finite. They only hand
+    on what it gave."""
     inputs: dict[int, Probe] = field(default_factory=dict)
     """The forward probes that those passes have read, the finite ones included."""
 
@@ -290,6 +294,8 @@ class NonFiniteObserver(Observer):
         spoilt = map(internals.leaf_of, backward.spoilt if backward.accumulates else ())
         weights = [self.ledger.memory(leaf) for leaf in spoilt if isinstance(leaf, Parameter)]
         outer.inner_weights += weights + hooks.inner_weights
+        if backward.accumulates and (host := internals.running_node()) is not None:
+            outer.hosts.add(internals.sequence_nr(host))
         outer.inputs.update(hooks.inputs | self._probes.pending)
         self._probes.read()
         leaves = (leaf for leaf in map(internals.leaf_of, backward.graph) if leaf is not None)
@@ -333,15 +339,17 @@ class NonFiniteObserver(Observer):
             source = source or self._in_gradients(backward, hooks, set(bad), inputs)
             leaves = [leaf for node in bad if (leaf := internals.leaf_of(node)) is not None]
             memories = list(dict.fromkeys([*map(self.ledger.memory, leaves), *hooks.inner_weights]))
-            skipped, is_in_loss = incident.skipped if incident else 0, not reading.is_loss_finite
+            is_only_in_loss = bool(reading.norms) and not (bad or memories)
             incident = BadGradient(
-                source, backward.event, memories, is_in_loss, skipped, reading.series
+                source, backward.event, memories, is_only_in_loss, 0, reading.series
             )
         self._clean_since = None
-        if (bad or hooks.inner_weights) and (self._scaled or self.ledger.health.scale is not None):
+        weights = [t for t in map(internals.leaf_of, backward.receivers) if t is not None]
+        is_spoilt = bad or hooks.inner_weights
+        incident.skipped = self._count_skip(reading.series, weights) if is_spoilt else 0
+        if incident.skipped:
             self._skipping, source = incident, incident.nan_source
-            incident.skipped += 1
-            by_scale = source is None or source.phase == "unknown"
+            by_scale = reading.is_loss_finite and (source is None or source.phase == "unknown")
             by_scale |= source is not None and source.phase == "backward" and source.is_half
             self._probes.forget_old()
             is_patient = by_scale or not self.ledger.is_replay
@@ -350,6 +358,21 @@ class NonFiniteObserver(Observer):
             ):
                 return
         self._add(incident)
+
+    def _count_skip(self, series: Series | None, leaves: Sequence[torch.Tensor]) -> int:
+        """How many steps in a row a `GradScaler` has skipped with this one, or 0 if none will.
+
+        With gradient accumulation, one overflow stays in the gradients for many passes.
+        """
+        health = self.ledger.health
+        if series is None or ((step := health.scaler_step(series)) is None and not self._scaled):
+            return 0
+        is_new = step is None or step != series.scaler_step or not series.skipped
+        weights = (leaf for leaf in leaves if isinstance(leaf, Parameter))
+        if health.scale is None and not all(map(is_finite, weights)):
+            return 0  # the step before was not skipped
+        series.skipped, series.scaler_step = series.skipped + is_new, step
+        return series.skipped
 
     def _add(self, incident: BadGradient) -> None:
         self.ledger.health.mark_reported(incident.series)
@@ -363,10 +386,9 @@ class NonFiniteObserver(Observer):
         series = reading.series
         if (series and series.is_quiet) or BadGradient in self.ledger.incidents:
             return False
-        if series and reading.bad and self.ledger.health.scale is not None:
-            series.skipped += 1
-            if series.skipped < (_SKIPS_BY_OVERFLOW if reading.is_loss_finite else _SKIPS_BY_NAN):
-                return False
+        skipped = self._count_skip(series, leaves) if reading.bad else 0
+        if 0 < skipped < (_SKIPS_BY_OVERFLOW if reading.is_loss_finite else _SKIPS_BY_NAN):
+            return False
         event = self.ledger.timeline.now(sys._getframe(), "backward")
         memories = [self.ledger.memory(leaves[index]) for index in reading.bad]
         self.ledger.flush()
@@ -375,8 +397,8 @@ class NonFiniteObserver(Observer):
             self.ledger, {}, self.ledger.health.clean_since(series) if series else None
         )
         source = next((tracer.in_leaf(leaf) for leaf in weights if not is_finite(leaf)), None)
-        skipped = series.skipped if series else 0
-        self._add(BadGradient(source, event, memories, not reading.is_loss_finite, skipped, series))
+        is_only_in_loss = bool(reading.norms) and not memories
+        self._add(BadGradient(source, event, memories, is_only_in_loss, skipped, series))
         return True
 
     def _tracer(self) -> NanTracer:
@@ -387,7 +409,10 @@ class NonFiniteObserver(Observer):
         self, backward: BackwardPass, hooks: _Hooks, goals: set[Node], inputs: dict[int, Probe]
     ) -> NanSource | None:
         tracer = self._tracer()
-        return tracer.backward(hooks.probes, goals, inputs) or tracer.anywhere(backward.nodes)
+        source = tracer.backward(hooks.probes, goals, inputs)
+        if source and source.phase == "backward" and source.sequence_nr in hooks.hosts:
+            return None
+        return source or tracer.anywhere(backward.nodes)
 
     def source_of(self, tensor: torch.Tensor) -> NanSource | None:
         self._probes.read()

@@ -144,11 +144,11 @@ def detect(context: RunContext) -> list[Finding]:
         notes.append("`GradScaler` skips such steps without a word.")
     elif bad.skipped:
         notes.append(
-            f"The gradients were not finite in {bad.skipped} passes in a row, and `GradScaler` "
+            f"The gradients were not finite in {bad.skipped} steps in a row, and `GradScaler` "
             "skips such steps without a word."
         )
     text = "it reaches the gradients here"
-    if bad.is_in_loss and not bad.leaves:
+    if bad.is_only_in_loss:
         text = "the loss is not finite here, but the gradients are still finite"
     finding = _finding(context, bad.nan_source, context.site(bad.needed), text, notes, None)
     return [dataclasses.replace(finding, history=pictures.history(bad.series))]
