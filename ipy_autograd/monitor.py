@@ -21,6 +21,7 @@ from .render.words import counted
 from .replay.frames import FrameState, frames_now
 from .replay.randomness import RandomState
 from .replay.workspace import Workspace
+from .torchapi.internals import untraced
 
 _MAX_SAVED_WEIGHTS = 1 << 30
 """The most bytes of weights that are copied to the host when a pass goes wrong."""
@@ -215,7 +216,7 @@ class Monitor:
             recorder.stop()
             try:
                 self.is_explaining = True
-                with contained():
+                with contained(), untraced():  # a counter of ops round the loop must not count ours
                     self.on_wrong_pass()
             finally:
                 self.is_explaining = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import dis
 import inspect
 import itertools
 import re
@@ -169,9 +170,16 @@ def is_opaque(value: object) -> bool:
 
 def may_read_locals(code: types.CodeType) -> bool:
     """Before Python 3.13, asking a function's frame for its variables rewrites the one dictionary
-    that `locals`, `vars`, `eval` and `exec` use there."""
+    that `locals()` and `vars()` return there, and in which `exec` keeps what it assigns."""
     is_copied = sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED
-    return not is_copied or {"locals", "vars", "eval", "exec"}.isdisjoint(code.co_names)
+    if not is_copied or {"locals", "vars", "exec"}.isdisjoint(code.co_names):
+        return True
+    for one, following in itertools.pairwise(dis.get_instructions(code)):
+        if one.opname == "LOAD_GLOBAL" and one.argval in ("locals", "vars", "exec"):
+            has_argument = following.opname.startswith("LOAD_")
+            if not (one.argval == "vars" and has_argument):
+                return False
+    return True
 
 
 def locals_of(frame: types.FrameType) -> dict[str, object]:

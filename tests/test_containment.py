@@ -78,6 +78,22 @@ def test_eval_in_a_function_sees_its_variables(head):
     assert run.error is None
 
 
+@pytest.mark.parametrize("head", ["%%autograd_check\n", "%autograd_watch on\n"])
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        ("settings = locals()", "assert list(settings) == ['x'], settings"),
+        ("settings = vars()", "assert list(settings) == ['x'], settings"),
+        ("exec('z = 3')", "assert eval('z') == 3"),
+        ("pass", "assert eval('(x * 2 + i).sum() + x.sum()') == 5"),
+    ],
+)
+def test_the_dictionary_of_a_functions_variables_is_left_as_it_is(head, first, last):
+    cell = f"def f(x):\n    {first}\n    for i in range(3):\n        (x * 2).backward()\n    {last}"
+    call = "f(torch.ones(1, requires_grad=True))"
+    assert sweep.play(["import torch", f"{head}{cell}\n{call}"], {}).error is None
+
+
 def test_a_fix_leaves_other_lines_as_they_are_and_no_warning_is_repeated():
     cell = "import torch\nz = %time torch.ones(1)\npattern = '\\d' if z is 1 else ''\n" + BUG
     plain, run = sweep.play([cell]), sweep.play([cell], {})

@@ -117,6 +117,19 @@ FAULTS = {
             loss = (net(x) - x[:, :1]).square().mean()
             opt.zero_grad(); loss.backward(); opt.step()
         """,
+    "a function that calls eval() and vars() for other ends": """
+        def train(model, settings):
+            optimizer = eval("torch.optim.SGD")(model.parameters(), **vars(settings))
+            for step in range(80):
+                model.train()
+                optimizer.zero_grad()
+                loss = (model(X) * (step != 70)).square().mean().sqrt()  # culprit
+                loss.backward()
+                optimizer.step()
+                model.eval()
+        import argparse
+        train(net, argparse.Namespace(lr=0.01))
+        """,
     "another head at each step": """
         heads = nn.ModuleList(nn.Linear(1, 1) for _ in range(40))
         opt.add_param_group({"params": heads.parameters()})

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import textwrap
 
 import pytest
 import torch
@@ -258,3 +259,14 @@ def test_an_optimizer_inside_backward_is_not_taken_for_a_model_that_does_not_lea
     assert not run.report.findings
     text = " ".join(str(run.report).split())
     assert "learning was not checked" in text and "were not tested" in text
+
+
+def test_a_counter_of_ops_round_the_loop_does_not_count_the_replay(kernel):
+    loop = LOOP.format("pass", "out = out + (out * (step - 70)).norm().pow(0.5)")
+    kernel.ok(f"%autograd_watch on{SETUP}from torch.utils.flop_counter import FlopCounterMode")
+    counted = f"with FlopCounterMode(display=False) as counter:\n{textwrap.indent(loop, '    ')}"
+    assert "`pow` gives a non-finite gradient" in kernel.ok(counted).text
+    watched = kernel.value("counter.get_total_flops()")
+    kernel.ok("%autograd_watch off")
+    kernel.ok(counted)
+    assert kernel.value("counter.get_total_flops()") == watched

@@ -90,3 +90,33 @@ def test_a_scaler_that_is_no_longer_used_excuses_nothing(part, watch):
             opt.step()
     (finding,) = run.report.findings
     assert finding.kind == "nan-gradient" and "GradScaler" not in str(run.report)
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_scaler_of_an_earlier_phase_delays_no_report(watch):
+    net, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+    opt = torch.optim.SGD(net.parameters(), 0.001)
+    with ipy_autograd.check(watch=watch) as run:
+        for _ in range(3):
+            opt.zero_grad()
+            scaler.scale(net(torch.ones(4)).sum()).backward()
+            scaler.step(opt)
+            scaler.update()
+        for step in range(41):
+            opt.zero_grad()
+            (net(torch.ones(4)).square().sum() * (step != 40)).sqrt().backward()
+            opt.step()
+    assert "`sqrt` gives a non-finite gradient" in str(run.report), run.report.replay
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_a_step_that_goes_round_the_scaler_is_not_taken_for_a_skip(watch):
+    net, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+    opt = torch.optim.SGD(net.parameters(), 1e-7)
+    with ipy_autograd.check(watch=watch) as run:
+        for step in range(42):
+            opt.zero_grad()
+            scaler.scale((net(torch.ones(4)).square().sum() * (step != 40)).sqrt()).backward()
+            opt.step()
+    assert {finding.kind for finding in run.report.findings} == {"grad-scaler", "nan-gradient"}
+    assert "`GradScaler` skips" not in " ".join(str(run.report).split())

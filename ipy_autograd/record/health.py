@@ -199,6 +199,10 @@ class Health:
             series.hidden = None
         return series.hidden.scale if series.hidden else None
 
+    @property
+    def knows_scaler(self) -> bool:
+        return self._last_scale is not None or any(r.series.hidden for r in self._routes.values())
+
     def scaler_step(self, series: Series) -> int | None:
         """What tells one step of a `GradScaler` from the next, if one may yet skip this pass."""
         if (scale := self._open_scale()) is not None:

@@ -25,6 +25,7 @@ class _Role:
 
     is_users: bool = False
     is_root: bool = False
+    shows_loops: bool = False
     places: dict[int, _Place] = field(default_factory=dict)
 
 
@@ -97,9 +98,7 @@ class Timeline:
 
     def _learn_place(self, role: _Role, frame: types.FrameType) -> _Place:
         code, lasti = frame.f_code, frame.f_lasti
-        names = (
-            self.sources.loop_names(code, lasti) if role.is_users and may_read_locals(code) else ()
-        )
+        names = self.sources.loop_names(code, lasti) if role.shows_loops else ()
         place = role.places[lasti] = (code, lasti, ()), names
         return place
 
@@ -137,7 +136,8 @@ class Timeline:
         elif (kind := role_of(code.co_filename)) is Role.NOISE:
             role = _NOISE
         else:
-            role = _Role(kind is not Role.LIBRARY, id(code) in self.roots)
+            is_users = kind is not Role.LIBRARY
+            role = _Role(is_users, id(code) in self.roots, is_users and may_read_locals(code))
         self._codes[id(code)] = role
         self._kept.append(code)
         return role

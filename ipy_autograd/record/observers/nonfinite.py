@@ -82,7 +82,9 @@ class NonFiniteObserver(Observer):
         """What is behind the pass that anomaly mode has stopped."""
         self._probes = Probes()
         self._limit = 1 << 16 if ledger.probes_every_op else 512
-        self._scaled = self._masks = False
+        self._masks = False
+        self._has_other_scaler = False
+        """The ops of a scaler have run whose scaling of the loss was not seen."""
         self._has_marked = False
         """Some tensor without history has a probe behind it, which ops must pass on."""
         self._skipping: BadGradient | None = None
@@ -106,8 +108,9 @@ class NonFiniteObserver(Observer):
         return not (call.special or "empty" in call.name or call.name in ops.METADATA_WRITES)
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
-        if call.name.startswith(internals.SCALER_PREFIX) and not self._scaled:
-            self._scaled = True
+        is_scalers = call.name.startswith(internals.SCALER_PREFIX)
+        if is_scalers and not (self._has_other_scaler or self.ledger.health.knows_scaler):
+            self._has_other_scaler = True
             if (incident := self.ledger.incidents.get(BadGradient)) and incident.leaves:
                 del self.ledger.incidents[BadGradient]  # the scaler is about to skip that step
         target = targets[0]
@@ -365,11 +368,12 @@ class NonFiniteObserver(Observer):
         With gradient accumulation, one overflow stays in the gradients for many passes.
         """
         health = self.ledger.health
-        if series is None or ((step := health.scaler_step(series)) is None and not self._scaled):
+        step = health.scaler_step(series) if series else None
+        if series is None or (step is None and not self._has_other_scaler):
             return 0
         is_new = step is None or step != series.scaler_step or not series.skipped
         weights = (leaf for leaf in leaves if isinstance(leaf, Parameter))
-        if health.scale is None and not all(map(is_finite, weights)):
+        if (series.skipped or health.scale is None) and not all(map(is_finite, weights)):
             return 0  # the step before was not skipped
         series.skipped, series.scaler_step = series.skipped + is_new, step
         return series.skipped
