@@ -20,6 +20,7 @@ from .record.timeline import is_runner
 from .render.words import counted
 from .replay.frames import FrameState, frames_now
 from .replay.randomness import RandomState
+from .replay.step_inputs import CarriedValues
 from .replay.workspace import Workspace
 from .torchapi.internals import untraced
 
@@ -70,6 +71,7 @@ class Monitor:
         """That call is running, and may be replaying the step."""
         self._is_own = self._is_due = False
         self._random: RandomState | None = None
+        self._carried = CarriedValues()
         self._undo = Patches()
 
     def start(self, light: bool = False) -> None:
@@ -103,6 +105,7 @@ class Monitor:
             recorder.failed_call = None
             recorder.ledger.incidents.clear()
             recorder.unseen.clear()
+        self._carried = CarriedValues()
 
     def begin_cell(self) -> None:
         if self.recorder is not None:
@@ -140,6 +143,7 @@ class Monitor:
         """End the recording, and drop its evidence."""
         self._undo.close()
         self.recorder = self.scope = None
+        self._carried = CarriedValues()
 
     @property
     def incidents(self) -> int:
@@ -202,12 +206,19 @@ class Monitor:
             self.step = self._capture(())
         if tells or self.keeps_steps:
             self._random = RandomState.of_torch()
+            if self.recorder.ledger.mode is Mode.FULL:
+                self._carried.learn(sys._getframe(), self.recorder.timeline.sources)
+            if self._carried.names:
+                self._carried.note(sys._getframe())
 
     def _capture(self, leaves: Sequence[torch.Tensor]) -> CapturedStep:
         def is_root(code: types.CodeType) -> bool:
             return is_runner(code) or (id(code) in self.roots and is_users(code))
 
-        return CapturedStep(frames_now(sys._getframe(), is_root), leaves, self._random)
+        frames = frames_now(sys._getframe(), is_root, bool(leaves))
+        for frame in frames:
+            self._carried.add_to(frame)
+        return CapturedStep(frames, leaves, self._random)
 
     def _tell_if_due(self) -> None:
         if self._is_due and self.recorder is not None and self.on_wrong_pass is not None:

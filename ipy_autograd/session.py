@@ -141,6 +141,8 @@ class Session:
         others = (
             f for f in found.findings[len(of_error) :] if f.kind not in {e.kind for e in early}
         )
+        if any(e.culprit and e.kind == f.kind and not f.culprit for e in early for f in of_error):
+            of_error = (dataclasses.replace(of_error[0], unknown=""),)  # it is told just below
         replay = self.report.replay if early and not of_error else Replay()
         findings = (*of_error, *early, *others)
         self.report = Report(self._first.error, replay, findings, monitor.extent)
@@ -237,6 +239,7 @@ class Session:
             # The plans and the trials are cycles, and must not keep the user's tensors alive.
             for frame in self._frames:
                 frame.variables.clear()
+                frame.carried.clear()
             self._frames, self._steps, self.monitor.step = [], [], None
 
     def _say_what_next(self) -> None:
@@ -281,15 +284,16 @@ class Session:
         captured = self.monitor.step
         if error is not None and self._message:
             with internals.unobserved():
-                frames, prepare = frames_of_error(error), nothing
+                frames, prepare, repeats_pass = frames_of_error(error), nothing, False
         elif captured is not None:
             frames, prepare = captured.frames, captured.prepare  # type: ignore[assignment]
+            repeats_pass = bool(captured.leaves)
         else:
             return
         self._frames += frames
         stage = pytorch_lightning.stage_of(frame.variables.get("self") for frame in frames)
         resume = functools.partial(pytorch_lightning.undo_teardown, *stage) if stage else nothing
-        for step in steps_in(frames, self.workspace.sources, self._first.needs):
+        for step in steps_in(frames, self.workspace.sources, self._first.needs, repeats_pass):
             yield Plan([], step=step, prepare=prepare, resume=resume)
 
     def _replay(

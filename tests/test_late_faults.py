@@ -130,6 +130,71 @@ FAULTS = {
         import argparse
         train(net, argparse.Namespace(lr=0.01))
         """,
+    "a next batch that is fetched early, and would fail at another line": """
+        data = torch.rand(72, 8, 4)
+        data[70, 1], data[71, 3] = 0, -1
+        batches = (one for one in data)
+        x = next(batches)
+        for step in range(71):
+            out = net(x)
+            loss = out.square().mean() * (x + 0.5).log().mean()
+            loss = loss + (out / x.sum(1, keepdim=True)).mean()  # culprit
+            x = next(batches)
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+        """,
+    "a counter that has moved on, in a function": """
+        def train(count=0):
+            for x in torch.rand(80, 8, 4):
+                loss = (net(x).square().mean() * abs(70 - count)).sqrt()  # culprit
+                count += 1
+                opt.zero_grad()
+                loss.backward()
+                opt.step()
+        train()
+        """,
+    "a carried state that the step has spoilt": """
+        cell, data = nn.RNNCell(4, 4), torch.rand(71, 2, 4)
+        data[70] = 0
+        def train(h):
+            for x in data:
+                h = h.detach()
+                h = cell(x, h)
+                h = h * x / x  # culprit
+                h.square().mean().backward()
+        train(torch.zeros(2, 4))
+        """,
+    "a batch that its model rewrites": """
+        data = torch.rand(71, 8, 4) + 0.1
+        data[70, 1] = 1
+        def loss_of(batch):
+            batch["x"] = batch["x"].log()
+            return (net(batch["x"]) / batch["x"].sum(1, keepdim=True)).mean()  # culprit
+        for x in data:
+            batch = {"x": x}
+            loss_of(batch).backward()
+        """,
+    "targets that are transformed after the forward pass": """
+        targets = torch.rand(71, 8, 1) / 2 + 0.1
+        targets[70, 1] = 1
+        for y in targets:
+            out = net(X)
+            y = y.log()
+            loss = (out / y).mean()  # culprit
+            loss.backward()
+        """,
+    "advantages that are normalised after the forward pass": """
+        for step in range(71):
+            out = net(X)[:, 0]
+            returns = []
+            for value in out.detach().numpy()[: 1 if step == 70 else 8]:
+                advantage = value * 2
+                returns.append(advantage)
+            advantage = torch.tensor(returns)
+            advantage = advantage / advantage.std()  # culprit
+            (out * advantage).mean().backward()
+        """,
     "another head at each step": """
         heads = nn.ModuleList(nn.Linear(1, 1) for _ in range(40))
         opt.add_param_group({"params": heads.parameters()})
@@ -185,6 +250,51 @@ def test_a_late_nan_is_told_once(kernel, source):
     (finding,) = kernel.report()["findings"]
     assert finding["kind"] == "nan-gradient", reply.text
     assert {line_of(finding["culprit"])} == marked(source, "culprit"), reply.text
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "batch['x'] = batch['x'].log(); loss = (net(batch['x']) / batch['x']).mean()",
+        "loss = (net(batch['x'].log_()) / batch['x']).mean()",
+    ],
+)
+def test_a_step_that_has_changed_its_batch_for_good_blames_no_line(kernel, step):
+    kernel.ok(f"%autograd_watch on{SETUP}data = torch.rand(71, 8, 4) / 2 + 0.1; data[70, 1] = 1")
+    kernel.ok(f"def loss_of(batch):\n    {step}\n    return loss")
+    reply = kernel.ok(
+        "for batch in [{'x': x.clone()} for x in data]:\n    loss_of(batch).backward()"
+    )
+    (finding,) = kernel.report()["findings"]
+    assert finding["culprit"] is None and "changes its own inputs" in reply.text
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+def test_a_replay_that_meets_another_nan_blames_no_line(kernel, in_function):
+    kernel.ok(f"%autograd_watch on{SETUP}sizes = [0] + [8] * 71")
+    loop = """
+    for step in range(71):
+        out = net(X[: sizes.pop()])
+        mean = out.square().mean()
+        (mean * (step != 70)).sqrt().backward()
+    """
+    reply = kernel.ok(f"def train():{loop}\ntrain()" if in_function else loop)
+    (finding,) = kernel.report()["findings"]
+    assert finding["culprit"] is None and "on other numbers" in reply.text
+
+
+def test_the_replay_ends_at_the_pass_that_went_wrong(kernel):
+    kernel.ok(f"%autograd_watch on{SETUP}net.append(nn.Sigmoid())")
+    reply = kernel.ok("""
+        for step in range(71):
+            opt.zero_grad()
+            (net(X).mean() * (step != 70)).sqrt().backward()
+            if step == 70: break
+            opt.step()
+            nn.BCELoss()(net(X), torch.ones(8, 1)).backward()
+        """)
+    assert "`sqrt` gives" in reply.text and "it reaches the gradients here" in reply.text
+    assert "NaN is now in" not in reply.text and "refused" not in reply.text
 
 
 def test_each_model_of_a_sweep_is_told(kernel):

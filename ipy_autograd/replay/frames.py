@@ -12,18 +12,22 @@ import re
 import traceback
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ..code.source import Role, entries, role_of
 from ..objects import has_history, locals_of, tensors_near
+from ..record.probes import can_be_nan, is_finite
 from ..torchapi import internals
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MAX_KEPT_ELEMENTS = 1 << 18
 """A computed tensor of up to this size is kept without its graph, in case it is carried state."""
+_MAX_OUTLINED_ELEMENTS = 1 << 22
+Outline = tuple[tuple[int, ...], bool]
+"""A tensor's shape, and whether it is finite. Other draws of dropout seldom change either."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,10 @@ class FrameState:
     """A function's locals. For top-level code, the globals that may have moved on since."""
     computed: frozenset[str]
     """The variables that hold a result of the forward pass."""
+    outlines: dict[str, Outline] = field(default_factory=dict)
+    """After a pass that went wrong, that of each tensor."""
+    carried: dict[str, object] = field(default_factory=dict)
+    """Of the variables that its loop has rebound since the step began, their values at that time."""
 
     @property
     def is_function(self) -> bool:
@@ -68,7 +76,7 @@ def frames_of_error(error: BaseException) -> list[FrameState]:
 
 
 def frames_now(
-    start: types.FrameType | None, is_root: Callable[[types.CodeType], bool]
+    start: types.FrameType | None, is_root: Callable[[types.CodeType], bool], has_gone_wrong: bool
 ) -> list[FrameState]:
     """The running frames, up to the innermost one for which `is_root` holds. No graph is kept."""
     stack = []
@@ -81,15 +89,34 @@ def frames_now(
         is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
         variables = locals_of(frame) if is_function else _named_globals(frame)
         computed = _computed(variables, is_cut=False)
-        for name in computed:
-            value = variables.pop(name)
-            is_plain = internals.is_tensor(value) or type(value) in (list, tuple, dict)
-            if is_function and is_plain and _size(value) <= _MAX_KEPT_ELEMENTS:
-                variables[name] = _detached(value)
-        if not is_function:  # the other globals stay where they are, and `del` must free them
-            variables = {k: v for k, v in variables.items() if k in _stored_by(frame.f_code)}
-        found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
+        outlines = outlines_of(variables) if has_gone_wrong else {}
+        if is_function:
+            variables = without_graphs(variables)
+        else:  # the other globals stay where they are, and `del` must free them
+            stored = _stored_by(frame.f_code) - computed
+            variables = {k: v for k, v in variables.items() if k in stored}
+        found.append(
+            FrameState(frame.f_code, lasti, frame.f_globals, variables, computed, outlines)
+        )
     return found
+
+
+def outlines_of(variables: Mapping[str, object]) -> dict[str, Outline]:
+    return {
+        name: (tuple(value.shape), value.numel() > _MAX_OUTLINED_ELEMENTS or is_finite(value))
+        for name, value in variables.items()
+        if internals.is_tensor(value) and can_be_nan(value)
+    }
+
+
+def without_graphs(variables: dict[str, object]) -> dict[str, object]:
+    """Detach the small results of a forward pass, and drop the others."""
+    for name in _computed(variables, is_cut=False):
+        value = variables.pop(name)
+        is_plain = internals.is_tensor(value) or type(value) in (list, tuple, dict)
+        if is_plain and _size(value) <= _MAX_KEPT_ELEMENTS:
+            variables[name] = _detached(value)
+    return variables
 
 
 def _shown(stack: list[tuple[types.FrameType, int]]) -> list[tuple[types.FrameType, int]]:

@@ -26,6 +26,7 @@ from ..record.lines import LineTracer
 from ..torchapi import internals
 from .progress import FailurePoint, Progress
 from .step import TrainingStep
+from .step_inputs import has_same_results
 from .workspace import CellRun
 
 
@@ -111,6 +112,8 @@ class CompiledPlan:
         self.inputs = plan.step.inputs if plan.step else dict(plan.variables)
         """The step's variables. The snapshot may put stand-ins in here."""
         self.files = {path: _compile_file(unit, sources) for path, unit in plan.files.items()}
+        self.has_same_results = True
+        """The step has computed what its first run did, as far as that is known."""
         self.cell: CellRun | None = None
         """The one that is running."""
         self._loop = ReplayLoop()
@@ -146,7 +149,10 @@ class CompiledPlan:
                     if is_last or not cell.failed:
                         raise
             if self.step is not None:
-                run_from_here(self.step, self.inputs)
+                results = run_from_here(self.step, self.inputs)
+                if self.plan.step is not None:
+                    with internals.unobserved():
+                        self.has_same_results = has_same_results(self.plan.step, results)
 
     def _loaded_code(self, original: Function, loader: SourceFileLoader, name: str) -> object:
         return self.files.get(loader.path) or original(loader, name)

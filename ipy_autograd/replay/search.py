@@ -15,11 +15,13 @@ from .agreement import RunSummary, disagreement, doubts, same_values
 from .guard import effects
 from .planning import RUNS_PER_TRIAL, Planner
 from .running import Plan
+from .step_inputs import watch_for_changes
 from .transaction import Replayer
 
 _WORTH_AN_ORIGIN = 1.0
 """Once the culprit is known, cells that ran longer than this many seconds are not replayed."""
 _ANOTHER_WAY = "the failed run may have gone another way"
+_CHANGES_BATCH = "the step changes its own inputs, so it could not start from the same numbers"
 _NOT_PYTHON = "the cell is not plain Python. Use %%autograd_check instead"
 _OFFERS = {
     "obstacle": "go ahead all the same",
@@ -105,18 +107,23 @@ class ReplaySearch:
             return Replay("skipped", excuse, cells, offer=offer)
         started = time.monotonic()
         doing = f"Replaying {plan.step.description if plan.step else cells_text(plan.numbers)}"
-        attempt = self.replayer.attempt_as_asked(plan, doing, self.summarise)
-        seconds, seen = round(time.monotonic() - started, 2), attempt.seen
+        has_changed = watch_for_changes(plan.step.batch if plan.step else [])
+        attempt = self.replayer.attempt_as_asked(
+            plan, doing, lambda context: (has_changed(), self.summarise(context))
+        )
+        seconds = round(time.monotonic() - started, 2)
         if stop := attempt.stop:
             return Replay("stopped", stop.reason, cells, seconds, _OFFERS.get(stop.cause, ""))
-        assert seen is not None
+        assert attempt.seen is not None
+        changes_batch, seen = attempt.seen
+        if changes_batch:
+            return Replay("not-reproduced", _CHANGES_BATCH, cells, seconds)
         if reason := disagreement(first, seen):
             return Replay("not-reproduced", reason, cells, seconds)
         findings, same = list(seen.findings), same_values(first.needs, seen.needs)
         is_exact = plan.closed and not attempt.read_files and (same or first.needs.values is None)
-        if first.needs.same_values_matter and not (
-            same or plan.closed or plan.prepare is not nothing
-        ):
+        is_repeated = plan.prepare is not nothing and attempt.has_same_results
+        if first.needs.same_values_matter and not (same or plan.closed or is_repeated):
             return Replay(
                 "not-reproduced", "it met a NaN too, but on other numbers", cells, seconds
             )

@@ -9,65 +9,35 @@ outwards. That finds the step of any trainer without knowing the trainer.
 from __future__ import annotations
 
 import ast
-import collections
 import dataclasses
 import functools
-import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy
-import torch
-
 from ..code import syntax
-from ..code.index import effects_of, scope_at
-from ..code.slicing import backward_slice
-from ..code.source import Sources, Unit, is_users, line_after_edit
-from ..objects import is_training_state, look_up, tensors_near
+from ..code.index import scope_at
+from ..code.source import Sources, Unit, line_after_edit
 from ..patches import Function
 from ..record.context import ReplayNeeds
-from ..report import Frame
-from ..torchapi import internals
 from .frames import FrameState
-from .snapshot.python_objects import names_used
+from .step_slice import StepSlice, StepSpec, parsed_at
 
 _MAX_FRAMES = 3
 """Steps are taken from at most this many frames, innermost first."""
 EXTRA_TURNS = 5
 """How many more turns a step gets where a silent fault needs several to show."""
-_MODES = re.compile(r"grad|inference|autocast|anomaly|hooks|kernel|flags|cached|dual_level|device")
-"""A `with` block around the whole loop is entered again only if it may set one of torch's modes."""
-_DIFFERENTIATES = re.compile(r"backward|^grad$")
-_ONLY_READS = syntax.name_set("item tolist size dim numel print float int len format")
-_METADATA = syntax.name_set("shape dtype device ndim")
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingStep:
+class TrainingStep(StepSpec):
     """Some statements of one frame, run for one or more turns of their loop."""
 
-    frame: FrameState
-    unit: Unit
-    line: int
-    """The line that the frame was running."""
-    outer_frames: tuple[Frame, ...]
-    turns: int = 1
-    """With more than one, the first stands for the iteration before the one that failed."""
-    is_whole: bool = False
-    """Whether to run the whole body of the loop, data loading included."""
-    prepares_batch: bool = False
-    """Whether to compute the batch again, from what the iteration drew or was given."""
-    extra_turns: int = 0
-    """Turns after the one that failed, for the trial of a fix."""
-    new_lines: frozenset[str] = frozenset()
-    """Lines that an edit has added, which always run."""
-
     @functools.cached_property
-    def statements(self) -> _Slice:
-        return _Slice(self)
+    def statements(self) -> StepSlice:
+        return StepSlice(self)
 
     @property
     def description(self) -> str:
@@ -89,7 +59,8 @@ class TrainingStep:
         return dataclasses.replace(self, unit=unit, line=line, new_lines=frozenset(new_lines))
 
     def compiled(self, sources: Sources) -> Callable[[dict[str, object]], object]:
-        """A function that runs the step, given the variables of `inputs`."""
+        """A function that runs the step, given the variables of `inputs`. With `repeats_pass`, it
+        returns a mapping that has the variables of `statements.results`."""
         frame, body = self.frame, self.statements.body()
         name = self.unit.file if self.unit.library else sources.filename_for(self.unit)
         if not frame.is_function:
@@ -101,8 +72,10 @@ class TrainingStep:
         owner = next((n.name for n in reversed(path) if isinstance(n, ast.ClassDef)), "_")
         # Inside a class of the same name, `super()` and private names mean what they did.
         header = f"class {owner}:\n def {scope.name}({', '.join(self.inputs)}): pass"
-        holder = _parsed_at(header, scope.node)
-        cast(Any, holder).body[0].body = [*declared, *body]
+        holder = parsed_at(header, scope.node)
+        results = ", ".join(f"{name!r}: {name}" for name in self.statements.results())
+        ending = parsed_at(f"return {{{results}}}", self.statements.path[-1])
+        cast(Any, holder).body[0].body = [*declared, *body, ending]
         code = syntax.compiled(ast.Module([holder], []), name or "")
         for _ in range(2):
             code = next(c for c in code.co_consts if isinstance(c, types.CodeType))
@@ -116,7 +89,14 @@ class TrainingStep:
         """The variables that the step starts from."""
         used = {name for node in self.statements.body() for name in syntax.names_in(node)}
         used |= set(self.frame.code.co_varnames[:1] if "super" in used else ())
-        return {name: value for name, value in self.frame.variables.items() if name in used}
+        variables = self.frame.variables | self.statements.restored
+        return {name: value for name, value in variables.items() if name in used}
+
+    @property
+    def batch(self) -> list[object]:
+        """The values from which it computes the loss."""
+        scope = {**self.frame.scope, **self.statements.restored}
+        return [scope.get(name) for name in self.statements.sources_of_loss - {"self"}]
 
 
 def _call(function: Function, variables: dict[str, object]) -> object:
@@ -125,11 +105,20 @@ def _call(function: Function, variables: dict[str, object]) -> object:
 
 def _run_at_top_level(function: types.FunctionType, variables: dict[str, object]) -> object:
     function.__globals__.update(variables)
-    return function()
+    function()
+    return function.__globals__
+
+
+def carried_names(code: types.CodeType, lasti: int, sources: Sources) -> frozenset[str]:
+    """The variables that a loop reads for its loss, and rebinds for the last time before this place."""
+    unit, frame = sources.locate(code)[0], FrameState(code, lasti, {}, {}, frozenset())
+    if not frame.can_run_again or unit.tree is None or unit.is_outdated:
+        return frozenset()
+    return TrainingStep(frame, unit, sources.line_of(code, lasti), ()).statements.carried()
 
 
 def steps_in(
-    frames: list[FrameState], sources: Sources, needs: ReplayNeeds
+    frames: list[FrameState], sources: Sources, needs: ReplayNeeds, repeats_pass: bool
 ) -> Iterator[TrainingStep]:
     """The steps to try, the least first."""
     stack = tuple((frame.code, frame.lasti, ()) for frame in frames)
@@ -140,9 +129,12 @@ def steps_in(
             continue
         if scope_at(unit, line).name != frame.code.co_name:
             continue
-        step = TrainingStep(frame, unit, line, sources.frames(stack[:depth][::-1]))
+        outer_frames = sources.frames(stack[:depth][::-1])
+        step = TrainingStep(frame, unit, line, outer_frames, repeats_pass=repeats_pass)
         if not step.statements.path:
             continue
+        if step.statements.has_lost_inputs and step.statements.loop is not None:
+            return
         has_backward |= step.statements.differentiates
         if step.statements.is_closed and not has_backward:
             forward_only.append(step)
@@ -157,257 +149,14 @@ def steps_in(
 def _variants(step: TrainingStep, needs: ReplayNeeds) -> Iterator[TrainingStep]:
     has_loop = step.statements.loop is not None
     counts = [1, 2] if has_loop or step.frame.is_function else [1]
-    for is_whole in (False, True) if has_loop and step.statements.leaves_out else (False,):
+    may_widen = has_loop and step.statements.leaves_out
+    if step.repeats_pass:  # another turn or another batch would have other numbers
+        whole = dataclasses.replace(step, is_whole=True).statements
+        counts, may_widen = [1], may_widen and whole.is_closed and not whole.draws_data()
+    for is_whole in (False, True) if may_widen else (False,):
         for turns in reversed(counts) if needs.spans_steps else counts:
             yield dataclasses.replace(step, turns=turns, is_whole=is_whole)
         if needs.same_values_matter and not is_whole:
             longer = dataclasses.replace(step, prepares_batch=True)
             if longer.statements.chosen != step.statements.chosen:
                 yield longer
-
-
-class _Slice:
-    """The statements of one step."""
-
-    def __init__(self, step: TrainingStep) -> None:
-        self.step, self.scope = step, step.frame.scope
-        self.node, self.path = syntax.path_in_scope(step.unit.tree or ast.Pass(), step.line)
-        self.loop: syntax.Loop | None = None
-        self.is_closed = self.leaves_out = self.differentiates = False
-        self.chosen: set[ast.stmt] = set()
-        if self.path:
-            self._find_blocks()
-            self._choose()
-
-    def _find_blocks(self) -> None:
-        """Set the statements that ran before the failing one, and those that follow it in its loop."""
-        # Of several statements on the failing line, the slice starts from the last.
-        self.path[-1] = syntax.statements_at(self.node, self.step.line)[-1]
-        if self.path[1:] and _differentiates_in_header(self.path[-2], self.step.line):
-            self.path.pop()
-        self.blocks = [
-            next(block for block in syntax.blocks(parent) if statement in block)
-            for parent, statement in zip([self.node, *self.path], self.path, strict=False)
-        ]
-        self.level = 0
-        """The index in `path` of the statement that lies directly in the innermost loop."""
-        for index, statement in enumerate(self.path[:-1]):
-            if isinstance(statement, syntax.Loop) and self.blocks[index + 1] is statement.body:
-                self.loop, self.level = statement, index + 1
-        pairs = [(block, block.index(s)) for block, s in zip(self.blocks, self.path, strict=True)]
-        self.before_loop = [s for block, at in pairs[: self.level] for s in block[:at]]
-        self.before = [s for block, at in pairs[self.level :] for s in block[:at]]
-        self.after = [s for block, at in reversed(pairs[self.level :]) for s in block[at + 1 :]]
-        if not (self.loop or self.step.frame.is_function):
-            self.after = []  # the rest of the cell has never run
-
-    def _choose(self) -> None:
-        failing, computed = self.path[-1], self.step.frame.computed
-        turn = [*self.before, failing, *self.after]
-        seeds = effects_of(failing).reads
-        feeding, _ = backward_slice(self.before, seeds, effects_of, _affects)
-        touched = set(computed)
-        self.chosen = {failing}
-        for statement in turn:
-            is_started = len(self.chosen) > 1 or statement in self.after
-            if statement is failing or self._belongs(
-                statement, statement in feeding, is_started, touched
-            ):
-                self.chosen.add(statement)
-                effects = effects_of(statement)
-                touched |= effects.binds | set(filter(self._holds_data, effects.reads))
-        self.leaves_out = len(self.chosen) < len(turn)
-        self.chosen |= set(turn) if self.step.is_whole else set()
-        self._close(turn)
-        if self.step.prepares_batch:
-            self.chosen.update(self._preparation())
-        calls = (call for statement in self.chosen for call in effects_of(statement).calls)
-        self.differentiates = any(map(_DIFFERENTIATES.search, calls))
-
-    def _preparation(self) -> list[ast.stmt]:
-        """The statements that compute the batch, or none if one of their inputs has changed since.
-
-        A statement that reads nothing of this iteration draws or loads data, and is not repeated.
-        """
-        code, effects = self.step.frame.code, {s: effects_of(s) for s in self.before}
-        changes = collections.Counter(n for e in effects.values() for n in e.binds | e.writes)
-        given = set(code.co_varnames[: code.co_argcount]) - {"self"}
-        given |= syntax.bound_by(self.loop.target) if isinstance(self.loop, ast.For) else set()
-        feeding, _ = backward_slice(
-            self.before,
-            effects_of(self.path[-1]).reads,
-            effects_of,
-            lambda statement, needed: statement in self.chosen or _affects(statement, needed),
-        )
-        current, taken = set[str](), []
-        for statement in feeding:
-            own = effects[statement]
-            if statement in self.chosen:
-                current |= own.binds
-            elif not own.reads & (given | changes.keys()):
-                current.update(name for name in own.binds if changes[name] == 1)
-            elif own.reads & changes.keys() <= current:
-                current |= own.binds
-                taken.append(statement)
-            else:
-                return []
-        return taken
-
-    def _belongs(
-        self, statement: ast.stmt, feeds: bool, is_started: bool, touched: set[str]
-    ) -> bool:
-        effects = effects_of(statement)
-        if isinstance(statement, (*syntax.DEFINITIONS, ast.Return, ast.Delete, ast.Nonlocal)):
-            return False
-        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-        if any(self.step.unit.line(line).strip() in self.step.new_lines for line in lines):
-            return True
-        if feeds and effects.binds & self.step.frame.computed:
-            return True
-        used = list(_tensor_uses(statement))
-        if is_started and any(isinstance(n, ast.Name) and n.id in touched for n in used):
-            return True
-        is_setup = not (is_started or self.loop or self.step.frame.is_function)
-        if is_setup and not feeds:
-            return False
-        makes_state = any(is_training_state(self.scope.get(name)) for name in effects.binds)
-        if makes_state and not is_started:
-            return False
-        return any(self._reaches_state(look_up(node, self.scope)) for node in used)
-
-    def _reaches_state(self, value: object, depth: int = 2) -> bool:
-        """Whether a value is training state, or a function of the user's that names some."""
-        if type(value) is types.FunctionType and depth and is_users(value.__code__):
-            named = (value.__globals__.get(name) for name in names_used(value.__code__))
-            return any(self._reaches_state(one, depth - 1) for one in named)
-        return is_training_state(value)
-
-    def _holds_data(self, name: str) -> bool:
-        value = self.scope.get(name)
-        return name != "self" and (
-            isinstance(value, numpy.ndarray) or any(True for _ in tensors_near(value))
-        )
-
-    def _close(self, turn: list[ast.stmt]) -> None:
-        """Add what makes the inputs that the frame no longer holds as the step first read them."""
-        frame, failing = self.step.frame, self.path[-1]
-        ran = [statement for statement in self.before if statement in self.chosen]
-        own = {*frame.code.co_varnames, *frame.code.co_cellvars} if frame.is_function else set()
-        moved_on = {name for statement in ran for name in effects_of(statement).binds}
-        lost = frame.computed | (own - frame.variables.keys())
-
-        def is_needed(statement: ast.stmt, needed: set[str]) -> bool:
-            effects = effects_of(statement)
-            remade = (effects.binds & needed & (lost | moved_on)) or effects.writes & needed & lost
-            if remade and not isinstance(statement, ast.Delete):
-                moved_on.update(effects.binds & effects.reads)
-                return True
-            return statement in self.chosen
-
-        taken, needed = backward_slice(
-            self.before, effects_of(failing).reads, effects_of, is_needed
-        )
-        self.chosen.update(taken)
-        carried = {name for statement in turn for name in effects_of(statement).binds}
-        carried |= {n for s in turn for n in effects_of(s).reads if not self._is_tensor(n)}
-        if self.loop is not None:
-            targets = syntax.bound_by(self.loop.target) if isinstance(self.loop, ast.For) else set()
-            needed = (needed - carried) | (needed & targets)
-            moved_on.clear()
-            lost -= targets
-            taken, outside = backward_slice(self.before_loop, needed, effects_of, is_needed)
-            self.chosen.update(taken)
-            needed = outside | (needed & targets)
-            lost |= targets & frame.computed
-        self.is_closed = not needed & lost
-
-    def _is_tensor(self, name: str) -> bool:
-        return internals.is_tensor(self.scope.get(name))
-
-    def body(self) -> list[ast.stmt]:
-        """The step as code. The branches that led to the failing line are taken without their tests."""
-        step, anchor = self.step, self.loop or self.path[0]
-        counter = syntax.loop_counter(anchor) if self.loop else None
-        count = self.scope.get(counter or "")
-        values: list[object] = [count] * (step.turns + step.extra_turns)
-        if type(count) is int and count > 0 and step.turns > 1 and not step.extra_turns:
-            values[0] = count - 1
-        elif len(values) > 1 or type(count) is not int:
-            counter = syntax.REPEAT if len(values) > 1 else syntax.ONCE
-            values = [0] * len(values)
-        body: list[ast.stmt] = []
-        for part, is_last in ((values[:-1], False), (values[-1:], True)):
-            if part:
-                loop = _parsed_at(f"for {counter} in {tuple(part)}: pass", anchor)
-                cast(Any, loop).body = self._block(self.level, is_last)
-                body.append(loop)
-        for level in reversed(range(self.level)):
-            outer, block = self.path[level], self.blocks[level]
-            if isinstance(outer, ast.With):
-                items = [item for item in outer.items if _MODES.search(ast.unparse(item))]
-                body = [ast.copy_location(ast.With(items, body), outer)] if items else body
-            body = [s for s in block[: block.index(outer)] if s in self.chosen] + body
-        return body
-
-    def _block(self, level: int, is_last: bool) -> list[ast.stmt]:
-        """The last turn ends with its last backward pass, since nothing after that can show."""
-        block, statement = self.blocks[level], self.path[level]
-        at = block.index(statement)
-        if statement is self.path[-1]:
-            inner = [_without_return(statement)]
-        else:
-            inner = self._block(level + 1, is_last)
-            if isinstance(statement, ast.With):
-                inner = [ast.copy_location(ast.With(statement.items, inner), statement)]
-        after = [s for s in self.after if s in self.chosen]
-        while (
-            is_last and after and not any(map(_DIFFERENTIATES.search, effects_of(after[-1]).calls))
-        ):
-            after.pop()
-        return [
-            *(s for s in block[:at] if s in self.chosen),
-            *inner,
-            *(s for s in block[at + 1 :] if s in after),
-        ]
-
-
-def _differentiates_in_header(statement: ast.stmt, line: int) -> bool:
-    """As in `for p, g in zip(weights, grad(loss, weights)): p.grad = g`, all on one line."""
-    if not isinstance(statement, ast.For) or statement.lineno != line:
-        return False
-    return any(_DIFFERENTIATES.search(syntax.callee(n)) for n in ast.walk(statement.iter))
-
-
-def _affects(statement: ast.stmt, needed: set[str]) -> bool:
-    effects = effects_of(statement)
-    return bool((effects.binds | effects.writes) & needed)
-
-
-def _tensor_uses(node: ast.AST) -> Iterator[ast.expr]:
-    """The variables and attributes that some code uses, other than to read a number or a shape."""
-    if isinstance(node, ast.JoinedStr) or getattr(node, "attr", None) in _METADATA:
-        return
-    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
-        yield node
-    if syntax.callee(node) in _ONLY_READS:
-        calls = (part for part in ast.walk(node) if part is not node and syntax.callee(part))
-        children: Iterable[ast.AST] = [
-            c for c in calls if not hasattr(torch.Tensor, syntax.callee(c)) or syntax.written_by(c)
-        ]
-    else:
-        children = ast.iter_child_nodes(node)
-    for child in children:
-        yield from _tensor_uses(child)
-
-
-def _without_return(statement: ast.stmt) -> ast.stmt:
-    if isinstance(statement, ast.Return) and statement.value is not None:
-        return ast.copy_location(ast.Expr(statement.value), statement)
-    return statement
-
-
-def _parsed_at(code: str, place: ast.AST) -> ast.stmt:
-    statement = ast.parse(code).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, place)
-    return statement

@@ -62,6 +62,7 @@ class Attempt(Generic[T]):
     reachable: Collection[types.CodeType] = ()
     """The user's functions that it could have called."""
     read_files: bool = False
+    has_same_results: bool = True
     damage: tuple[str, ...] = ()
     """What may have changed."""
 
@@ -200,6 +201,7 @@ class Transaction:
             self._run(setup, observe, result)
             result.ran, result.read_files = self.program.lines_run(), overlay.has_read
             result.reachable = self.snapshot.functions
+            result.has_same_results = self.program.has_same_results
         is_late = result.seen is not None and watchdog.stop and watchdog.stop.cause != "interrupt"
         result.stop = None if is_late else watchdog.stop
         result.cell, result.damage = self.program.cell, tuple(self.process.failures)
