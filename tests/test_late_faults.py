@@ -144,6 +144,16 @@ FAULTS = {
             loss.backward()
             opt.step()
         """,
+    "a next batch that is fetched early, with the update on one line": """
+        data = torch.rand(72, 8, 4)
+        data[70, 1] = 0
+        batches = iter(data)
+        x = next(batches)
+        for step in range(71):
+            loss = (net(x) / x.sum(1, keepdim=True)).mean()  # culprit
+            x = next(batches)
+            opt.zero_grad(); loss.backward(); opt.step()
+        """,
     "a counter that has moved on, in a function": """
         def train(count=0):
             for x in torch.rand(80, 8, 4):
@@ -281,6 +291,20 @@ def test_a_replay_that_meets_another_nan_blames_no_line(kernel, in_function):
     reply = kernel.ok(f"def train():{loop}\ntrain()" if in_function else loop)
     (finding,) = kernel.report()["findings"]
     assert finding["culprit"] is None and "on other numbers" in reply.text
+
+
+def test_a_next_batch_in_an_attribute_is_not_taken_for_this_one(kernel):
+    kernel.ok(f"%autograd_watch on{SETUP}data = torch.rand(72, 8, 4); data[70], data[71] = 0, -1")
+    kernel.ok("""
+        import types
+        feed = types.SimpleNamespace(x=data[0])
+        for step in range(71):
+            loss = (net(feed.x) / feed.x).mean() * (feed.x + 0.5).log().mean()
+            feed.x = data[step + 1]
+            loss.backward()
+        """)
+    (finding,) = kernel.report()["findings"]
+    assert finding["culprit"] is None
 
 
 def test_the_replay_ends_at_the_pass_that_went_wrong(kernel):

@@ -94,7 +94,7 @@ class StepSlice:
     def _choose(self) -> None:
         failing, computed = self.path[-1], self.step.frame.computed
         turn = [*self.before, failing, *self.after]
-        seeds = effects_of(failing).reads
+        seeds = self._read_on_line() if self.step.repeats_pass else effects_of(failing).reads
         feeding, _ = backward_slice(self.before, seeds, effects_of, _affects)
         touched = set(computed)
         self.chosen = {failing}
@@ -115,15 +115,12 @@ class StepSlice:
             self._restore_inputs()
         if self.step.prepares_batch:
             self.chosen.update(self._preparation())
-        calls = (call for statement in self.chosen for call in effects_of(statement).calls)
-        self.differentiates = any(map(_DIFFERENTIATES.search, calls))
+        self.differentiates = any(map(_differentiates, self.chosen))
 
     def carried(self) -> frozenset[str]:
         if not self.path or self.loop is None:
             return frozenset()
-        _, needed = backward_slice(
-            self.before, effects_of(self.path[-1]).reads, effects_of, _affects
-        )
+        _, needed = backward_slice(self.before, self._read_on_line(), effects_of, _affects)
         return frozenset(needed & _bound_by(self.before)) - self._targets() - _bound_by(self.after)
 
     def results(self) -> set[str]:
@@ -146,6 +143,11 @@ class StepSlice:
         chosen = (effects_of(statement) for statement in self.before if statement in self.chosen)
         computed = self.step.frame.computed
         return any(own.binds - computed and own.calls and not own.reads & current for own in chosen)
+
+    def _read_on_line(self) -> set[str]:
+        """The backward pass may be any of several statements on the failing line."""
+        passes = (s for s in self.before if s.lineno == self.step.line and _differentiates(s))
+        return {name for s in (*passes, self.path[-1]) for name in effects_of(s).reads}
 
     def _targets(self) -> set[str]:
         return syntax.bound_by(self.loop.target) if isinstance(self.loop, ast.For) else set()
@@ -185,7 +187,7 @@ class StepSlice:
         carried = self.step.frame.carried
         ran, self.sources_of_loss = backward_slice(
             self.before,
-            effects_of(self.path[-1]).reads,
+            self._read_on_line(),
             effects_of,
             lambda statement, needed: statement in self.chosen and _affects(statement, needed),
         )
@@ -197,6 +199,13 @@ class StepSlice:
             if name in carried and name not in _bound_by(self.before[:at]):
                 self.restored[name] = carried[name]
             else:
+                self.is_closed, self.has_lost_inputs = False, True
+        read, made = set[str](), set[str]()
+        for statement in self.before:  # as in `self.batch = next(batches)`
+            read |= _attributes(statement, ast.Load) - made if statement in ran else set()
+            stored = _attributes(statement, ast.Store)
+            made |= stored if statement in self.chosen else set()
+            if isinstance(statement, ast.Assign) and read & stored:
                 self.is_closed, self.has_lost_inputs = False, True
 
     def _preparation(self) -> list[ast.stmt]:
@@ -336,9 +345,7 @@ class StepSlice:
                 inner = [ast.copy_location(ast.With(statement.items, inner), statement)]
         ends_here = is_last and self.step.repeats_pass
         after = [] if ends_here else [s for s in self.after if s in self.chosen]
-        while (
-            is_last and after and not any(map(_DIFFERENTIATES.search, effects_of(after[-1]).calls))
-        ):
+        while is_last and after and not _differentiates(after[-1]):
             after.pop()
         return [
             *(s for s in block[:at] if s in self.chosen),
@@ -352,6 +359,15 @@ def _differentiates_in_header(statement: ast.stmt, line: int) -> bool:
     if not isinstance(statement, ast.For) or statement.lineno != line:
         return False
     return any(_DIFFERENTIATES.search(syntax.callee(n)) for n in ast.walk(statement.iter))
+
+
+def _differentiates(statement: ast.stmt) -> bool:
+    return any(map(_DIFFERENTIATES.search, effects_of(statement).calls))
+
+
+def _attributes(statement: ast.stmt, use: type[ast.expr_context]) -> set[str]:
+    nodes = (node for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+    return {ast.unparse(node) for node in nodes if isinstance(node.ctx, use)}
 
 
 def _bound_by(statements: Iterable[ast.stmt]) -> set[str]:
