@@ -311,13 +311,13 @@ def no_fragmentation(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
 
 
-def test_memory_is_flat_over_40_failures(no_fragmentation, fresh):
+def test_memory_is_flat_over_60_failures(no_fragmentation, fresh):
     fresh.ok("%load_ext ipy_autograd\nimport gc, psutil, torch")
     fresh.ok("%config AutogradCheck.try_fixes = False\n%xmode Minimal")
     cell = "y = torch.ones(500_000, requires_grad=True).exp()\ny += 1\ny.sum().backward()"
     sizes = []
     for _ in range(2):  # equal rounds, since uncollected tracebacks raise the allocator's peak
-        for _ in range(20):
+        for _ in range(30):
             assert fresh.run(cell).panels
         sizes.append(fresh.value("[gc.collect(), psutil.Process().memory_info().rss][1]"))
     assert sizes[1] - sizes[0] < 15e6  # one failure's tensors alone are 4 MB
