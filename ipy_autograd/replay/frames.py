@@ -70,7 +70,7 @@ def frames_of_error(error: BaseException) -> list[FrameState]:
     found = []
     for frame, lasti in _shown(stack):
         variables = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
-        computed = _computed({**_named_globals(frame), **variables}, is_cut)
+        computed = computed_in({**_named_globals(frame), **variables}, is_cut)
         found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
     return found
 
@@ -88,10 +88,10 @@ def frames_now(
     for frame, lasti in _shown(stack[::-1]):
         is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
         variables = locals_of(frame) if is_function else _named_globals(frame)
-        computed = _computed(variables, is_cut=False)
+        computed = computed_in(variables)
         outlines = outlines_of(variables) if has_gone_wrong else {}
         if is_function:
-            variables = without_graphs(variables)
+            variables = without_graphs(variables, computed)
         else:  # the other globals stay where they are, and `del` must free them
             stored = _stored_by(frame.f_code) - computed
             variables = {k: v for k, v in variables.items() if k in stored}
@@ -109,9 +109,9 @@ def outlines_of(variables: Mapping[str, object]) -> dict[str, Outline]:
     }
 
 
-def without_graphs(variables: dict[str, object]) -> dict[str, object]:
+def without_graphs(variables: dict[str, object], computed: frozenset[str]) -> dict[str, object]:
     """Detach the small results of a forward pass, and drop the others."""
-    for name in _computed(variables, is_cut=False):
+    for name in computed:
         value = variables.pop(name)
         is_plain = internals.is_tensor(value) or type(value) in (list, tuple, dict)
         if is_plain and _size(value) <= _MAX_KEPT_ELEMENTS:
@@ -138,7 +138,7 @@ def _stored_by(code: types.CodeType) -> set[str]:
     return {one.argval for one in dis.get_instructions(code) if one.opname.startswith("STORE_")}
 
 
-def _computed(variables: Mapping[str, object], is_cut: bool) -> frozenset[str]:
+def computed_in(variables: Mapping[str, object], is_cut: bool = False) -> frozenset[str]:
     """With `is_cut` the loss has no history, so any single float counts as a result."""
 
     def is_result(tensor: torch.Tensor) -> bool:

@@ -89,14 +89,17 @@ class TrainingStep(StepSpec):
         """The variables that the step starts from."""
         used = {name for node in self.statements.body() for name in syntax.names_in(node)}
         used |= set(self.frame.code.co_varnames[:1] if "super" in used else ())
-        variables = self.frame.variables | self.statements.restored
+        variables = self.frame.variables | self._restored()
         return {name: value for name, value in variables.items() if name in used}
 
     @property
     def batch(self) -> list[object]:
         """The values from which it computes the loss."""
-        scope = {**self.frame.scope, **self.statements.restored}
-        return [scope.get(name) for name in self.statements.sources_of_loss - {"self"}]
+        restored, names = self._restored(), self.statements.sources_of_loss - {"self"}
+        return [restored.get(name, self.frame.scope.get(name)) for name in names]
+
+    def _restored(self) -> dict[str, object]:
+        return {k: v for k, v in self.frame.carried.items() if k in self.statements.restored}
 
 
 def _call(function: Function, variables: dict[str, object]) -> object:

@@ -16,7 +16,7 @@ import torch
 from ..code.source import Sources, is_users
 from ..objects import has_history, may_read_locals, read_locals, tensors_near
 from ..torchapi import internals
-from .frames import FrameState, outlines_of, without_graphs
+from .frames import FrameState, computed_in, outlines_of, without_graphs
 from .step import TrainingStep, carried_names
 
 _MAX_COPIED_ELEMENTS = 1 << 22
@@ -47,7 +47,8 @@ class CarriedValues:
         frame: types.FrameType | None = start
         while frame is not None:
             if names := self.names.get(place := _place_of(frame)):
-                self._values[place] = without_graphs(read_locals(frame, _picked, names))
+                values = read_locals(frame, _picked, names)
+                self._values[place] = without_graphs(values, computed_in(values))
             frame = frame.f_back
 
     def add_to(self, frame: FrameState) -> None:
@@ -89,8 +90,7 @@ def watch_for_changes(batch: list[object]) -> Callable[[], bool]:
 
 
 def _is_comparable(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) is torch.Tensor and is_dense and not tensor.is_meta
+    return type(tensor) is torch.Tensor and internals.is_dense(tensor) and not tensor.is_quantized
 
 
 def _holds(

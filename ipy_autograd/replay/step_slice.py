@@ -62,7 +62,7 @@ class StepSlice:
         self.loop: syntax.Loop | None = None
         self.is_closed = self.leaves_out = self.differentiates = self.has_lost_inputs = False
         self.chosen: set[ast.stmt] = set()
-        self.restored: dict[str, object] = {}
+        self.restored: set[str] = set()
         """The variables that go back to the values that they had when the step began."""
         self.sources_of_loss: set[str] = set()
         if self.path:
@@ -197,7 +197,7 @@ class StepSlice:
             if name not in _bound_by(self.before[at:]):
                 continue
             if name in carried and name not in _bound_by(self.before[:at]):
-                self.restored[name] = carried[name]
+                self.restored.add(name)
             else:
                 self.is_closed, self.has_lost_inputs = False, True
         read, made = set[str](), set[str]()
