@@ -9,6 +9,7 @@ from .file_edits import edit_file
 from .latest import last_report
 from .probing import probe
 from .report import Finding, Fix, Report, Site
+from .resuming import checkpoint_of, resume
 from .swapping import update_code
 from .version import __version__ as __version__
 
@@ -21,9 +22,11 @@ __all__ = [
     "Report",
     "Site",
     "check",
+    "checkpoint_of",
     "edit_file",
     "last_report",
     "probe",
+    "resume",
     "update_code",
 ]
 

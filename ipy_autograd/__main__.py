@@ -110,10 +110,11 @@ def _run(
         return finish(None), None
 
 
-def _patch(report: Report) -> str:
+def _patch(report: Report) -> bytes:
     """The patch of the first fix that was tried."""
     fixes = (fix for finding in report.findings for fix in finding.fixes if fix.grade != "untried")
-    return "".join(edit.patch for fix in itertools.islice(fixes, 1) for edit in fix.edits)
+    edits = (edit for fix in itertools.islice(fixes, 1) for edit in fix.edits)
+    return b"".join(edit.patch.encode(edit.encoding) for edit in edits)
 
 
 def _tell(report: Report) -> None:
@@ -158,7 +159,7 @@ def main() -> int:
     if report is not None:
         output += text.for_stream(report, sys.stderr) + "\n"
         if options.fix and (patch := _patch(report)):
-            sys.stdout.buffer.write(patch.encode())
+            sys.stdout.buffer.write(patch)
         elif options.fix and report.findings:
             output += "ipy_autograd: no fix passed a trial, so there is no patch.\n"
         for target in targets:

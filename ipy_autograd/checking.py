@@ -64,7 +64,7 @@ class CheckedRun:
             script = CellRun(
                 Unit(1, None, f"%run {shlex.join(self._argv)}"), 0, self._random, True, seconds
             )
-            script.failed, script.refused = error is not None, classify(error) is not None
+            script.failed = error is not None
             workspace.cells, workspace.is_interactive = [script], False
             self.session.conclude(error if classify(error) else None)
             self.session.monitor.stop()

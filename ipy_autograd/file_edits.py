@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import linecache
 import os
 import tokenize
 import zlib
@@ -38,6 +39,14 @@ def save_edits(edits: Iterable[Edit]) -> None:
         pending.append((edit.file, replaced(edit.file, lines, edit.replacements), lines, encoding))
     for arguments in pending:
         _write(*arguments)
+
+
+def are_saved(edits: Iterable[Edit]) -> bool:
+    """Whether every file is as its edit leaves it."""
+    try:
+        return all(text_of(read_lines(e.file)[0]) == e.source for e in edits if e.file)
+    except ValueError:
+        return False
 
 
 def has_changed(edit: Edit, lines: list[str]) -> bool:
@@ -93,6 +102,7 @@ def _write(
 ) -> None:
     try:
         if lines != before:
+            linecache.getlines(os.path.abspath(path))  # `update_code` compares with the old text
             Path(path).write_bytes("".join(lines).encode(encoding))
     except (OSError, UnicodeError) as problem:
         raise ValueError(f"cannot write {path}: {getattr(problem, 'strerror', problem)}") from None

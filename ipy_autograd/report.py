@@ -162,6 +162,8 @@ class Edit:
     patch: str = ""
     """For a file, the edit as `git apply` takes it when run in `folder`."""
     folder: str = ""
+    encoding: str = "utf-8"
+    """That of the file, in which the patch must be saved too."""
     replacements: tuple[tuple[str, str], ...] = ()
     """For a file of the user's, the edit as `edit_file` takes it: old lines, and the new ones."""
     checksum: str = ""

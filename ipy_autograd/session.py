@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +14,10 @@ import torch
 
 from . import rules
 from .code.source import entries, is_users
+from .fixes.baselines import Baselines
 from .fixes.runner import Runner
+from .fixes.staleness import fingerprints
+from .fixes.steps.failed_run import FailedRun
 from .fixes.trial import with_fixes
 from .latest import publish
 from .libraries import pytorch_lightning
@@ -70,6 +72,8 @@ class Session:
         self.monitor = Monitor(workspace, self._rules)
         self.parameters: why.Remembered = {}
         """What the recording has shown of each parameter."""
+        self.fingerprints: dict[str, int] = {}
+        """Of the variables that the fixes' steps read."""
         self.has_failed = False
         """A bug of ours has ended the recording."""
         self.model: object = None
@@ -79,7 +83,8 @@ class Session:
         self._notes: dict[str, None] = {}
         self._shift, self._restored = "", True
         self._told_early: list[Finding] = []
-        self._steps: list[Plan] = []
+        self._met: list[Plan] = []
+        """The replays that met the fault again."""
         self._frames: list[FrameState] = []
         self._optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
 
@@ -126,6 +131,7 @@ class Session:
             context.first_message, context.cells = self._message, self.workspace.that_ran
             found = rules.survey(context)
             self._first = RunSummary.of(context, found.findings)
+            self._reached = self._first.reached
             unchecked = training_logs.summary(context) if recorder else ""
             self.parameters = why.remember(context) if self.workspace.cells else {}
             self._optimizers, self.model = training_logs.trained(context)
@@ -240,7 +246,7 @@ class Session:
             for frame in self._frames:
                 frame.variables.clear()
                 frame.carried.clear()
-            self._frames, self._steps, self.monitor.step = [], [], None
+            self._frames, self._met, self.monitor.step = [], [], None
 
     def _say_what_next(self) -> None:
         if not self.wants_recording:
@@ -303,7 +309,8 @@ class Session:
         search = ReplaySearch(first, self.report.findings, self._planner, replayer, self._summarise)
         steps = () if self._is_complete else self._step_plans(error)
         replay = search.run(steps, recorded=self._is_complete, only_steps=only_steps)
-        self._steps = [search.step] if search.step else []
+        self._met = [*filter(None, [search.step]), *search.cells]
+        self._reached = self._reached or search.reached
         then, now = first.failure.iteration if first.failure else "", search.iteration
         shift = f"The loop counts shown are those of the replay, which failed at {now}"
         self._shift = f"{shift}; your run failed at {then}." if then and now and then != now else ""
@@ -349,16 +356,24 @@ class Session:
         self, replayer: Replayer | None = None, error: BaseException | None = None
     ) -> Report:
         """Propose fixes, and try those that the replayer has time for."""
-        if not any(finding.culprit for finding in (*self.report.findings, *self.report.hints)):
+        if not (self.report.findings or self.report.hints):
             return self.report
         obstacle = self._obstacle() if replayer else "automatic trials are off"
         policies = {kind: rule.fixing for kind, rule in rules.by_kind().items()}
-        steps = self._steps or itertools.islice(self._step_plans(error), 2)
-        runner = Runner(
-            self._planner, None if obstacle else replayer, self._findings_and_hints, steps
-        )
+        runner = Runner(self._planner, None if obstacle else replayer, self._findings_and_hints)
         if obstacle:
             runner.stopped = f"It was not tried, because {obstacle}."
-        with contextlib.closing(runner.live):
-            fixed = with_fixes(self.report, runner, policies)
+        baselines = Baselines(runner, self._met, functools.partial(self._step_plans, error))
+        has_frames = self._message and self.workspace.is_interactive and self.workspace.cells
+        with internals.unobserved():
+            failed = FailedRun(
+                error if has_frames else None,
+                self._first.failure,
+                self._reached,
+                self.workspace.sources,
+            )
+        with contextlib.closing(runner), contextlib.closing(failed):
+            fixed = with_fixes(self.report, baselines, failed, policies)
+        every = (fix for finding in (*fixed.findings, *fixed.hints) for fix in finding.fixes)
+        self.fingerprints = fingerprints(every, self.workspace.namespace)
         return self.update(findings=fixed.findings, hints=fixed.hints)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import ast
 import bisect
+import copy
 import itertools
 import re
 import textwrap
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
+N = TypeVar("N", bound=ast.AST)
 MAGIC_CALL = "_ipy_autograd_magic"
+MARK = "_ipy_autograd_mark"
+"""The trial of a fix's steps calls this where one part of them ends and the next begins."""
+PASSED = "passed"
+"""What `MARK` is given where a trial goes past the statement that failed."""
 REPEAT = "_ipy_autograd_repeat"
 """The variable of a loop that runs one iteration of the user's loop several times."""
 ONCE = "_ipy_autograd_turn"
@@ -19,7 +25,7 @@ TIME_MASK = "if 1: "  # as long as "%time ", so columns stay put
 USUAL_MODULES = frozenset(("torch", "F", "nn", "init"))
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 Loop = ast.For | ast.AsyncFor | ast.While
-_PLAIN_CELL_MAGIC = re.compile(r"\s*%%(autograd_check|time|capture|prun)\b")
+_PLAIN_CELL_MAGIC = re.compile(r"\s*%%(autograd_check|autograd_steps|time|capture|prun)\b")
 _LINE_MAGIC = re.compile(r"(\s*(?:[\w., ]+=\s*)?)([%!?].*|(?:pip|conda) .*|[\w.]+\?+)$")
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -48,6 +54,19 @@ def compiled(source: str | ast.AST, filename: str = "", mode: str = "exec", flag
 
 def parse(text: str) -> ast.Module:
     return compiled(text, flags=ast.PyCF_ONLY_AST)
+
+
+def parsed_at(code: str, place: ast.AST) -> ast.stmt:
+    """A statement of ours, at the position of some of the user's code."""
+    statement = ast.parse(code).body[0]
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+    return statement
+
+
+def replaced(whole: N, part: ast.AST, new: ast.AST) -> N:
+    """A copy of some syntax, with `new` in the place of `part`."""
+    return copy.deepcopy(whole, {id(part): new})
 
 
 def as_python(cell: str) -> str | None:
@@ -177,10 +196,12 @@ def loop_counter(loop: ast.AST) -> str | None:
     """The variable that numbers a loop's iterations from one to the next, if there is one."""
     if not isinstance(loop, ast.For):
         return None
-    target, over = loop.target, ast.unparse(loop.iter)
-    if isinstance(target, ast.Tuple) and re.match(r"([\w.]*tqdm\()?enumerate\(", over):
+    target, over = loop.target, loop.iter
+    if callee(over) == "tqdm" and cast(ast.Call, over).args:
+        over = cast(ast.Call, over).args[0]
+    if isinstance(target, ast.Tuple) and callee(over) == "enumerate":
         return ast.unparse(target.elts[0])
-    is_range = re.match(r"([\w.]*tqdm\()?[\w.]*\bt?range\([^,]*(,[^,]*)?\)", over)
+    is_range = callee(over) in ("range", "trange") and len(cast(ast.Call, over).args) < 3
     return ast.unparse(target) if is_range else None
 
 

@@ -28,9 +28,17 @@ def edit_of(old: Unit, new: Unit) -> Edit:
         code=_changed_code(old, new),
         patch=_patch(old, folder, replacements),
         folder=folder,
-        replacements=() if old.library else replacements,
+        encoding=_encoding(old.file),
+        replacements=replacements,
         checksum=file_edits.checksum(old.text),
     )
+
+
+def _encoding(path: str) -> str:
+    try:
+        return file_edits.read_lines(path)[1].removesuffix("-sig")
+    except ValueError:
+        return "utf-8"
 
 
 def _replacements(old: Unit, new: Unit) -> tuple[tuple[str, str], ...]:
@@ -103,7 +111,7 @@ def _patch(old: Unit, folder: str, replacements: tuple[tuple[str, str], ...]) ->
         after = file_edits.replaced(path, before, replacements)
     except ValueError:
         return ""
-    if file_edits.text_of(before) != old.text or not encoding.startswith("utf-8"):
+    if file_edits.text_of(before) != old.text:
         return ""
     if encoding == "utf-8-sig":
         for lines in (before, after):

@@ -17,6 +17,7 @@ from .diffs import added_lines, edit_of
 from .excerpt import Excerpt, definition_around
 from .live import Live
 from .tensorhood import Tensorhood
+from .versions import carried
 
 if TYPE_CHECKING:
     import libcst as cst
@@ -48,6 +49,10 @@ class Candidate:
     """The new lines that need not run today, because `live` stands in for them."""
     needs_trial: bool = False
     """The edit is speculative, and is shown only if its trial passes."""
+    is_last_resort: bool = False
+    """It works round the fault, so it is offered only if no repair has passed its trial."""
+    is_compared: bool = True
+    """All its edits lie within the step on which it is compared with the code as written."""
     reloads: tuple[str, ...] = ()
     """Files to load again, though it does not edit them."""
 
@@ -66,6 +71,8 @@ class Candidate:
             tuple(dict.fromkeys((*self.live, *other.live))),
             self.covered | other.covered,
             self.needs_trial or other.needs_trial,
+            self.is_last_resort or other.is_last_resort,
+            self.is_compared and other.is_compared,
             self.reloads,
         )
 
@@ -77,6 +84,19 @@ class Candidate:
     def new_lines(self) -> set[str]:
         """The lines that must run for the edit to have been tried."""
         return {line for pair in self.units for line in added_lines(*pair)} - self.covered
+
+
+def merged_candidates(candidates: Sequence[Candidate]) -> Candidate | None:
+    """One candidate with the edits of several, each of which was made to the unedited text."""
+    units: dict[Unit, Unit] = {}
+    for old, new in (pair for candidate in candidates for pair in candidate.units):
+        if (moved := carried(old, new, units.get(old, old))) is None:
+            return None
+        units[old] = moved
+    if not candidates:
+        return None
+    covered = frozenset().union(*(candidate.covered for candidate in candidates))
+    return dataclasses.replace(candidates[0], units=tuple(units.items()), covered=covered)
 
 
 def _applied(module: cst.Module, changes: Mapping[Any, object]) -> cst.Module:

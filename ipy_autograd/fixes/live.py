@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import ast
-import collections
 import functools
 import itertools
 import math
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
 from ..code.source import Role, role_of
-from ..objects import Name, has_history, is_public, look_up_path, parameters_of, tensors_near, walk
+from ..objects import Name, has_history, is_public, look_up_path, parameters_of, walk
 from ..record.probes import can_be_nan, norms
 from ..replay.usage import is_definition
 from ..torchapi import internals
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
-_DATA = (torch.Tensor, numpy.ndarray, torch.utils.data.Dataset, torch.utils.data.DataLoader)
 _MAX_DETOUR = 2
 """A longer detour leads through the private parts of a library's object, or through an optimizer."""
 _WITH_STATE = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -127,18 +123,6 @@ class Live:
         weights = [w for w in weights if not internals.is_lazy(w) and can_be_nan(w)]
         sizes = norms(weights) if weights else []
         return {id(w) for w, size in zip(weights, sizes, strict=True) if math.isnan(size)}
-
-    def kind_of(self, root: str) -> str:
-        """Whether a variable is a "setting", "data", a "history" of past values, or "other"."""
-        value: Any = self.namespace.get(root)
-        if type(value) in _PLAIN or is_definition(value) or type(value) is torch.device:
-            return "setting"
-        if any(tensor.requires_grad for tensor in tensors_near(value)):
-            return "other"
-        if type(value) in (list, dict, collections.deque, collections.defaultdict) and len(value):
-            return "history"
-        is_data = issubclass(type(value), _DATA) or type(value).__name__ in ("DataFrame", "Series")
-        return "data" if is_data else "other"
 
     def sharing_memory(self, roots: set[str]) -> set[str]:
         """The variables whose tensor lies on the same storage as that of one of these."""

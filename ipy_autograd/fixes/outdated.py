@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import os
 
 from ..code import syntax
 from ..code.source import Sources, modules_from
-from ..report import Finding
+from ..report import Finding, Frame
 from .editing import Candidate
 from .live import Live
 from .versions import Versions
@@ -31,6 +33,32 @@ def latest_code(
         name = getattr(path[0], "name", None) if path else None
         if any(getattr(node, "name", "") == name for node in latest.tree.body):
             title = f"use the code of cell {latest.cell}, which no longer has that line"
-            lines = "import ipy_autograd", f"ipy_autograd.update_code({name})"
-            return [Candidate(title, (), _MATHS, live=lines)]
+            lines = _updating(frame, sources, live)
+            return [Candidate(title, (), _MATHS, live=lines)] if lines else []
     return []
+
+
+def with_older_classes(
+    candidate: Candidate, finding: Finding, sources: Sources, live: Live
+) -> Candidate:
+    """An edit is made to the latest version of a cell, and the faulty model may be of an earlier one."""
+    sites = filter(None, (finding.culprit, finding.origin))
+    edited = {old.cell for old, _ in candidate.units}
+    frames = (site.user_frame for site in sites)
+    older = (frame for frame in frames if frame.cell and frame.cell not in edited)
+    lines = [line for frame in older for line in _updating(frame, sources, live)]
+    return dataclasses.replace(candidate, live=(*dict.fromkeys(lines), *candidate.live))
+
+
+def _updating(frame: Frame, sources: Sources, live: Live) -> tuple[str, ...]:
+    """The lines that give the code of a class to its earlier version that a frame was running."""
+    name, _, method = frame.function.partition(".")
+    latest, text, older = live.namespace.get(name), sources.unit_of(frame).text, dict[type, str]()
+    for held in live.everything:
+        kind = type(held.value)
+        code = getattr(inspect.unwrap(vars(kind).get(method, int)), "__code__", None)
+        is_older = kind is not latest and kind.__name__ == name
+        if is_older and code and sources.locate(code)[0].text == text:
+            older.setdefault(kind, held.path)
+    lines = [f"ipy_autograd.update_code({name}, replacing=type({one}))" for one in older.values()]
+    return ("import ipy_autograd", *lines) if lines and isinstance(latest, type) else ()

@@ -24,12 +24,12 @@ class FixPolicy:
     meaning: Meaning | None = None
     """Which of torch's checks to lift for the reference run. With None, as for a cut path, no fix is
     graded `same-result`."""
-    leaves_gradients: bool = False
-    """The failed pass has added to some gradients."""
     is_cut: bool = False
     """This kind is a cut in the graph, which the `detach` of another kind's fix could cause."""
     cut_situations: tuple[str, ...] = ()
     """Like `is_cut`, for some situations: an edit that detaches can itself bring the fault about."""
+    needs_culprit: bool = True
+    """Its fixers have nothing to offer for a finding without one."""
     by_origin: bool = False
     """Two faults with one culprit differ if their origins do."""
 
@@ -46,7 +46,9 @@ class FixPolicy:
 
 
 def _acceptable(old: Unit, new: Unit) -> bool:
-    return new.tree is not None and new.text != old.text and _data_uses(new) <= _data_uses(old)
+    """An edit to an installed library would be lost at its next upgrade, and breaks its other users."""
+    is_valid = new.tree is not None and not old.library
+    return is_valid and new.text != old.text and _data_uses(new) <= _data_uses(old)
 
 
 def _data_uses(unit: Unit) -> int:

@@ -16,7 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..patches import Function, Patches
-from ..record.observer import BackwardPass, Observer
+from ..record.observer import BackwardPass
+from ..replay.changes import TrialObserver
 from ..torchapi import internals, ops, patch_points
 from ..torchapi.calls import Args, Kwargs, describe, targets_of, tensors_in
 from ..torchapi.layout import Layout
@@ -133,7 +134,7 @@ def _own_memory(original: Function, *args: object, **kwargs: object) -> object:
     return tuple(map(own, result)) if isinstance(result, tuple) else own(result)
 
 
-class KeepGraph(Observer):
+class KeepGraph(TrialObserver):
     """Lets every backward pass leave its graph for the next one."""
 
     def __init__(self) -> None:

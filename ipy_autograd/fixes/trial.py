@@ -2,68 +2,59 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
-import functools
 import itertools
-import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 
-from ..code.source import Role, Unit, role_of, unit_name
+from ..code.source import unit_name
 from ..patches import contained
-from ..render.words import counted
-from ..replay.progress import FailurePoint
 from ..replay.running import Plan
-from ..replay.step import EXTRA_TURNS
-from ..replay.transaction import Ending
-from ..report import Finding, Fix, Report
+from ..report import Finding, Fix, Report, Site
 from ..torchapi import internals
-from . import reference
+from .baselines import PASSES, Baselines
 from .editing import Candidate, Documents
-from .following import Follower
-from .outdated import latest_code
+from .grading import Grader
+from .outdated import latest_code, with_older_classes
 from .policy import FixPolicy
-from .runner import NO_TIME, Cells, Runner, TrialRun
-from .steps import Procedure, ProcedureWriter
+from .runner import NO_TIME, TrialRun
+from .steps.failed_run import EditedRun, FailedRun
+from .steps.following import Follower
+from .steps.procedure import Procedure
+from .steps.swaps import Swaps, edited_statements
+from .steps.writing import StepWriter
 from .versions import Versions, carried
 
 _MAX_SHOWN = 3
 _MAX_TRIALS = 24
 _MAX_EDITS = 6
-_RUNS_IN_SESSION = 2.5
-_FEW_ITERATIONS = 50
-_QUICK = 1.0
-"""Cells that ran for less than this many seconds are tried from scratch, as Run All would run them.
-If one trial takes longer, the first fix that passes is the only one."""
+_COSTLY = 1.0
+"""If one trial takes longer than this many seconds, the first fix that passes is the only one."""
 _ORDER = ("same-result", "runs", "untried")
 _NO_NOTEBOOK = "Fixes are tried only in a notebook, and by `python -m ipy_autograd --fix`."
+_NO_FAULT = "The fault did not recur when your code ran again, so this fix could not be tested."
+_NOT_REACHED = "The edited code does not run in the failing step, so this fix could not be tested."
 Identity = tuple[str | None, ...]
 
 
-def with_fixes(report: Report, runner: Runner, policies: Mapping[str, FixPolicy]) -> Report:
+def with_fixes(
+    report: Report, baselines: Baselines, failed: FailedRun, policies: Mapping[str, FixPolicy]
+) -> Report:
     """The report, with fixes for its findings and hints. A bug costs only the fixes of one."""
-    versions = Versions(runner.planner.cells)
+    versions = Versions(baselines.runner.planner.cells)
+    shown: set[object] = set()
 
     def fixed(finding: Finding) -> Finding:
         with contained():
-            if finding.culprit:
-                fixes = Trials(finding, report, runner, versions, policies).fixes()
+            if finding.culprit or not policies[finding.kind].needs_culprit:
+                fixes = Trials(finding, report, baselines, failed, versions, policies).fixes()
+                fixes = tuple(fix for fix in fixes if not fix.edits or fix.edits not in shown)
+                shown.update(fix.edits for fix in fixes)
                 return dataclasses.replace(finding, fixes=fixes)
         return finding
 
     findings = tuple(map(fixed, report.findings))
     return dataclasses.replace(report, findings=findings, hints=tuple(map(fixed, report.hints)))
-
-
-@dataclass
-class Baseline:
-    """A run of the original code that meets the fault. Without one, a trial proves nothing."""
-
-    plan: Plan
-    procedure: Procedure | None = None
-    """The steps of the run, if it starts from the session's objects rather than from scratch."""
-    references: list[TrialRun | None] = field(default_factory=list)
-    """Runs of the code as written, with torch's refusals lifted."""
 
 
 class Trials:
@@ -73,17 +64,23 @@ class Trials:
         self,
         finding: Finding,
         report: Report,
-        runner: Runner,
+        baselines: Baselines,
+        failed: FailedRun,
         versions: Versions,
         policies: Mapping[str, FixPolicy],
     ) -> None:
-        self.finding, self.report, self.runner = finding, report, runner
-        self.versions, self.policies = versions, policies
-        self.planner, self.policy = runner.planner, policies[finding.kind]
+        self.finding, self.report, self.runner = finding, report, baselines.runner
+        self.failed, self.versions, self.policies = failed, versions, policies
+        self.planner, self.policy = self.runner.planner, policies[finding.kind]
         others = (other for other in (*report.findings, *report.hints) if other is not finding)
         self._independent = set(map(self._identity, others))
-        self._baselines: dict[Cells | str, tuple[Baseline | None, str]] = {}
-        self._follower = Follower(finding, self.policy, runner, report.replay.cells, self._left)
+        is_first = report.findings[:1] == (finding,)
+        self._is_error = is_first and report.error is not None and not report.ended_by
+        self._search = baselines.for_fault(finding, self._meets_fault, is_first, self._is_error)
+        self._baselines: list[Plan] = []
+        self._no_baseline = ""
+        self._grader = Grader(self.runner, finding, self.policy.meaning, self._is_error)
+        self._follower = Follower(self.runner, failed)
         self._found: list[Fix] = []
         self._count = 0
         self._is_costly = False
@@ -100,16 +97,14 @@ class Trials:
                 break
             if grades.count("same-result") >= 2 or (self._is_costly and set(grades) - {"untried"}):
                 break
+            if candidate.is_last_resort and set(grades) - {"untried"}:
+                continue
             fix = self._judge(candidate)
             if fix is not None and not any(_adds_nothing(fix, other) for other in found):
                 found[:] = [other for other in found if other.edits != fix.edits] + [fix]
         found.sort(key=lambda fix: _ORDER.index(fix.grade))
         tried = [fix for fix in found if fix.grade != "untried"][:_MAX_SHOWN]
-        own = [fix for fix in found if not self._is_in_library(fix)]
-        return tuple(tried or own[:2] or found[:2])[: 1 if self.finding.is_hint else None]
-
-    def _is_in_library(self, fix: Fix) -> bool:
-        return any(edit.file and role_of(edit.file) is not Role.USER for edit in fix.edits)
+        return tuple(tried or found[:2])[: 1 if self.finding.is_hint else None]
 
     def _propose(self, finding: Finding, so_far: Candidate | None) -> Iterator[Candidate]:
         """Each with its edits made to the latest version of their cells, after those `so_far`."""
@@ -130,94 +125,121 @@ class Trials:
                 if (moved := carried(old, new, target)) is not None and old.cell != 0:
                     pairs.append((target, moved))
             if len(pairs) == len(candidate.units):
-                yield dataclasses.replace(candidate, units=tuple(pairs))
+                moved_on = dataclasses.replace(candidate, units=tuple(pairs))
+                with internals.unobserved():
+                    found = with_older_classes(
+                        moved_on, finding, self.planner.sources, self.runner.live
+                    )
+                yield found
 
     def _judge(
         self, candidate: Candidate, depth: int = 1, faults: tuple[Identity, ...] = ()
     ) -> Fix | None:
         """The graded fix, or None for a candidate that must not be shown."""
-        if files := [old.file for old, _ in candidate.units if old.file and old.library]:
-            note = f"{os.path.basename(files[0])} belongs to an installed package."
-            return self._untried(candidate, note, with_steps=False)
         if not self.versions.current:
-            return self._untried(candidate, _NO_NOTEBOOK, with_steps=False)
-        with internals.unobserved():
-            writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
+            return self._untried(candidate, _NO_NOTEBOOK)
         self._count += 1
-        baseline, procedure, run = None, None, None
-        if self._count <= _MAX_TRIALS:
-            for baseline in self._baselines_for(candidate, writer):
-                procedure, run = self._try(candidate, writer, baseline)
-                is_unseen = run and candidate.new_lines and not candidate.new_lines & run.lines
-                if not (baseline.plan.step and (run is None or is_unseen)):
-                    break
-                run = None
-        if baseline is None or run is None:
-            return self._untried(candidate, self._excuse()) if depth == 1 else None
-        if left := self._left(run):
-            return self._go_on(candidate, left[0], depth, faults or (self._identity(self.finding),))
-        if run.error and not candidate.new_lines & run.lines and candidate.new_lines:
-            excuse = f"Its trial raised {run.error} before it came to the edit."
+        faults = faults or (self._identity(self.finding),)
+        writer = self._writer(candidate)
+        plan, run, excuse = self._try(candidate, writer.swaps)
+        if plan is None or run is None:
             return self._untried(candidate, excuse) if depth == 1 else None
-        if run.failed or (baseline.procedure and procedure is None):
-            return None
-        fix = self._grade(candidate, baseline, run, procedure)
+        if left := self._left(run):
+            return self._go_on(candidate, left[0], depth, faults)
+        if run.failed or (run.ended and run.ended.raised):
+            return self._after_other_error(candidate, plan, run) if depth == 1 else None
+        fix = self._grader.grade(candidate, plan, run)
         if fix is None or any(_adds_nothing(fix, other) for other in self._found):
             return fix
-        if not self.planner.has_session:
-            return fix
-        if procedure is None:
-            return self._with_steps(fix, candidate, writer, baseline, run, depth)
-        return self._follower.with_steps(fix, procedure)
+        if not (self._is_error and self.planner.has_session):
+            return self._with_steps(fix, writer)
+        followed = self._follower.follow(writer, fix.grade == "same-result")
+        later = followed.run
+        if followed.meets_old_graph:
+            return None
+        if later and later.failed:
+            if not later.findings:
+                return None
+            wider = dataclasses.replace(candidate, is_compared=False)
+            if chained := self._go_on(wider, later.findings[0], depth, faults):
+                return chained
+            if _seen_before(self._identity(later.findings[0]), faults, candidate) or depth > 1:
+                return None
+            fix = _as_untried(
+                fix, "meets another autograd error", later.findings[0].labels[-1].site
+            )
+        elif later and later.ended and later.ended.raised:
+            error = later.ended.action.replace("raise", "raises")
+            fix = _as_untried(fix, error, Site(later.ended.frames) if later.ended.frames else None)
+        return _with_procedure(fix, followed.procedure)
 
-    def _try(
-        self, candidate: Candidate, writer: ProcedureWriter, baseline: Baseline
-    ) -> tuple[Procedure | None, TrialRun | None]:
-        self._follower.is_brief = baseline.plan.step is not None
-        if baseline.procedure is not None:
-            return self._follower.follow(writer, baseline.plan.point, None)
-        plan = self._edited(baseline.plan, candidate, writer)
-        run = self.runner.run(plan)
-        if run is not None and plan.step is not None:
-            self._is_costly |= run.seconds > _QUICK or plan.step.unit.library or bool(writer.files)
-        elif run is not None and not self._left(run):
-            self._is_costly |= run.seconds > _QUICK
-            run = self.runner.look_ahead(plan, run)
-        return None, run
+    def _writer(self, candidate: Candidate) -> StepWriter:
+        swaps = Swaps(candidate, self.runner.live, self.planner.has_session)
+        return StepWriter(swaps, EditedRun(candidate, self.finding, self.versions), self.failed)
 
-    def _with_steps(
-        self,
-        fix: Fix,
-        candidate: Candidate,
-        writer: ProcedureWriter,
-        baseline: Baseline,
-        run: TrialRun,
-        depth: int,
-    ) -> Fix | None:
-        """Find and measure the steps of an edit that has passed its trial."""
-        with internals.unobserved():
-            likeliest = self._follower.likeliest(writer)
-        is_plain = baseline.plan.step is not None and likeliest.is_plain
-        followed = None
-        if not (is_plain and run.seconds > _QUICK and not any(s.ran for s in writer.last)):
-            is_same = fix.grade == "same-result"
-            procedure, followed = self._follower.follow(writer, baseline.plan.point, run, is_same)
-            if procedure is not None:
-                return self._follower.with_steps(fix, procedure)
-        if is_plain and followed is None:  # the trial has run all that the steps add to the cell
-            note = f"{fix.note} The rest of the cell was not run again."
-            return self._follower.with_steps(dataclasses.replace(fix, note=note), likeliest)
-        return self._unfollowed(candidate, followed) if depth == 1 else None
+    def _try(self, candidate: Candidate, swaps: Swaps) -> tuple[Plan | None, TrialRun | None, str]:
+        """The plan without the edit and the run with it, or else why there is no trial."""
+        if self._count > _MAX_TRIALS:
+            return None, None, NO_TIME
+        excuse = ""
+        for baseline in self._each_baseline():
+            excuse = _NOT_REACHED
+            if not _reaches(baseline, candidate, self.versions):
+                continue
+            with internals.unobserved():
+                plan, edited = self._edited(baseline, candidate, swaps)
+            if (run := self.runner.run(edited)) is None:
+                return None, None, self.runner.stopped
+            self._is_costly |= run.seconds > _COSTLY or bool(swaps.files)
+            self._is_costly |= bool(plan.step and plan.step.unit.library)
+            is_unseen = candidate.new_lines and run.lines and not candidate.new_lines & run.lines
+            if not is_unseen or not (self._left(run) or run.failed):
+                return plan, run, ""
+            if run.error:
+                return None, None, f"Its trial raised {run.error} before it came to the edit."
+        return None, None, excuse or self._no_baseline
 
-    def _excuse(self) -> str:
-        """Why a candidate got no trial."""
-        if self.runner.stopped or self.runner.replayer is None:
-            return self.runner.stopped
-        if self._count > _MAX_TRIALS or not self.runner.has_time(
-            self.planner.cells[-1].seconds * _RUNS_IN_SESSION
-        ):
-            return NO_TIME
-        return "The fault did not recur when your code ran again, so this fix could not be tested."
+    def _each_baseline(self) -> Iterator[Plan]:
+        for index in itertools.count():
+            if index == len(self._baselines):
+                if (plan := next(self._search, None)) is None:
+                    self._no_baseline = self._no_baseline or self.runner.stopped or _NO_FAULT
+                    return
+                self._baselines.append(plan)
+            yield self._baselines[index]
+
+    def _edited(self, plan: Plan, candidate: Candidate, swaps: Swaps) -> tuple[Plan, Plan]:
+        """The plan as far as the edit needs it to run, without the edit and with it."""
+        edit = EditedRun(candidate, self.finding, self.versions).unit
+        if (step := plan.step) is None:
+            cells = [dataclasses.replace(cell, unit=edit(cell.unit)) for cell in plan.cells]
+            texts = {line.strip() for cell in cells for line in cell.unit.text.splitlines()}
+            pieces = swaps.pieces if texts & candidate.covered else swaps.preparation()
+            cells = [*(piece.as_cell() for piece in pieces), *cells]
+            return plan, dataclasses.replace(plan, cells=cells, files=swaps.files)
+        new_lines = candidate.new_lines | candidate.covered
+        new_lines -= candidate.covered if swaps.live_lines([*self.planner.namespace]) else set()
+        edited = step.edited(edit(step.unit), new_lines)
+        longer = [dataclasses.replace(one, goes_on=True) for one in (step, edited)]
+        tails = [list(map(ast.dump, one.statements.tail)) for one in longer]
+        if tails[0] != tails[1]:  # the edit reaches past the last backward pass
+            (step, edited), plan = longer, dataclasses.replace(plan, horizon=plan.horizon or PASSES)
+        cells = [piece.as_cell() for piece in swaps.preparation()]
+        plan = dataclasses.replace(plan, step=step)
+        return plan, dataclasses.replace(plan, cells=cells, step=edited, files=swaps.files)
+
+    def _after_other_error(self, candidate: Candidate, plan: Plan, run: TrialRun) -> Fix | None:
+        """An error that is not autograd's may be the edit's fault, or the trial's."""
+        frames = run.ended.frames if run.ended else run.failure.frames if run.failure else ()
+        wanted = self._grader.reference(plan)
+        is_alike = wanted is None or wanted.failed or (wanted.ended and wanted.ended.raised)
+        at_edit = frames and Site(frames).user_frame.source.strip() in candidate.new_lines
+        if at_edit or not is_alike or not (run.error or run.ended):
+            return None
+        error = run.ended.action.removeprefix("raise ") if run.ended else run.error
+        return self._untried(
+            candidate, f"Its trial raised {error}{_at(Site(frames) if frames else None)}."
+        )
 
     def _left(self, run: TrialRun) -> list[Finding]:
         """The faults of a run that are the candidate's to mend."""
@@ -254,213 +276,45 @@ class Trials:
         sites = finding.culprit, origin
         return finding.kind, *(site.user_frame.source.strip() if site else None for site in sites)
 
-    def _baselines_for(self, candidate: Candidate, writer: ProcedureWriter) -> Iterator[Baseline]:
-        """Quick cells are tried from scratch. Anything else is tried on the training step first."""
-        sites = (label.site for label in self.finding.labels)
-        has_trainer = any(
-            f.library for site in sites for f in site.frames[: site.frames.index(site.user_frame)]
-        )
-        is_long = self.planner.needs.iterations > _FEW_ITERATIONS
-        is_slow = is_long or self.planner.cells[-1].seconds > _QUICK
-        is_step_first = bool(writer.files or has_trainer or is_slow)
-        if is_step_first and writer.swaps_only and (baseline := self._baseline("step")):
-            yield baseline
-        baseline = self._from_scratch(candidate)
-        if baseline is None and self.planner.has_session:
-            baseline = self._baseline("session")
-        if baseline is None and not is_step_first and writer.swaps_only:
-            baseline = self._baseline("step")
-        if baseline is not None:
-            yield baseline
+    def _meets_fault(self, run: TrialRun) -> bool:
+        return self._identity(self.finding) in map(self._identity, (*run.findings, *run.hints))
 
-    def _from_scratch(self, candidate: Candidate) -> Baseline | None:
-        units = [old for old, _ in candidate.units]
-        edited = {unit.cell for unit in units if unit.cell}
-        replayed, tried = self.report.replay.cells, list[Cells]()
-        # An earlier cell that turns out not to be safe is left out of the next plan.
-        while (
-            units and (cells := self.runner.from_scratch(edited, replayed)) and cells not in tried
-        ):
-            tried.append(cells)
-            if not self.planner.remakes_all(edited, cells, any(unit.file for unit in units)):
-                break
-            if baseline := self._baseline(cells):
-                return baseline
-        return None
-
-    def _baseline(self, start: Cells | str) -> Baseline | None:
-        """`start` is "step", "session", or the cells to run from scratch."""
-        if start not in self._baselines:
-            baseline = self._on_a_step() if start == "step" else self._on_cells(start)
-            self._baselines[start] = baseline, self.runner.stopped
-        baseline, self.runner.stopped = self._baselines[start]
-        return baseline
-
-    def _on_a_step(self) -> Baseline | None:
-        for plan in self.runner.steps:
-            assert plan.step is not None
-            if plan.is_confirmed and self.report.findings[:1] == (self.finding,):
-                return Baseline(plan)
-            longer = dataclasses.replace(plan.step, extra_turns=EXTRA_TURNS)
-            for step in (plan.step,) if self.report.error else (plan.step, longer):
-                if self._meets_fault(
-                    self.runner.run(found := dataclasses.replace(plan, step=step))
-                ):
-                    return Baseline(found)
-        return None
-
-    def _meets_fault(self, run: TrialRun | None) -> bool:
-        found = (*run.findings, *run.hints) if run else ()
-        return self._identity(self.finding) in map(self._identity, found)
-
-    def _on_cells(self, start: Cells | str) -> Baseline | None:
-        if isinstance(start, tuple):
-            cells = [cell for cell in self.planner.cells if cell.number in start]
-            options = [Baseline(Plan(cells, size=self.planner.size_of(start)))]
-        else:
-            with internals.unobserved():
-                writer = ProcedureWriter(
-                    Candidate("", ()), self.planner, self.versions, self.runner.live
-                )
-                procedures = list(writer.procedures(self.report.replay.cells))
-            options = [Baseline(Plan([p.as_cell() for p in r.pieces]), r) for r in procedures]
-        for baseline in options:
-            plan = baseline.plan
-            is_python = plan.cells and all(cell.unit.tree for cell in plan.cells)
-            if not (is_python and self.runner.has_time(plan.seconds * _RUNS_IN_SESSION)):
-                break
-            plan.point = FailurePoint(self.planner.needs.in_backward) if self.report.error else None
-            if (run := self.runner.run(plan)) is None:
-                break
-            if self._meets_fault(run):
-                return baseline
-        return None
-
-    def _edited(self, plan: Plan, candidate: Candidate, writer: ProcedureWriter) -> Plan:
-        """The same run with the edits. A repaired cell takes the place of its earlier versions too."""
-        edits: dict[int | None, Unit] = {}
-        for old, new in candidate.units:
-            edits[old.cell] = new
-            if old.cell:
-                for earlier in self.versions.earlier(old):
-                    edits[earlier.number] = dataclasses.replace(new, cell=earlier.number)
-        if (step := plan.step) is not None:
-            unit = writer.files.get(step.unit.file or "") or (
-                edits.get(step.unit.cell) if step.unit.cell else None
-            )
-            step = step.edited(unit, candidate.new_lines) if unit else step
-            cells = [piece.as_cell() for piece in writer.preparation()]
-            return dataclasses.replace(plan, cells=cells, step=step, files=writer.files)
-        cells = [dataclasses.replace(c, unit=edits.get(c.number, c.unit)) for c in plan.cells]
-        cells = [piece.as_cell() for piece in writer.reload] + cells
-        return dataclasses.replace(plan, cells=cells, files=writer.files)
-
-    def _reference(self, baseline: Baseline, index: int = 0) -> TrialRun | None:
-        """A run of the code as written. A second one shows how much two runs differ by chance."""
-        if (meaning := self.policy.meaning) is None:
-            return None
-        if index >= len(baseline.references):
-            step = baseline.plan.step
-            weights = (
-                step is None
-                or step.turns > 1
-                or not self.report.error
-                or self.planner.needs.spans_steps
-            )
-            setup = functools.partial(
-                reference.as_written, meaning, self.finding.situation, weights
-            )
-            observers = [reference.KeepGraph()] if meaning.keep_graph else []
-            baseline.references.append(self.runner.run(baseline.plan, setup, False, observers))
-        return baseline.references[index]
-
-    def _grade(
-        self, candidate: Candidate, baseline: Baseline, run: TrialRun, procedure: Procedure | None
-    ) -> Fix | None:
-        is_alike = (
-            not (procedure and baseline.procedure) or procedure.work == baseline.procedure.work
-        )
-        wanted, differences, starves = self._reference(baseline) if is_alike else None, None, False
-        if wanted and not wanted.failed and _place(wanted.ended) == _place(run.ended):
-            differences = run.outcome.differences(wanted.outcome)
-            if differences and (again := self._reference(baseline, 1)):
-                differences = run.outcome.differences(
-                    wanted.outcome, again.outcome.noise(wanted.outcome)
-                )
-            if wanted.outcome.learning - run.outcome.learning:
-                return None  # a weight that is meant to learn has lost its gradient
-            starves = run.outcome.lacks_gradients_of(wanted.outcome)
-        elif run.ended and run.ended.raised:
-            return None  # the code as written does not, so the edit is to blame
-        reach = _reach(run, candidate)
-        if baseline.plan.step is not None:
-            reach += f" It was tried on {baseline.plan.step.description}."
-        if self.planner.needs.compiled:
-            reach += " It was tried without compilation."
-        if procedure and candidate.covered:
-            reach += " It was tried through its steps, not from a fresh start."
-        if differences == [] and (run.outcome.passes or not run.ended):
-            start = "Up to there, its" if run.ended else "Its"
-            equal = f"{start} values and gradients equal those of the code as written."
-            ending, _, rest = reach.partition("\n")
-            note = " ".join(f"{ending} {equal} {rest}".split())
-            return Fix(candidate.title, "same-result", candidate.edits(), note)
-        if candidate.redirects and (starves or not candidate.open_intent):
-            return None
-        note = f"It changes the maths: {candidate.maths}." if candidate.maths else ""
-        if differences:
-            more = f" and {len(differences) - 2} more" if len(differences) > 2 else ""
-            note += f" This changes {', '.join(differences[:2])}{more}."
-        elif not note and (run.ended or (self.policy.meaning and not wanted)):
-            note = "No gradient was compared."
-        elif not note:
-            note = "The code as written gives no result to compare it with."
-        return Fix(candidate.title, "runs", candidate.edits(), " ".join(f"{note} {reach}".split()))
-
-    def _unfollowed(self, candidate: Candidate, run: TrialRun | None) -> Fix | None:
-        """The edit has passed its own trial, but its steps have not."""
-        if run is None:
-            note = f"The edit works, but its steps for this session were not tried. {self.runner.stopped}"
-        else:
-            note = (
-                "The edit passed its trial, but no steps were found that apply it to this session."
-            )
-        known = dataclasses.replace(candidate, needs_trial=False, redirects=False)
-        return self._untried(known, note.strip(), with_steps=run is None)
-
-    def _untried(self, candidate: Candidate, note: str, with_steps: bool = True) -> Fix | None:
+    def _untried(self, candidate: Candidate, note: str) -> Fix | None:
         if candidate.needs_trial or (candidate.redirects and not candidate.open_intent):
             return None  # only a trial could tell whether it helps, or loses a write
         maths = f"It may change the maths: {candidate.maths}." if candidate.maths else ""
         fix = Fix(candidate.title, "untried", candidate.edits(), f"{note} {maths}".strip())
-        if not (with_steps and self.planner.has_session):
+        return self._with_steps(fix, self._writer(candidate))
+
+    def _with_steps(self, fix: Fix, writer: StepWriter) -> Fix:
+        """With steps that need no trial, or get none."""
+        if not (self.planner.has_session and self.versions.current):
             return fix
+        if self._is_error:
+            return _with_procedure(fix, self._follower.untried(writer))
         with internals.unobserved():
-            writer = ProcedureWriter(candidate, self.planner, self.versions, self.runner.live)
-            return self._follower.with_steps(fix, self._follower.likeliest(writer))
+            return _with_procedure(fix, writer.after_silent_fault(self.versions.current[-1].unit))
 
 
-def _place(ending: Ending | None) -> object:
-    return ending and (ending.action, ending.frame and ending.frame.source.strip())
+def _reaches(plan: Plan, candidate: Candidate, versions: Versions) -> bool:
+    """Whether a plan runs each cell whose own statements are edited, unless live lines stand in."""
+    units = [plan.step.unit] if plan.step else [cell.unit for cell in plan.cells]
+    edited = {old for old, new in candidate.units if old.cell and edited_statements(old, new)}
+    return bool(candidate.live) or edited <= set(map(versions.latest, units))
 
 
-def _reach(run: TrialRun, candidate: Candidate) -> str:
-    """Where a trial ended, and, after a line break, what it has not shown."""
-    ending, lacks = "", ""
-    if run.ended is not None:
-        frame = run.ended.frame
-        where = f" at line {frame.line} of {unit_name(frame)}" if frame and frame.cell != 0 else ""
-        ending = (
-            f"The trial got past the error, and ended{where}, before it would {run.ended.action}."
-        )
-        if run.further:
-            passes = counted(run.further, "more backward pass", "es")
-            lacks = f"With logging and progress bars skipped, {passes} ran without an error."
-        elif run.in_loop:
-            lacks = "Later iterations were not tried."
-    if run.lines and candidate.new_lines and not candidate.new_lines & run.lines:
-        lacks += " It did not come to the edited line."
-    return f"{ending}\n{lacks}"
+def _with_procedure(fix: Fix, procedure: Procedure) -> Fix:
+    return dataclasses.replace(fix, steps=procedure.steps, loses=" ".join(procedure.loses))
+
+
+def _as_untried(fix: Fix, what: str, site: Site | None) -> Fix:
+    note = f"It gets past this error, but its trial then {what}{_at(site)}."
+    return dataclasses.replace(fix, grade="untried", note=note)
+
+
+def _at(site: Site | None) -> str:
+    frame = site and site.user_frame
+    return f" at line {frame.line} of {unit_name(frame)}" if frame and frame.cell != 0 else ""
 
 
 def _adds_nothing(fix: Fix, earlier: Fix) -> bool:

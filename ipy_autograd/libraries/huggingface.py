@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+from ..patches import nothing
 from ..report import Site
 
 CHECKPOINTING = "gradient_checkpointing_enable"
@@ -34,10 +36,31 @@ def only_changes_tokenizer(owner: object, method: str) -> bool:
 
 
 TRAINS = "train"
-TRAINER_RESTARTS = (
-    "The Trainer starts the run and its schedule again, unless you give `train` a checkpoint to "
-    "resume from."
-)
+RESUME_KEYWORD, RESUME_POSITION = "resume_from_checkpoint", 0
+
+
+def output_folder(trainer: Any) -> str:
+    return trainer.args.output_dir
+
+
+def save_checkpoint(trainer: Any, folder: str) -> str:
+    """The trainer has no public method for this, and its private one deletes older checkpoints."""
+    trainer.save_model(folder, _internal_call=True)
+    trainer._save_optimizer_and_scheduler(folder)
+    trainer._save_rng_state(folder)
+    getattr(trainer, "_save_scaler", nothing)(folder)
+    trainer.state.save_to_json(os.path.join(folder, "trainer_state.json"))
+    return folder
+
+
+def finished_steps(trainer: Any) -> int:
+    return trainer.state.global_step
+
+
+def lost_by_resuming(trainer: Any) -> str:
+    if trainer.args.ignore_data_skip:
+        return "With `ignore_data_skip`, the trainer takes this epoch's batches from the start."
+    return ""
 
 
 def peft_situation(site: Site) -> str:

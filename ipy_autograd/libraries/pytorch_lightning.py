@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -11,14 +12,33 @@ from ..report import Site
 
 PACKAGES = ("lightning", "pytorch_lightning")
 TRAINS = "fit"
-TRAINER_RESTARTS = (
-    "Lightning starts the run again with a new optimizer, whose state is lost unless you give "
-    "`fit` a `ckpt_path`."
-)
+RESUME_KEYWORD, RESUME_POSITION = "ckpt_path", 4
 INFERENCE_MODE = (
     "Lightning's `validate`, `test` and `predict` run in inference mode unless the `Trainer` is "
     "given `inference_mode=False`."
 )
+
+
+def output_folder(trainer: Any) -> str:
+    return trainer.default_root_dir
+
+
+def save_checkpoint(trainer: Any, folder: str) -> str:
+    trainer.save_checkpoint(path := os.path.join(folder, "resume.ckpt"), weights_only=False)
+    return path
+
+
+def finished_steps(trainer: Any) -> int:
+    return trainer.global_step
+
+
+def lost_by_resuming(trainer: Any) -> str:
+    if trainer.fit_loop.epoch_loop.batch_progress.current.completed:
+        return (
+            "Lightning does not keep a loader's place, so the steps that are left of this epoch "
+            "take the loader's first batches."
+        )
+    return ""
 
 
 def has_called(site: Site | None) -> bool:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import ast
+import types
 
-from ..code import syntax
-from ..patches import Patches, loaded
+from ..patches import Patches, loaded, package_of
 
 
 def is_bar(value: object) -> bool:
-    return type(value).__module__.startswith("tqdm")
+    return any(package_of(kind) == "tqdm" for kind in type(value).__mro__)
 
 
-def without_bar(node: ast.AST, bars: set[str]) -> str | None:
-    """If an expression is a progress bar, the code of what it iterates over.
+def makes_bar(callee: object) -> bool:
+    """Whether calling it wraps its first argument in a bar."""
+    kinds = callee.__mro__ if isinstance(callee, type) else ()
+    return any(package_of(kind) == "tqdm" for kind in kinds)
 
-    `bars` are the variables that hold one.
-    """
-    if isinstance(node, ast.Name) and node.id in bars:
-        return f"{node.id}.iterable"
-    if not (isinstance(node, ast.Call) and node.args):
-        return None
-    given = [ast.unparse(argument) for argument in node.args]
-    return {"tqdm": given[0], "trange": f"range({', '.join(given)})"}.get(syntax.callee(node))
+
+def is_trange(callee: object) -> bool:
+    is_function = type(callee) is types.FunctionType
+    return is_function and package_of(callee) == "tqdm" and callee.__name__.endswith("range")  # type: ignore[arg-type, attr-defined]
+
+
+def finished_items(bar: object) -> int | None:
+    """How many iterations a bar has seen end. One that was disabled has not counted."""
+    own = vars(bar)
+    return own["n"] - own.get("initial", 0) if "start_t" in own else None
 
 
 def confine_bars(patches: Patches) -> None:

@@ -10,6 +10,7 @@ from .check_magic import strip_check_magic
 from .hook import Hook
 from .magics import AutogradMagics
 from .settings import settings_for
+from .steps_magic import steps_transformer
 
 _loaded: dict[int, Patches] = {}
 
@@ -31,8 +32,9 @@ def load(shell: InteractiveShell) -> None:
     for kind, names in magics.magics.items():
         for name in names:
             undo.callback(shell.magics_manager.magics[kind].pop, name, None)
-    shell.input_transformers_cleanup.append(strip_check_magic)
-    undo.callback(_remove, shell.input_transformers_cleanup, strip_check_magic)
+    for transformer in (steps_transformer(hook.are_steps_due), strip_check_magic):
+        shell.input_transformers_cleanup.append(transformer)
+        undo.callback(_remove, shell.input_transformers_cleanup, transformer)
 
 
 def unload(shell: InteractiveShell) -> None:

@@ -15,7 +15,6 @@ from ..code.source import Role, Unit, role_of, top_level_steps
 from ..patches import loaded
 from ..replay.randomness import RandomState
 from ..replay.workspace import CellRun
-from ..rules import classify
 from .requests import ExecutionResult
 
 _KEPT_RANDOM_STATES = 64
@@ -70,7 +69,6 @@ class History:
         if self.cells and (running is not None or error is not None):
             self.cells[-1].failed = error is not None
             self.cells[-1].ended_at = top_level_steps(error)
-            self.cells[-1].refused = classify(error) is not None
             self.cells[-1].interrupted = result is None or isinstance(error, KeyboardInterrupt)
         if not self._running:
             self._next_number = self.shell.execution_count

@@ -25,6 +25,7 @@ from .history import History
 from .recording import Recording
 from .requests import ExecutionInfo, ExecutionResult, Requests
 from .settings import AutogradCheck
+from .steps_magic import key_in
 from .tracebacks import Tracebacks
 
 if TYPE_CHECKING:
@@ -91,14 +92,17 @@ class Hook:
 
     def pre_run_cell(self, info: ExecutionInfo) -> None:
         with _contained():
-            cell, checked = self._cell, is_checked(info.raw_cell)
+            cell, text = self._cell, info.raw_cell
+            if (key := key_in(text)) is not None and not self.are_steps_due(key):
+                text = ""
+            checked = is_checked(text)
             if not self._requests.begin(info, checked):
                 return
             with self._working:
                 cell.is_checked, cell.id = checked, getattr(info, "cell_id", None)
-                self.history.begin(info.raw_cell, cell.id)
+                self.history.begin(text, cell.id)
                 self._recording.watching = self.settings.watch
-                self._begin_recording(info.raw_cell, checked)
+                self._begin_recording(text, checked)
                 if checked and cell.session is None:
                     print(_NOT_RECORDED, file=sys.stderr)
 
@@ -246,8 +250,28 @@ class Hook:
         if self._last is None:
             return fix
         cells = self._last.workspace.cells
-        reason = why_stale(fix, cells, self.history.since(cells[-1]), self.shell.user_ns)
+        later, before = self.history.since(cells[-1]), self._last.fingerprints
+        reason = why_stale(fix, cells, later, before, self.shell.user_ns)
+        if self._last_error() is None and any(
+            "@ipy_autograd.resume(" in s.source for s in fix.steps
+        ):
+            reason = "a later error has taken the place of the failed call's variables."
         return dataclasses.replace(fix, stale=reason)
+
+    def are_steps_due(self, key: str) -> bool:
+        """Whether they belong to the last failure, and nothing has continued or repeated its run."""
+        if self._last is None:
+            return False
+        from ..fixes.staleness import has_run_again
+        from ..render.fix_cell import key_of
+
+        report, workspace = self._last.report, self._last.workspace
+        keys = {key_of(fix) for one in (*report.findings, *report.hints) for fix in one.fixes}
+        failed = workspace.cells[-1]
+        later, frames = self.history.since(failed), workspace.sources.frames(failed.ended_at)
+        is_followed = any(key_in(cell.unit.text) in keys for cell in later)
+        line = frames[0].source.strip() if frames else ""
+        return key in keys and not (is_followed or has_run_again(failed, later, line))
 
     def _work_as_asked(self, session: Session, panel: Panel) -> None:
         if session.wants_replay and self._has_moved_on(session):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from ..file_edits import save_edits
+from ..file_edits import are_saved, save_edits
 from ..latest import last_report, publish
 from ..report import Report
 from .check_magic import MISPLACED
@@ -35,6 +36,11 @@ class AutogradMagics(Magics):
     def misplaced_check(self, line: str) -> None:
         """What IPython makes of %%autograd_check below a line of code."""
         raise UsageError(MISPLACED)
+
+    @cell_magic
+    def autograd_steps(self, line: str, cell: str) -> None:
+        """Run the steps of a fix once, after the failure that they continue. %autograd_fix writes it."""
+        raise UsageError("%%autograd_steps must be the first line of its cell")
 
     @line_magic
     def autograd_replay(self, line: str) -> None:
@@ -76,16 +82,18 @@ class AutogradMagics(Magics):
 
     @line_magic
     def autograd_fix(self, line: str) -> None:
-        """Put the steps of a fix into a new cell, which is not run: %autograd_fix [N] [--write].
+        """Put the steps of a fix into this cell, without running them: %autograd_fix [N] [--write].
 
         With --write, the fix's edits to your files are saved first.
         """
         from ..render import fix_cell
 
-        report, words = _report(), _argument(line).split()
+        words, report = _argument(line).split(), last_report() or Report()
         fixes = [fix for finding in (*report.findings, *report.hints) for fix in finding.fixes]
-        if not fixes:
-            raise UsageError("the last report has no fixes")
+        if option := next((w for w in words if w != "--write" and re.match(r"--?\D", w)), None):
+            raise UsageError(f"%autograd_fix has no option {option}: its only one is --write")
+        if not fixes:  # as under Run All, once the fault is mended. That must not stop here.
+            return print("autograd: there is no fix to follow.", file=sys.stderr)
         word = " ".join(word for word in words if word != "--write") or "1"
         if not word.isdecimal() or not 1 <= int(word) <= len(fixes):
             choice = "1" if len(fixes) == 1 else f"a number from 1 to {len(fixes)}"
@@ -95,10 +103,13 @@ class AutogradMagics(Magics):
             save_edits(fix.edits if writes else ())
         except ValueError as problem:
             raise UsageError(str(problem)) from None
-        if code := fix_cell.as_cell(fix, saves_files=not writes):
+        is_saved = writes or are_saved(fix.edits)
+        if code := fix_cell.as_cell(fix, saves_files=not is_saved):
             assert self.shell is not None
-            self.shell.set_next_input(code)
-        print(fix_cell.instructions(fix, is_saved=writes))
+            cell = self.hook.history.cells[-1].unit.text.strip()
+            is_alone = cell.startswith("%autograd_fix") and "\n" not in cell
+            self.shell.set_next_input(code, replace=is_alone)
+        return print(fix_cell.instructions(fix, is_saved))
 
     @line_magic
     def autograd_report(self, line: str) -> None:

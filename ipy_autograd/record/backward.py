@@ -102,6 +102,7 @@ class BackwardRecorder:
         event = timeline.now(sys._getframe(), "backward")
         timeline.begin_pass(event, is_nested)
         if not is_nested:
+            self.ledger.reached.clear()
             self._known_incident = self.ledger.incidents.get(BadGradient)
         graph = graphs.walk(map(graphs.node_of, roots), enters=self._made_after(inputs))
         if self._has_made_graphs:
@@ -168,6 +169,8 @@ class BackwardRecorder:
         timeline.outermost = outer and timeline.outermost
         for notify in self._after:
             notify(backward)
+        if backward.accumulates and (backward.results is None or outer is not None):
+            self._note_reached(backward)
         if backward.reading is None or outer is not None:
             return
         is_bad = ledger.incidents.get(BadGradient) is not self._known_incident
@@ -177,6 +180,16 @@ class BackwardRecorder:
             leaves = (internals.leaf_of(node) for node in backward.receivers)
             reached = [leaf for leaf in leaves if leaf is not None]
             ledger.on_training_pass(reached, is_bad or self._has_grown)
+
+    def _note_reached(self, backward: BackwardPass) -> None:
+        before = {id(gradient): version for gradient, version in backward.gradients}
+        for leaf in map(internals.leaf_of, backward.receivers):
+            if leaf is not None:
+                gradient = leaf.grad
+                is_new = gradient is not None and before.get(id(gradient)) != internals.version(
+                    gradient
+                )
+                self.ledger.reached[id(leaf)] = is_new or self.ledger.reached.get(id(leaf), False)
 
 
 def note_growth(ledger: Ledger, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:

@@ -47,10 +47,6 @@ class ReplayNeeds:
     """What the culprit may be a call of, as "backward" or "optimizer.step"."""
     spans_steps: bool = False
     """The fault may need two training steps to show, as when state is carried between them."""
-    had_progress: bool = False
-    """The run may have finished some training steps."""
-    iterations: int = 0
-    """About how many, as far as its loop counts and its recording show."""
     same_values_matter: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
     in_backward: bool = False
@@ -88,6 +84,8 @@ class RunContext:
         """The run is the replay of a training step, which may end before the optimizer's step."""
         self.outer_variables: Mapping[str, object] = {}
         """For such a replay, the local variables that it started from."""
+        self.results: Mapping[str, object] = {}
+        """For such a replay, the local variables that it ended with."""
         self.roots_of_stacks: Collection[int] = ()
         """The ids of the code that was running when the session began. Sites start there."""
         self.cells: Callable[[], Iterable[tuple[Unit, ast.Module]]] = tuple

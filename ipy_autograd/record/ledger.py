@@ -52,6 +52,8 @@ class Ledger:
         """Hears of each outermost `backward()`, with its leaves and whether it has just gone wrong."""
         self.flush: Callable[[], None] = nothing
         """Enters the optimizer steps that light recording has put off."""
+        self.reached: dict[int, bool] = {}
+        """By id, whether the latest pass added to each leaf's gradient. It is whole only if that failed."""
         self.storages: dict[int, StorageRecord] = {}
 
     @property

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, ops
 from ..torchapi.internals import Node
 from .ledger import Ledger
 from .probes import Digest, Probe, bad_rows, first_bad_index, has_nan, is_finite, offenders
 from .records import Event, StorageRecord, Write
 
+_ROUNDING = 1e-4
+"""How far a sum may miss the edge of a domain, relative to the size of its terms."""
 _NEARBY = 16
 """How many nodes before an op are searched for an overflow that became a zero."""
 
@@ -40,6 +42,10 @@ class NanSource:
     """The values are infinities in float16, whose greatest number is 65504."""
     rows: Sequence[int] = ()
     """The positions along the first axis, which is usually the batch, that hold them."""
+    is_at_edge: bool = False
+    """The inputs lie at the edge of the op's domain, or outside it by no more than rounding."""
+    outside: float | None = None
+    """The input that lies furthest outside that domain, if rounding does not explain it."""
     ignored_label: object = None
     """For a loss over labels that were all ignored, that label."""
 
@@ -101,15 +107,15 @@ class NanTracer:
                 found[number] = probe
                 numbers += probe.sources
         probes = [found[number] for number in sorted(found)]
-        ops = [probe for probe in probes if probe.data is None and not probe.asked]
+        made = [probe for probe in probes if probe.data is None and not probe.asked]
         data = [probe for probe in probes if probe.data is not None]
-        for probe in ops:
+        for probe in made:
             if probe.inputs and all(one.is_finite for one in probe.inputs):
                 return self._overflow_before(probe) or _made_by(probe)
         for probe in data:
             if probe.output.has_nan:
                 return _brought_by(probe)
-        for probe in ops:  # minus infinity is how masks are written, and is no fault until here
+        for probe in made:  # minus infinity is how masks are written, and is no fault until here
             unmasked = any(one.has_nan or one.has_positive_infinity for one in probe.inputs)
             if probe.output.has_nan and probe.inputs and not unmasked:
                 return _made_by(probe)
@@ -118,7 +124,7 @@ class NanTracer:
                 return _brought_by(probe)
         if leaf_source := next((self.in_leaf(t) for t in leaves if not is_finite(t)), None):
             return leaf_source
-        return NanSource("unknown", ops[0].event, ops[0].op) if ops else None
+        return NanSource("unknown", made[0].event, made[0].op) if made else None
 
     def _overflow_before(self, probe: Probe) -> NanSource | None:
         """An op that fails on an exact zero may have got it from a division by an infinity, as in
@@ -174,9 +180,10 @@ class NanTracer:
             values = offenders(bad[0], own.inputs[:2] if own else ())
             is_half = bad[0].values.dtype == torch.float16 and not bad[0].has_nan
             number = internals.sequence_nr(node)
-            return NanSource(
-                "backward", event, op, values, number, is_half=is_half, rows=bad_rows(bad[0])
-            )
+            source = NanSource("backward", event, op, values, number, is_half=is_half)
+            source.rows, source.is_at_edge = bad_rows(bad[0]), True  # as its result was finite
+            _place_in_domain(source, own.inputs if own else (), True)
+            return source
         return None
 
     def anywhere(self, nodes: Mapping[Node, Event | None]) -> NanSource | None:
@@ -216,9 +223,27 @@ def _made_by(probe: Probe) -> NanSource:
     values = offenders(probe.output, probe.inputs[:2])
     source = NanSource("forward", probe.event, probe.op, values, is_half=is_half)
     source.rows = bad_rows(probe.output)
+    _place_in_domain(source, probe.inputs, probe.output.has_nan)
     if probe.ignored is not None and bool(probe.ignored[1]):
         source.ignored_label = probe.ignored[0]
     return source
+
+
+def _place_in_domain(source: NanSource, inputs: Sequence[Digest], is_nan: bool) -> None:
+    op, known = source.op.strip("_"), [one.values for one in inputs if one.values.numel()]
+    if not known or any(one.is_complex() for one in known):
+        return
+    if "div" in op:
+        source.is_at_edge = is_nan and bool((known[-1] >= 0).all())
+    elif op in ops.DOMAINS:
+        (low, high), values = ops.DOMAINS[op], known[0].float().nan_to_num(0, 0, 0)
+        least, greatest = float(values.min()), float(values.max())
+        excess, furthest = max((low - least, least), (greatest - high, greatest))
+        rounding = max(
+            _ROUNDING, 4 * torch.finfo(known[0].dtype).eps if known[0].is_floating_point() else 0
+        )
+        source.is_at_edge = excess <= rounding * max(1.0, abs(least), abs(greatest))
+        source.outside = None if source.is_at_edge else furthest
 
 
 def _brought_by(probe: Probe) -> NanSource:

@@ -184,9 +184,9 @@ def cells_text(numbers: tuple[int, ...]) -> str:
 
 
 def has_untried(report: Report) -> bool:
-    """Whether a fix is waiting for a trial. One without steps, as in a library, never gets one."""
+    """Whether a fix is waiting for a trial."""
     fixes = (fix for finding in report.findings for fix in finding.fixes)
-    return any(fix.grade == "untried" and fix.steps and not fix.stale for fix in fixes)
+    return any(fix.grade == "untried" and not fix.stale for fix in fixes)
 
 
 def replay_line(report: Report) -> str:
@@ -304,7 +304,5 @@ def after_fix(fix: Fix) -> str:
 
 def how_to_follow(number: int, fix: Fix) -> str:
     if files_of(fix):
-        return (
-            f"`%autograd_fix {number} --write` saves the edit, and puts the rest into a new cell."
-        )
-    return f"`%autograd_fix {number}` puts that into a new cell."
+        return f"`%autograd_fix {number} --write` saves the edit, and gives the rest as a cell."
+    return f"`%autograd_fix {number}` gives that as a cell."

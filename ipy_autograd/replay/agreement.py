@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ..code.index import Scope
@@ -22,6 +22,8 @@ class RunSummary:
     failure: Site | None
     findings: tuple[Finding, ...]
     needs: ReplayNeeds
+    reached: Mapping[int, bool]
+    """See `Ledger.reached`."""
 
     @classmethod
     def of(cls, context: RunContext, findings: tuple[Finding, ...]) -> RunSummary:
@@ -30,18 +32,11 @@ class RunSummary:
             text = context.message.text if context.message else repr(context.error.args[:1])[1:-2]
             error = Error(type(context.error).__name__, text)
         gist = context.message.gist if context.message else ""
-        counts = [
-            value
-            for f in (context.failure.frames if context.failure else ())
-            for _, value in f.loop
-        ]
-        context.needs.had_progress = not counts or any(count != "0" for count in counts)
-        passes = context.recorder.timeline.passes if context.recorder else 0
-        context.needs.iterations = max(passes, math.prod(int(c) + 1 for c in counts if c.isdigit()))
         if findings and not context.needs.layer_classes:
             layers = (type(name.value).__mro__ for name in context.names.modules.values())
             context.needs.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
-        return cls(error, gist, context.failure, findings, context.needs)
+        reached = context.recorder.ledger.reached if context.recorder and error else {}
+        return cls(error, gist, context.failure, findings, context.needs, dict(reached))
 
 
 def disagreement(first: RunSummary, replay: RunSummary) -> str | None:

@@ -45,6 +45,16 @@ class FrameState:
     """After a pass that went wrong, that of each tensor."""
     carried: dict[str, object] = field(default_factory=dict)
     """Of the variables that its loop has rebound since the step began, their values at that time."""
+    is_called_directly: bool = False
+    """No code of torch's, such as a decorator, lies between it and the frame before."""
+    is_in_module: bool = False
+    """It runs under the call of an `nn.Module`."""
+
+    @property
+    def line(self) -> int:
+        """As Python counts it."""
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.lasti < end)
+        return next(lines, None) or self.code.co_firstlineno
 
     @property
     def is_function(self) -> bool:
@@ -64,15 +74,30 @@ class FrameState:
 def frames_of_error(error: BaseException) -> list[FrameState]:
     """From outermost to innermost, up to the backward pass if the error came out of one."""
     stack = [(entry.tb_frame, entry.tb_lasti) for entry in entries(error.__traceback__)]
-    passes = (internals.roots_of_pass(frame) for frame, _ in stack)
-    roots = next(filter(None, passes), [])
+    roots = roots_of_failed_pass(error)
     is_cut = bool(roots) and not any(root.requires_grad for root in roots)
-    found = []
+    raw, found = [frame for frame, _ in stack], []
     for frame, lasti in _shown(stack):
         variables = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
         computed = computed_in({**_named_globals(frame), **variables}, is_cut)
-        found.append(FrameState(frame.f_code, lasti, frame.f_globals, variables, computed))
+        outer = raw[: raw.index(frame)]
+        state = FrameState(
+            frame.f_code,
+            lasti,
+            frame.f_globals,
+            variables,
+            computed,
+            is_called_directly=not outer or role_of(outer[-1].f_code.co_filename) is not Role.NOISE,
+            is_in_module=any(one.f_code is internals.MODULE_CALL for one in outer),
+        )
+        found.append(state)
     return found
+
+
+def roots_of_failed_pass(error: BaseException) -> list[torch.Tensor]:
+    """None if the error did not come out of a backward pass."""
+    passes = (internals.roots_of_pass(entry.tb_frame) for entry in entries(error.__traceback__))
+    return next(filter(None, passes), [])
 
 
 def frames_now(

@@ -21,12 +21,8 @@ from .step import TrainingStep
 from .usage import Usage, is_definition, size_of, usage_of
 from .workspace import CellRun, Workspace
 
-RUNS_PER_TRIAL = 5
-"""Trials need the plan at least three times, and recorded runs are slower."""
 _MAX_BUILDERS = 6
 _LARGE = 256 << 20
-_SETTINGS = (int, float, str, types.ModuleType, torch.device)
-"""Running a cell again gives these the same values, so their users need not run again."""
 
 
 class Planner:
@@ -128,56 +124,13 @@ class Planner:
         uses_older = bool(self.needs.variables & self.usage(self.last).reads)
         return self.is_built_earlier() or self.needs.earlier or uses_older
 
-    def dependents(self, edited: set[int], among: tuple[int, ...]) -> tuple[int, ...]:
-        """By number: the edited cells, the later ones that use their results, and the failing one."""
-        found, touched = [], set[str]()
-        for index, cell in enumerate(self.cells):
-            if cell.number in edited or (
-                cell.number in among and touched & self.usage(index).reads
-            ):
-                found.append(cell.number)
-                touched |= {
-                    name
-                    for name in self.usage(index).affects
-                    if not issubclass(type(self.namespace.get(name)), _SETTINGS)
-                }
-        return tuple(dict.fromkeys((*found, self.cells[self.last].number)))
-
-    def remakes_all(self, edited: set[int], numbers: Collection[int], files: bool) -> bool:
-        """Whether these cells make anew all that the failing one uses of the edited ones, or,
-        with `files`, of the user's files."""
-        chosen = {index for index, cell in enumerate(self.cells) if cell.number in numbers}
-        needed = {name for index in chosen for name in self.usage(index).reads}
-        made = {name for index in chosen for name in self.usage(index).binds}
-        every = tuple(cell.number for cell in self.cells if not cell.refused)
-        affected = every if files else self.dependents(edited, every)
-        return not any(
-            _has_weights(self.namespace.get(name))
-            for index, cell in enumerate(self.cells)
-            if cell.number in affected and index not in chosen
-            for name in self.usage(index).binds & (needed - made)
-        )
-
-    def from_scratch(self, required: Iterable[int], seconds: float | None) -> Plan:
-        """The required cells, by number, with all that they depend on and that there is time for."""
-        numbers = set(required)
-        chosen = {i for i, cell in enumerate(self.cells) if cell.number in numbers} | {self.last}
-        # An earlier try at the same thing has the fault too, and no edit would reach it.
-        texts = {self.cells[index].unit.text for index in chosen}
-        tries = {i for i, c in enumerate(self.cells) if c.refused or c.unit.text in texts}
-        everything = self._closure(chosen, without=tries - chosen)
-        slowest_first = sorted(everything - chosen, key=lambda index: -self.cells[index].seconds)
-        while seconds is not None and slowest_first and self._plan(everything).seconds > seconds:
-            everything.remove(slowest_first.pop(0))
-        return self._plan(everything)
-
     def _plan(self, chosen: set[int]) -> Plan:
         whole = self._closure(chosen, at_any_size=True) == chosen
         closed = whole and all(self.cells[index].random for index in chosen)
         cells = [self.cells[index] for index in sorted(chosen)]
-        return Plan(cells, closed, self.size_of([cell.number for cell in cells]))
+        return Plan(cells, closed, self._size_of([cell.number for cell in cells]))
 
-    def size_of(self, numbers: Collection[int]) -> Counter[torch.device]:
+    def _size_of(self, numbers: Collection[int]) -> Counter[torch.device]:
         chosen = (i for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers)
         return sum(map(self._size, chosen), Counter())
 
@@ -190,7 +143,7 @@ class Planner:
 
     def _usable(self, index: int) -> bool:
         cell: CellRun = self.cells[index]
-        return cell.unit.tree is not None and not (cell.interrupted or cell.unsafe)
+        return cell.unit.tree is not None and not cell.interrupted
 
     def _involved(self, chosen: set[int]) -> set[int]:
         """The cells that built the failing graph, and those that touched it on the way."""
@@ -257,9 +210,7 @@ class Planner:
                     makers.add(self._binder(name, index))
         return self._bridged(chosen | {index for index in makers if index is not None})
 
-    def _closure(
-        self, chosen: set[int], at_any_size: bool = False, without: Collection[int] = ()
-    ) -> set[int]:
+    def _closure(self, chosen: set[int], at_any_size: bool = False) -> set[int]:
         """Add every cell that made or changed something that the chosen ones use.
 
         What a cell made at great size, such as a data set, is used as it is.
@@ -267,7 +218,7 @@ class Planner:
         chosen, needed = set(chosen), set[str]()
         rebound: set[str] = set()
         for index in range(self.last, -1, -1):
-            if index not in chosen and (index in without or not self._usable(index)):
+            if index not in chosen and not self._usable(index):
                 continue
             usage = self.usage(index)
             data = {n for n in needed if n in rebound or not is_definition(self.namespace.get(n))}
@@ -279,13 +230,6 @@ class Planner:
                 needed -= usage.binds
             rebound |= usage.binds
         return chosen
-
-
-def _has_weights(value: Any) -> bool:
-    try:
-        return issubclass(type(value), torch.nn.Module) and any(True for _ in value.parameters())
-    except AttributeError:  # `super().__init__()` was never called
-        return False
 
 
 def _in_graph(value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import pickle
 import random
 import sys
 from typing import Any, NamedTuple
@@ -40,6 +41,12 @@ class RandomState(NamedTuple):
         has_devices = torch.cuda.is_initialized() or torch.xpu.is_initialized() or _IS_MAC
         devices = _of_devices(torch) if has_devices else ()
         return tuple.__new__(cls, (None, None, torch.default_generator.get_state(), devices))
+
+    def equals(self, other: RandomState) -> bool:
+        """For two states that `capture` gave."""
+        return pickle.dumps(self.numpy) == pickle.dumps(other.numpy) and (
+            self._replace(numpy=None) == other._replace(numpy=None)
+        )
 
     def restore(self) -> None:
         if self.python is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import asyncio
+import builtins
 import contextlib
 import functools
 import inspect
@@ -12,18 +13,20 @@ import shlex
 import sys
 import tokenize
 import types
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
+from typing import Any
 
 import torch
 
-from .. import swapping
+from .. import resuming, swapping
 from ..code import syntax
 from ..code.source import Sources, Unit
 from ..patches import Function, Patches, nothing
-from ..record.lines import LineTracer
+from ..record.lines import LineTracer, Listener
 from ..torchapi import internals
+from .frames import FrameState
 from .progress import FailurePoint, Progress
 from .step import TrainingStep
 from .step_inputs import has_same_results
@@ -44,8 +47,6 @@ class Plan:
     call: Callable[[dict[str, object]], object] | None = None
     """If given, it runs last. It must reach the user's objects only through `variables`."""
     variables: dict[str, object] = field(default_factory=dict)
-    is_confirmed: bool = False
-    """A replay of the step has met the fault."""
     prepare: Callable[[], None] = nothing
     """This runs first, to put the session back into the state in which the step once started."""
     resume: Callable[[Patches], None] = nothing
@@ -56,6 +57,8 @@ class Plan:
     """For a trial with no such point, how many backward passes to make before it ends."""
     files: Mapping[str, Unit] = field(default_factory=dict)
     """By path, the text to use in place of each of these files."""
+    resumed: Sequence[FrameState] = ()
+    """The failed calls that the cells go on with."""
 
     @property
     def seconds(self) -> float:
@@ -111,35 +114,43 @@ class CompiledPlan:
         self.step = plan.step.compiled(sources) if plan.step else plan.call
         self.inputs = plan.step.inputs if plan.step else dict(plan.variables)
         """The step's variables. The snapshot may put stand-ins in here."""
+        self.resumed = [dict(frame.variables) for frame in plan.resumed]
         self.files = {path: _compile_file(unit, sources) for path, unit in plan.files.items()}
         self.has_same_results = True
         """The step has computed what its first run did, as far as that is known."""
-        self.cell: CellRun | None = None
-        """The one that is running."""
+        self.results: dict[str, object] = {}
+        """The variables that the step of a function ended with."""
         self._loop = ReplayLoop()
         self._lines: dict[tuple[int, int], types.CodeType] = {}
 
     def _compile(self, cell: CellRun) -> types.CodeType:
         """Only as far as it ran, unless a trial is to get past that."""
         is_whole = cell is self.plan.cells[-1] and self.plan.point
-        tree = cell.unit.tree if is_whole else cell.tree_that_ran(self.sources)
+        tree = cell.part or (cell.unit.tree if is_whole else cell.tree_that_ran(self.sources))
         return compile_unit(cell.unit, self.sources, tree)
 
-    def run(self, lines: LineTracer, progress: Progress) -> None:
+    def listen(self, listener: Listener) -> bool:
+        """While it runs, follow the user's lines. Returns whether that is possible."""
+        self._undo.callback(self._tracer.remove, listener)
+        return self._tracer.add(listener)
+
+    def run(self, lines: LineTracer, progress: Progress, at_mark: Callable[[str], None]) -> None:
         with Patches() as undo:
+            self._undo, self._tracer = undo, lines
+            undo.set(builtins, syntax.MARK, at_mark)
             if kernels := asyncio._get_running_loop():  # it is busy running us
                 undo.callback(asyncio._set_running_loop, kernels)
                 asyncio._set_running_loop(self._loop)
-            if lines.add(self._note_line):
-                undo.callback(lines.remove, self._note_line)
+            self.listen(self._note_line)
             if self.files:
                 undo.wrap(SourceFileLoader, "get_code", self._loaded_code, lambda: True)
-                undo.wrap(swapping, "code_of_file", self._swapped_code, lambda: True)
+                undo.wrap(swapping, "source_of_file", self._swapped_code, lambda: True)
+            undo.set(resuming, "failed_call", self._failed_call)
             self.namespace[syntax.MAGIC_CALL] = self._magic
             self.plan.resume(undo)
             self.plan.prepare()
             for cell, code in zip(self.plan.cells, self.codes, strict=True):
-                self.cell, is_last = cell, cell is self.plan.cells[-1]
+                is_last = cell is self.plan.cells[-1]
                 self._start(cell)
                 if is_last and self.plan.point is not None:
                     progress.start(self.plan.point, self.sources, undo, lines)
@@ -149,16 +160,25 @@ class CompiledPlan:
                     if is_last or not cell.failed:
                         raise
             if self.step is not None:
-                results = run_from_here(self.step, self.inputs)
+                results: Any = run_from_here(self.step, self.inputs)
                 if self.plan.step is not None:
+                    self.results = results if self.plan.step.frame.is_function else {}
                     with internals.unobserved():
                         self.has_same_results = has_same_results(self.plan.step, results)
+
+    def _failed_call(self, name: str, line: int) -> tuple[dict[str, object], dict[str, object]]:
+        calls = zip(self.plan.resumed, self.resumed, strict=True)
+        return next(
+            (f.globals, own) for f, own in calls if (f.code.co_name, f.line) == (name, line)
+        )
 
     def _loaded_code(self, original: Function, loader: SourceFileLoader, name: str) -> object:
         return self.files.get(loader.path) or original(loader, name)
 
     def _swapped_code(self, original: Function, path: str) -> object:
-        return self.files.get(path) or original(path)
+        if path not in self.files:
+            return original(path)
+        return self.plan.files[path].text, self.files[path]
 
     def _note_line(self, frame: types.FrameType, lasti: int, is_new_line: bool) -> None:
         if is_new_line:
@@ -174,12 +194,14 @@ class CompiledPlan:
 
     def close(self) -> None:
         self._loop.discard()
+        self.results = {}
 
     def _start(self, cell: CellRun) -> None:
         with internals.unobserved():
             if cell.random is not None:
                 cell.random.restore()
-            if cell.grad_mode is not None and cell is self.plan.cells[0]:
+            first = next(one for one in self.plan.cells if one.part is None or one is cell)
+            if cell.grad_mode is not None and cell is first:
                 torch.set_grad_enabled(cell.grad_mode)
 
     def _run_cell(self, code: types.CodeType) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from ..patches import nothing
 from ..record.context import RunContext
@@ -13,7 +13,7 @@ from ..render.words import cells_text
 from ..report import Finding, Replay
 from .agreement import RunSummary, disagreement, doubts, same_values
 from .guard import effects
-from .planning import RUNS_PER_TRIAL, Planner
+from .planning import Planner
 from .running import Plan
 from .step_inputs import watch_for_changes
 from .transaction import Replayer
@@ -46,6 +46,10 @@ class ReplaySearch:
         self.replayer, self.budget, self.summarise = replayer, replayer.budget, summarise
         self.step: Plan | None = None
         """The step that met the fault again, on which fixes can be tried."""
+        self.cells: list[Plan] = []
+        """The whole cells that did, the fewest first."""
+        self.reached: Mapping[int, bool] = {}
+        """See `Ledger.reached`."""
         self.iteration = ""
         """The loop counts at which the accepted replay failed."""
 
@@ -101,8 +105,7 @@ class ReplaySearch:
         cells = plan.numbers or tuple(cell.number for cell in self.planner.cells[-1:])
         if not self.budget.covers(plan.seconds):
             estimate = f"about {max(plan.seconds, 1):.0f} s"
-            trials = self.planner.from_scratch(cells, None).seconds * RUNS_PER_TRIAL
-            offer = f"run it and try the fixes, for about {max(plan.seconds + trials, 1):.0f} s"
+            offer = "run it and try the fixes"
             excuse = f"it would take {estimate}, more than the time budget"
             return Replay("skipped", excuse, cells, offer=offer)
         started = time.monotonic()
@@ -159,7 +162,10 @@ class ReplaySearch:
             self.findings = (*(finding for finding in findings if finding.kind == kind), *rest)
         if plan.step and seen.findings[0].culprit:
             earlier = None if plan.step.prepares_batch else self.step
-            self.step = earlier or dataclasses.replace(plan, is_confirmed=True)
+            self.step = earlier or plan
+        if seen.findings[0].culprit and not plan.step:
+            self.cells.append(plan)
+        self.reached = self.reached or seen.reached
         return Replay("reproduced", plan.step.description if plan.step else "", cells, seconds)
 
 

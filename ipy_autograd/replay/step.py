@@ -20,10 +20,11 @@ from typing import Any, cast
 from ..code import syntax
 from ..code.index import scope_at
 from ..code.source import Sources, Unit, line_after_edit
+from ..objects import look_up
 from ..patches import Function
 from ..record.context import ReplayNeeds
 from .frames import FrameState
-from .step_slice import StepSlice, StepSpec, parsed_at
+from .step_slice import StepSlice, StepSpec
 
 _MAX_FRAMES = 3
 """Steps are taken from at most this many frames, innermost first."""
@@ -56,11 +57,13 @@ class TrainingStep(StepSpec):
     def edited(self, unit: Unit, new_lines: Iterable[str]) -> TrainingStep:
         """The same step in another version of its cell or file."""
         line = line_after_edit(self.unit.text, unit.text, self.line)
-        return dataclasses.replace(self, unit=unit, line=line, new_lines=frozenset(new_lines))
+        return dataclasses.replace(
+            self, unit=unit, line=line, new_lines=self.new_lines.union(new_lines)
+        )
 
     def compiled(self, sources: Sources) -> Callable[[dict[str, object]], object]:
-        """A function that runs the step, given the variables of `inputs`. With `repeats_pass`, it
-        returns a mapping that has the variables of `statements.results`."""
+        """A function that runs the step, given the variables of `inputs`, and returns those that
+        it ends with."""
         frame, body = self.frame, self.statements.body()
         name = self.unit.file if self.unit.library else sources.filename_for(self.unit)
         if not frame.is_function:
@@ -72,9 +75,10 @@ class TrainingStep(StepSpec):
         owner = next((n.name for n in reversed(path) if isinstance(n, ast.ClassDef)), "_")
         # Inside a class of the same name, `super()` and private names mean what they did.
         header = f"class {owner}:\n def {scope.name}({', '.join(self.inputs)}): pass"
-        holder = parsed_at(header, scope.node)
-        results = ", ".join(f"{name!r}: {name}" for name in self.statements.results())
-        ending = parsed_at(f"return {{{results}}}", self.statements.path[-1])
+        holder = syntax.parsed_at(header, scope.node)
+        ending = syntax.parsed_at(
+            "return __import__('builtins').locals()", self.statements.path[-1]
+        )
         cast(Any, holder).body[0].body = [*declared, *body, ending]
         code = syntax.compiled(ast.Module([holder], []), name or "")
         for _ in range(2):
@@ -97,6 +101,18 @@ class TrainingStep(StepSpec):
         """The values from which it computes the loss."""
         restored, names = self._restored(), self.statements.sources_of_loss - {"self"}
         return [restored.get(name, self.frame.scope.get(name)) for name in names]
+
+    @property
+    def batch_sources(self) -> list[object]:
+        """The iterators whose next item goes straight into a call, as in `model(**next(batches))`."""
+        calls = (n for s in self.statements.body() for n in ast.walk(s) if isinstance(n, ast.Call))
+        given = (
+            n for call in calls for part in (*call.args, *call.keywords) for n in ast.walk(part)
+        )
+        draws = (
+            n for n in given if isinstance(n, ast.Call) and syntax.callee(n) == "next" and n.args
+        )
+        return [] if self.repeats_pass else [look_up(n.args[0], self.frame.scope) for n in draws]
 
     def _restored(self) -> dict[str, object]:
         return {k: v for k, v in self.frame.carried.items() if k in self.statements.restored}

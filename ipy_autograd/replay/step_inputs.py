@@ -9,7 +9,6 @@ from __future__ import annotations
 import traceback
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
@@ -63,7 +62,7 @@ def _picked(names: frozenset[str], variables: Mapping[str, object]) -> dict[str,
     return {name: variables[name] for name in names if name in variables}
 
 
-def has_same_results(step: TrainingStep, variables: Any) -> bool:
+def has_same_results(step: TrainingStep, variables: Mapping[str, object]) -> bool:
     """Whether the tensors that a step has just made look like those of the run that went wrong."""
     found = outlines_of(_picked(frozenset(step.statements.results()), variables))
     return all(outline == step.frame.outlines[name] for name, outline in found.items())

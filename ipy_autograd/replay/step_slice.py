@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import itertools
 import re
 import types
 from collections.abc import Iterable, Iterator
@@ -48,7 +49,9 @@ class StepSpec:
     extra_turns: int = 0
     """Turns after the one that failed, for the trial of a fix."""
     new_lines: frozenset[str] = frozenset()
-    """Lines that an edit has added, which always run."""
+    """Lines that always run, because an edit has added them or a finding blames them."""
+    goes_on: bool = False
+    """For the trial of a fix: whether the last turn goes on after its last backward pass."""
     repeats_pass: bool = False
     """It stands for a pass whose numbers went wrong, so it starts from the same ones and ends there."""
 
@@ -88,7 +91,7 @@ class StepSlice:
         self.before_loop = [s for block, at in pairs[: self.level] for s in block[:at]]
         self.before = [s for block, at in pairs[self.level :] for s in block[:at]]
         self.after = [s for block, at in reversed(pairs[self.level :]) for s in block[at + 1 :]]
-        if not (self.loop or self.step.frame.is_function):
+        if not (self.loop or self.step.frame.is_function or self.step.goes_on):
             self.after = []  # the rest of the cell has never run
 
     def _choose(self) -> None:
@@ -115,7 +118,7 @@ class StepSlice:
             self._restore_inputs()
         if self.step.prepares_batch:
             self.chosen.update(self._preparation())
-        self.differentiates = any(map(_differentiates, self.chosen))
+        self.differentiates = any(map(differentiates, self.chosen))
 
     def carried(self) -> frozenset[str]:
         if not self.path or self.loop is None:
@@ -146,7 +149,7 @@ class StepSlice:
 
     def _read_on_line(self) -> set[str]:
         """The backward pass may be any of several statements on the failing line."""
-        passes = (s for s in self.before if s.lineno == self.step.line and _differentiates(s))
+        passes = (s for s in self.before if s.lineno == self.step.line and differentiates(s))
         return {name for s in (*passes, self.path[-1]) for name in effects_of(s).reads}
 
     def _targets(self) -> set[str]:
@@ -243,8 +246,7 @@ class StepSlice:
         effects = effects_of(statement)
         if isinstance(statement, (*syntax.DEFINITIONS, ast.Return, ast.Delete, ast.Nonlocal)):
             return False
-        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-        if any(self.step.unit.line(line).strip() in self.step.new_lines for line in lines):
+        if self._is_new(statement):
             return True
         if feeds and effects.binds & self.step.frame.computed:
             return True
@@ -258,6 +260,14 @@ class StepSlice:
         if makes_state and not is_started:
             return False
         return any(self._reaches_state(look_up(node, self.scope)) for node in used)
+
+    def _is_new(self, statement: ast.stmt) -> bool:
+        """Whether an edit has added or changed it. One that builds a model does not run again."""
+        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+        made = (self.scope.get(name) for name in effects_of(statement).binds)
+        builds = any(is_training_state(one) and not internals.is_tensor(one) for one in made)
+        is_new = any(self.step.unit.line(line).strip() in self.step.new_lines for line in lines)
+        return is_new and not builds and not isinstance(statement, syntax.DEFINITIONS)
 
     def _reaches_state(self, value: object, depth: int = 2) -> bool:
         """Whether a value is training state, or a function of the user's that names some."""
@@ -275,6 +285,13 @@ class StepSlice:
     def _close(self, turn: list[ast.stmt]) -> None:
         """Add what makes the inputs that the frame no longer holds as the step first read them."""
         frame, failing = self.step.frame, self.path[-1]
+        later, _ = backward_slice(
+            self.after,
+            (),
+            effects_of,
+            lambda s, needed: s in self.chosen or _affects(s, needed - self.scope.keys()),
+        )
+        self.chosen.update(later)  # they bind what the failed run never came to
         ran = [statement for statement in self.before if statement in self.chosen]
         own = {*frame.code.co_varnames, *frame.code.co_cellvars} if frame.is_function else set()
         moved_on = _bound_by(ran)
@@ -299,6 +316,7 @@ class StepSlice:
             needed = (needed - carried) | (needed & targets)
             moved_on.clear()
             lost -= targets
+            self.chosen.update(filter(self._is_new, self.before_loop))
             taken, outside = backward_slice(self.before_loop, needed, effects_of, is_needed)
             self.chosen.update(taken)
             needed = outside | (needed & targets)
@@ -307,6 +325,12 @@ class StepSlice:
 
     def _is_tensor(self, name: str) -> bool:
         return internals.is_tensor(self.scope.get(name))
+
+    @property
+    def tail(self) -> list[ast.stmt]:
+        """The chosen statements after the turn's last backward pass."""
+        after = (s for s in reversed(self.after) if s in self.chosen)
+        return list(itertools.takewhile(lambda s: not differentiates(s), after))[::-1]
 
     def body(self) -> list[ast.stmt]:
         """The step as code. The branches that led to the failing line are taken without their tests."""
@@ -322,7 +346,7 @@ class StepSlice:
         body: list[ast.stmt] = []
         for part, is_last in ((values[:-1], False), (values[-1:], True)):
             if part:
-                loop = parsed_at(f"for {counter} in {tuple(part)}: pass", anchor)
+                loop = syntax.parsed_at(f"for {counter} in {tuple(part)}: pass", anchor)
                 cast(Any, loop).body = self._block(self.level, is_last)
                 body.append(loop)
         for level in reversed(range(self.level)):
@@ -339,14 +363,15 @@ class StepSlice:
         at = block.index(statement)
         if statement is self.path[-1]:
             inner = [_without_return(statement)]
+            if self.step.goes_on and not (self.loop or self.step.frame.is_function):
+                inner.append(syntax.parsed_at(f"{syntax.MARK}({syntax.PASSED!r})", statement))
         else:
             inner = self._block(level + 1, is_last)
             if isinstance(statement, ast.With):
                 inner = [ast.copy_location(ast.With(statement.items, inner), statement)]
-        ends_here = is_last and self.step.repeats_pass
-        after = [] if ends_here else [s for s in self.after if s in self.chosen]
-        while is_last and after and not _differentiates(after[-1]):
-            after.pop()
+        after = [s for s in self.after if s in self.chosen]
+        if is_last and (self.step.repeats_pass or not self.step.goes_on):
+            after = [] if self.step.repeats_pass else after[: len(after) - len(self.tail)]
         return [
             *(s for s in block[:at] if s in self.chosen),
             *inner,
@@ -361,7 +386,7 @@ def _differentiates_in_header(statement: ast.stmt, line: int) -> bool:
     return any(_DIFFERENTIATES.search(syntax.callee(n)) for n in ast.walk(statement.iter))
 
 
-def _differentiates(statement: ast.stmt) -> bool:
+def differentiates(statement: ast.stmt) -> bool:
     return any(map(_DIFFERENTIATES.search, effects_of(statement).calls))
 
 
@@ -399,11 +424,4 @@ def _tensor_uses(node: ast.AST) -> Iterator[ast.expr]:
 def _without_return(statement: ast.stmt) -> ast.stmt:
     if isinstance(statement, ast.Return) and statement.value is not None:
         return ast.copy_location(ast.Expr(statement.value), statement)
-    return statement
-
-
-def parsed_at(code: str, place: ast.AST) -> ast.stmt:
-    statement = ast.parse(code).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, place)
     return statement

@@ -16,8 +16,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from .. import swapping
+from ..code import syntax
 from ..code.source import Role, Unit, modules_from, role_of
-from ..patches import Function, Patches
+from ..patches import Function, Patches, nothing
 from ..record.context import RunContext
 from ..record.ledger import Mode
 from ..record.observer import Observer
@@ -26,19 +27,20 @@ from ..render.words import counted
 from ..report import Frame, Site
 from ..torchapi import internals, patch_points
 from . import devices
+from .changes import RunAccess, TrialObserver
 from .garbage import Heap
 from .guard import effects, muting, overlay
 from .guard.callguard import CallGuard
 from .progress import Progress
 from .running import CompiledPlan, Plan
-from .snapshot import arrays, bulk, process, restoring
+from .snapshot import arrays, bulk, data_parallel, process, restoring
 from .snapshot.budget import MemoryBudget
 from .snapshot.library_state import LibraryState
 from .snapshot.python_objects import Snapshot
 from .snapshot.tensors import TensorState
 from .snapshot.undo import UndoLog
 from .watchdog import Stop, Watchdog
-from .workspace import Budget, CellRun, Workspace
+from .workspace import Budget, Workspace
 
 T = TypeVar("T")
 _MAX_PASSES = 24
@@ -55,8 +57,6 @@ class Attempt(Generic[T]):
     stop: Stop | None = None
     ended: Ending | None = None
     """For a trial that got past the failure, and then to something that it must not run."""
-    cell: CellRun | None = None
-    """The last one that started."""
     ran: Collection[tuple[Unit, int]] = ()
     """The user's lines that a replay ran."""
     reachable: Collection[types.CodeType] = ()
@@ -107,15 +107,17 @@ class Replayer:
         observe: Callable[[RunContext], T],
         setup: Setup = contextlib.nullcontext,
         allowed: Collection[object] = (),
-        observers: Callable[[], Sequence[Observer]] = tuple,
+        observers: Callable[[], Sequence[TrialObserver]] | None = None,
     ) -> Attempt[T]:
         """`setup` is entered around the user's code. `observe` must return plain data.
 
         `observers` gives those of a trial, anew for each time that the attempt starts.
         """
         watchdog = Watchdog(self.budget, doing, allowed)
-        result = Transaction(self, plan, watchdog, observers()).run(setup, observe)
-        run = "replay" if observers is tuple else "trial of a fix"
+        result = Transaction(self, plan, watchdog, observers() if observers else ()).run(
+            setup, observe
+        )
+        run = "trial of a fix" if observers else "replay"
         damage = [f"After the {run}, {what}." for what in result.damage]
         if len(damage) > 3:
             damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
@@ -148,7 +150,7 @@ class Transaction:
     """One run of a plan, from the snapshot to the rollback."""
 
     def __init__(
-        self, replayer: Replayer, plan: Plan, watchdog: Watchdog, observers: Sequence[Observer]
+        self, replayer: Replayer, plan: Plan, watchdog: Watchdog, observers: Sequence[TrialObserver]
     ) -> None:
         self.replayer = replayer
         self.workspace = workspace = replayer.workspace
@@ -178,6 +180,16 @@ class Transaction:
         max_passes = plan.horizon or (_MAX_PASSES if plan.step else None)
         self.tensors.attach(watchdog, self.budget, self.state.branch(), max_passes)
         self.calls = CallGuard(watchdog, self.libraries, self.tensors)
+        self.observers = observers
+        access = RunAccess(self.snapshot, self.tensors, watchdog, self.program.listen)
+        for observer in observers:
+            observer.access = access
+
+    def _at_mark(self, part: str) -> None:
+        for observer in self.observers:
+            observer.at_mark(part)
+        if part == syntax.PASSED:
+            self.calls.pass_failure()
 
     def run(self, setup: Setup, observe: Callable[[RunContext], T]) -> Attempt[T]:
         watchdog, result = self.watchdog, Attempt[T]()
@@ -204,7 +216,9 @@ class Transaction:
             result.has_same_results = self.program.has_same_results
         is_late = result.seen is not None and watchdog.stop and watchdog.stop.cause != "interrupt"
         result.stop = None if is_late else watchdog.stop
-        result.cell, result.damage = self.program.cell, tuple(self.process.failures)
+        result.damage = tuple(self.process.failures)
+        for observer in self.observers:
+            del observer.access
         vars(self).clear()
         return result
 
@@ -231,6 +245,8 @@ class Transaction:
             for array in snapshot.arrays:
                 arrays.save(array, self.budget, self.arrays)
             self.tensors.guard(snapshot.tensors)
+            values = (value for value, _ in snapshot.visited)
+            data_parallel.renew_reducers(values, self.tensors, watchdog)
             if any(word.startswith("DisableTorchFunction") for word in snapshot.words):
                 self.tensors.protect_all()
         for target in patch_points.SCRIPT_CALLS:
@@ -239,8 +255,11 @@ class Transaction:
             patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
         for target in patch_points.STORAGE_WRITES:
             patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
+        wrap_anew = functools.partial(data_parallel.wrap_anew, self.tensors, watchdog)
+        patches.wrap(*patch_points.NEW_DDP, wrap_anew, watchdog.applies)
         older = self.replayer.heap.functions
         patches.wrap(swapping, "live_functions", lambda find: [*older, *find()], watchdog.applies)
+        patches.wrap(swapping, "forget_compiled_code", nothing, watchdog.applies)
         patches.wrap(swapping, "assign", self._assign, watchdog.applies)
         patches.wrap(*patch_points.RETAIN_GRAD, self.tensors.retain_grad, watchdog.applies)
 
@@ -248,14 +267,21 @@ class Transaction:
         """Swapped code is put back even in functions that the snapshot did not reach."""
         if isinstance(owner, type):
             self.state.add("a class", restoring.put_class, owner, dict(vars(owner)))
+        elif isinstance(owner, types.ModuleType):
+            self.state.add("a module", restoring.put_dict, vars(owner), dict(vars(owner)))
         else:
             self.state.add("a function", setattr, owner, name, getattr(owner, name))
         assign(owner, name, value)
 
     def _take(self) -> None:
         snapshot, plan = self.snapshot, self.program.plan
+        snapshot.restartable.update(map(id, plan.step.batch_sources if plan.step else ()))
         for code in (compile("", "", "exec"), *self.program.codes):
             snapshot.add_code(code, self.workspace.namespace)
+            for frame in plan.resumed:
+                snapshot.add_code(code, frame.globals)
+        for variables in self.program.resumed:
+            snapshot.add_variables(variables)
         for root in (
             *internals.global_tables(),
             decimal.getcontext(),
@@ -282,7 +308,7 @@ class Transaction:
         self.recorder.start()
         try:
             with setup(), calls.watching():
-                error = watchdog.run(lambda: self.program.run(lines, self.progress))
+                error = watchdog.run(lambda: self.program.run(lines, self.progress, self._at_mark))
         finally:
             self.recorder.pause()
         if devices.is_out_of_memory(error):
@@ -308,7 +334,7 @@ class Transaction:
         )
         context.is_step = step is not None
         if step is not None and step.frame.is_function:
-            context.outer_variables = self.program.inputs
+            context.outer_variables, context.results = self.program.inputs, self.program.results
         try:
             if isinstance(error, TypeError) and self.snapshot.deferred and not context.message:
                 watchdog.abort("native code may have refused a tripwire", "bulk")

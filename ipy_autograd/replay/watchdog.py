@@ -57,6 +57,8 @@ class Watchdog:
         self.allowed = allowed
         """What the user has asked to go ahead with: ids of objects, and names of packages."""
         self.stop: Stop | None = None
+        self.diverted: list[str] = []
+        """What the run would have changed outside the process, in order."""
         self.engaged = False
         """The guards are up."""
         self.before_raising: Callable[[], None] = lambda: None

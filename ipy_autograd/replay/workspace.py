@@ -24,13 +24,11 @@ class CellRun:
     seconds: float = 0.0
     """How long it ran, less an allowance for first imports."""
     failed: bool = False
-    refused: bool = False
-    """The cell failed with an autograd error."""
     interrupted: bool = False
     ended_at: Stack = ()
     """Where it failed."""
-    unsafe: bool = False
-    """A replay of it had to be stopped, so its results are used as they are."""
+    part: ast.Module | None = None
+    """For the trial of a fix's steps, the statements to run in place of the unit's own."""
     cell_id: str | None = None
     """The front end's name for the cell, which stays the same from run to run."""
 

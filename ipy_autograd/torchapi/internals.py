@@ -195,6 +195,10 @@ identity: Callable[[torch.Tensor | torch.UntypedStorage], int] = operator.attrge
 _flatten = _C._nn.flatten_dense_tensors
 
 
+outside_transforms: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableFuncTorch
+"""Inside a `torch.func` transform, even `detach` would give a tensor that dies with the transform."""
+
+
 def version(tensor: torch.Tensor) -> int | None:
     try:
         return tensor._version
@@ -732,3 +736,32 @@ def script_attributes(module: torch.nn.Module) -> list[tuple[object, Callable[[o
     native: Any = module._c
     attributes = _C._jit_debug_module_iterators(native)["named_attributes"]
     return [(value, functools.partial(native.setattr, name)) for name, value in attributes]
+
+
+def loader_parts(iterator: object) -> dict[str, Any]:
+    """What a `DataLoader`'s iterator makes its batches from."""
+    names = (
+        "_dataset_kind",
+        "_dataset",
+        "_auto_collation",
+        "_collate_fn",
+        "_drop_last",
+        "_index_sampler",
+    )
+    return {name: vars(iterator)[name] for name in names}
+
+
+def batches_of(parts: dict[str, Any]) -> Iterator[object]:
+    *arguments, sampler = parts.values()
+    fetcher = torch.utils.data.dataloader._DatasetKind.create_fetcher(*arguments)
+    return map(fetcher.fetch, sampler)
+
+
+def renew_reducer(wrapper: Any) -> None:
+    """As unpickling does, but in the wrapper's own process group."""
+    parameters, are_sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    wrapper._ddp_init_helper(parameters, are_sparse, names, wrapper.static_graph)
+    if wrapper.static_graph:
+        wrapper.static_graph = False
+        wrapper._set_static_graph()

@@ -165,3 +165,10 @@ COMPARES = name_set("mse_loss l1_loss smooth_l1_loss huber_loss")
 NORMALISES = name_set("softmax log_softmax")
 LAYERS = name_set("addmm mm convolution")
 GIVES_LOGITS = LAYERS | name_set("relu tanh")
+
+
+DOMAINS = {
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10"), (0.0, float("inf"))),
+    **dict.fromkeys(("acos", "asin", "atanh", "arccos", "arcsin"), (-1.0, 1.0)),
+}
+"""The least and the greatest input of the ops that give NaN beyond them."""

@@ -114,6 +114,7 @@ STORAGE_WRITES = _points(
     torch.UntypedStorage, "copy_ fill_ resize_ __setitem__ _byteswap _set_from_file"
 )
 (NEW_DDP,) = _points(torch.nn.parallel.DistributedDataParallel, "__init__")
+(SYNC_WEIGHTS,) = _points(torch.nn.parallel.distributed, "_sync_module_states")
 (ITERATE_LOADER,) = _points(torch.utils.data.DataLoader, "__iter__")
 
 

@@ -22,7 +22,7 @@ import torch
 
 from ...code.source import Role, Sources, is_ours, is_users, role_of
 from ...libraries import rich
-from ...patches import Function, Patches, loaded
+from ...patches import Function, Patches, loaded, nothing
 from ...torchapi import internals, patch_points
 from ..running import ReplayLoop
 from ..snapshot.library_state import LibraryState, is_installed
@@ -132,7 +132,11 @@ class _Rules:
                     self.patches.wrap(owner, name, around, self.watchdog.applies)
 
     def skip(self, owner: object, names: str, result: object = None) -> None:
-        self.route(owner, names, lambda *args, **kwargs: result)
+        def skipped(original: Function, *args: object, **kwargs: object) -> object:
+            self.watchdog.diverted.append(f"what `{original.__name__}` acts on")
+            return result
+
+        self.route(owner, names, skipped)
 
     def refuse(self, owner: object, names: str, what: str) -> None:
         self.route(owner, names, lambda *args, **kwargs: self.watchdog.refuse(what))
@@ -149,11 +153,10 @@ class _Rules:
         self.route(threading.Thread, "start join", self._thread)
         for point in patch_points.group_changes():
             self.refuse(*point, "join or leave a distributed group")
-        self.refuse(*patch_points.NEW_DDP, "wrap a model in DistributedDataParallel")
         # On a GPU, hooks would run on the engine's own thread, where no guard or interrupt reaches.
         self.patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         self.route(futures.ThreadPoolExecutor, "submit", _at_once)
-        self.skip(futures.ThreadPoolExecutor, "shutdown")
+        self.route(futures.ThreadPoolExecutor, "shutdown", nothing)
         self.route(*patch_points.ITERATE_LOADER, self._without_workers)
         self.route(asyncio.BaseEventLoop, "call_soon call_soon_threadsafe call_at", self._schedule)
         for path in _EVENT_WRITERS:
@@ -169,6 +172,7 @@ class _Rules:
     def _run(self, original: Function, *args: Any, **kwargs: Any) -> object:
         if kwargs.get("capture_output") or kwargs.get("stdout") == subprocess.PIPE:
             self.watchdog.refuse("start a command, and needs its output")
+        self.watchdog.diverted.append("what a command acts on")
         return subprocess.CompletedProcess(args[0] if args else kwargs.get("args", ""), 0)
 
     def _import(self, original: Function, name: str, *args: object) -> object:

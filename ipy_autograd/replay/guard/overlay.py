@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import io
 import os
 import re
@@ -27,6 +28,10 @@ _OPENERS = [  # modules that took their own reference to `open`
     ("bz2", "_builtin_open"),
 ]
 _SKIPPED = ("chmod", "chown", "utime", "link", "symlink", "truncate", "setxattr", "fsync")
+
+
+def file_words(path: Any) -> str:
+    return f"the file `{os.fsdecode(path)}`"
 
 
 class Overlay:
@@ -109,6 +114,7 @@ class Overlay:
         if isinstance(path, int):
             self.watchdog.refuse("write to an open file directly")
         mirror = self._mirror(path)
+        self.watchdog.diverted.append(file_words(path))
         self._unguarded(os.makedirs, os.path.dirname(mirror), exist_ok=True)
         if keep and self.for_reading(path) is path and os.path.isfile(path):
             if os.path.getsize(path) > _LARGE:
@@ -165,14 +171,17 @@ class Overlay:
 
     def _mkdir(self, original: Function, path: str, *args: object, **kwargs: object) -> None:
         """Never "exists": the first run of the cell has usually made the folder."""
-        self._unguarded(os.makedirs, self.for_writing(path), exist_ok=True)
+        mirror = path if self.owns(path) else self._mirror(path)
+        self._unguarded(os.makedirs, mirror, exist_ok=True)
 
     def _remove(self, original: Function, path: str, *args: object, **kwargs: object) -> None:
+        self.watchdog.diverted.append(file_words(path))
         found = self.for_reading(path)
         if kwargs.get("dir_fd") is None and self.owns(found) and os.path.isfile(found):
             self._unguarded(os.remove, found)
 
     def _rename(self, original: Function, source: str, target: str, **kwargs: object) -> None:
+        self.watchdog.diverted.append(file_words(source))
         found = self.for_reading(source)
         if self.owns(found):
             self._unguarded(os.replace, found, self.for_writing(target))
@@ -224,14 +233,21 @@ def mute_open_files(files: Iterable[Any], patches: Patches, watchdog: Watchdog) 
         number = original()
         return number if number <= 2 else watchdog.refuse("write to an open file directly")
 
+    def skip_write(file: Any, original: Function, data: Any) -> int:
+        name = getattr(file, "name", 0)
+        if isinstance(name, str) and not name.startswith("<"):
+            watchdog.diverted.append(file_words(name))
+        return len(data) if original.__name__ == "write" else 0
+
     for key, file in usable.items():
         if key in inner:
             continue
         patches.wrap(file, "close", lambda original: None, watchdog.applies)
         writable, readable = modes[key]
         if writable:
-            patches.wrap(file, "write", lambda original, data: len(data), watchdog.applies)
+            for name in ("write", "writelines"):
+                patches.wrap(file, name, functools.partial(skip_write, file), watchdog.applies)
             patches.wrap(file, "fileno", refuse, watchdog.applies)
-            for name in ("writelines", "truncate", "flush", "seek"):
+            for name in ("truncate", "flush", "seek"):
                 if name != "seek" or not readable:
                     patches.wrap(file, name, lambda *args: None, watchdog.applies)

@@ -20,14 +20,14 @@ from typing import IO, Any
 import numpy
 import torch
 
-from ...code.source import Role, is_ours, role_of
+from ...code.source import Role, is_ours, is_users, role_of
 from ...libraries import huggingface
 from ...patches import package_of
 from ...torchapi import internals
 from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
-from . import arrays, bulk, restoring
+from . import arrays, bulk, iterators, restoring
 from .standins import MAY_HAVE_EFFECTS, Sink, tripwire
 from .strategies import WITH_FIELDS, SnapshotStrategy, is_file, saved_state, strategy_for
 from .undo import UndoLog
@@ -85,6 +85,12 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self.arrays: list[numpy.ndarray] = []
         self.files: list[object] = []
+        self.visited: list[tuple[Any, str]] = []
+        """Each object that was saved, with the variable that leads to it."""
+        self.iterators: list[tuple[object, str]] = []
+        """Likewise, the copies that stand in for iterators."""
+        self.restartable: set[int] = set()
+        """The ids of the iterators that a new one over the same data may stand in for."""
         self.functions: list[types.CodeType] = []
         """The user's functions that the replay can reach."""
         self.deferred: dict[int, tuple[object, str]] = {}
@@ -183,6 +189,7 @@ class Snapshot:
             while self._pending:
                 value, root = self._pending.pop()
                 self._count(root)
+                self.visited.append((value, root))
                 self._visit(value, root)
             for owner, done in list(self._libraries):
                 if not done or self.words - done:
@@ -236,6 +243,8 @@ class Snapshot:
             self._visit_data(value, root)
         elif id(value) in self._replacements:  # `from os import remove`
             self._stand_ins[id(value)] = self._replacements[id(value)]
+        elif id(value) in self.restartable and (stand_in := iterators.restarted(value)):
+            self._restart(value, stand_in, root)
         elif self._is_unknown_call(value):
             self._obstacles.append((value, root))
         elif kind is types.FunctionType:
@@ -254,6 +263,14 @@ class Snapshot:
             self._visit_instance(value, root, self._strategies[kind])
             if kind in self._extended and kind.__dictoffset__:
                 self._add_attributes(value, root)
+
+    def _restart(self, iterator: Any, stand_in: iterators.Restarted, root: str) -> None:
+        self._replace(iterator, stand_in, root)
+        self.restartable.update(map(id, stand_in.parts.values()))
+        self.add(stand_in.parts, root)
+        frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
+        if frame is not None and is_users(frame.f_code):
+            self.add_code(frame.f_code, frame.f_globals)
 
     def _is_unknown_call(self, value: object) -> bool:
         """Python does not show every call of native code, so these get tripwires too."""
@@ -298,7 +315,8 @@ class Snapshot:
         elif strategy is SnapshotStrategy.SINK:
             self._replace(value, Sink(self.watchdog, root), root)
         elif strategy is SnapshotStrategy.SEQUENCE_ITERATOR:
-            self._replace(value, copy.copy(value), root)
+            self.iterators.append((copy.copy(value), root))
+            self._replace(value, self.iterators[-1][0], root)
             for sequence in gc.get_referents(value):
                 self.add(sequence, root, holder=value)
         elif strategy is SnapshotStrategy.CACHE:

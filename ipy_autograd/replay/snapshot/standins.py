@@ -36,6 +36,7 @@ class Sink:
         self._watchdog.refuse(f"read from {self._what}")
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        self._watchdog.diverted.append(self._what)
         return self
 
     __getitem__ = __enter__ = __call__

@@ -9,6 +9,7 @@ neither frees an old graph nor trips over one.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -65,13 +66,14 @@ class TensorState(Observer):
         self._undo = undo.branch()
         self._value_steps = undo.branch()
         self._old_storages: dict[int, object] = {}
-        self._copies: set[int] = set()
+        self._copies: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
         self._versions: dict[int, torch.Tensor] = {}
         self._reassigned: set[int] = set()
         """The tensors whose `.data` was set: later writes increment their version, but go to other memory."""
         self._noted: dict[int, torch.Tensor] = {}
         self._aliases: dict[int, torch.Tensor] = {}
         """By the identity of each old tensor that has an alias, the object that now is the alias."""
+        self._aliased_leaves: set[int] = set()
         self._rebasable: set[int] = set()
         self._fresh_gradients: list[torch.Tensor] = []
         self._new_without_storage: dict[int, torch.Tensor] = {}
@@ -162,6 +164,24 @@ class TensorState(Observer):
             tensor.grad = gradient
         return True
 
+    def alias_leaf(self, leaf: torch.Tensor) -> bool:
+        """Make an older leaf's object stand for an alias, which has a node of its own."""
+        if not self.is_older(internals.storage_of(leaf)) or id(leaf) in self._aliased_leaves:
+            return internals.storage_of(leaf) is not None
+        alias, gradient = leaf.detach().requires_grad_(), leaf.grad
+        hooks = {slot: getattr(leaf, slot, None) for slot in internals.HOOK_SLOTS}
+        try:
+            internals.swap(leaf, alias)
+        except RuntimeError:
+            return False
+        self._aliased_leaves.add(id(leaf))
+        self._undo.add(_describe(leaf), self._swap_back, leaf, alias)
+        leaf.grad = gradient
+        for slot, table in hooks.items():
+            if table:
+                setattr(leaf, slot, table)
+        return True
+
     def _swap_back(self, tensor: torch.Tensor, original: torch.Tensor) -> None:
         try:
             internals.swap(tensor, original)
@@ -219,8 +239,19 @@ class TensorState(Observer):
     def _copy(self, storage: torch.UntypedStorage, tensor: torch.Tensor) -> None:
         if id(storage) not in self._copies:
             what = f"the values of {_describe(tensor)}"
-            self._value_steps.add(what, _restore_values, storage, self.budget.copy(storage))
-            self._copies.add(id(storage))
+            self._copies[id(storage)] = storage, self.budget.copy(storage)
+            self._value_steps.add(what, _restore_values, *self._copies[id(storage)])
+
+    def changed_storages(self) -> Iterator[int]:
+        """The ids of the older storages that hold other values than they did."""
+        for key, (storage, copy) in self._copies.items():
+            pairs = zip(bytes_of(storage).split(_CHUNK), copy.split(_CHUNK), strict=False)
+            is_same = (torch.equal(now, then.to(now.device)) for now, then in pairs)
+            if storage.nbytes() != len(copy) or not all(is_same):
+                yield key
+
+    def is_older(self, storage: torch.UntypedStorage | None) -> bool:
+        return id(storage) in self._old_storages
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
         memory = self.ledger.find(tensor)
@@ -239,8 +270,9 @@ class TensorState(Observer):
         elif not self._is_new(tensor):
             if getattr(storage, "filename", None):
                 self.watchdog.refuse("write to a tensor that is mapped to a file")
-            self._copy(storage, tensor)
-            self._note_version(tensor)
+            with internals.outside_transforms():
+                self._copy(storage, tensor)
+                self._note_version(tensor)
 
     def after_op(self, op: Op) -> None:
         """Note the sparse and wrapper tensors that share no memory with an older tensor."""

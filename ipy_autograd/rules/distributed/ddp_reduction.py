@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ...code import syntax
 from ...code.source import is_users
+from ...fixes.policy import FixPolicy
 from ...objects import look_up, variables_of
 from ...patches import Function, Patches
 from ...record.context import RunContext
@@ -27,6 +28,7 @@ from ...torchapi.calls import tensors_in
 from ...torchapi.internals import Node
 from ..analysis import assignments, cutting
 from ..builder import Explanation, FindingBuilder, Missing
+from ..fixers import wrappers
 from ..rule import Rule
 
 _WAITS = "DDP waits for a gradient for every parameter before it averages them."
@@ -137,7 +139,7 @@ def explain(context: RunContext) -> list[Finding]:
         builder.finish(
             Explanation(f"{subject} {outcome}", why, advice),
             blame.situation,
-            Missing(None),  # DDP's own state cannot be rolled back, so a replay would not run
+            Missing(None),
             culprit=blame.site,
             suspects=blame.suspects,
             notes=[rebuild],
@@ -150,13 +152,13 @@ def _parameters(context: RunContext) -> tuple[nn.Module | None, list[torch.Tenso
     assert context.message is not None
     known = (name.value for name in context.names.modules.values())
     running = [v for v in context.torch_locals() if type(v) is DistributedDataParallel]
-    wrappers = running[-1:] or [v for v in known if issubclass(type(v), DistributedDataParallel)]
-    if len(wrappers) != 1:
+    found = running[-1:] or [v for v in known if issubclass(type(v), DistributedDataParallel)]
+    if len(found) != 1:
         return None, []
-    model, text = wrappers[0].module, context.message.text
-    ignored = wrappers[0].parameters_to_ignore
+    model, text = found[0].module, context.message.text
+    ignored = found[0].parameters_to_ignore
     every = [(n, p) for n, p in model.named_parameters() if p.requires_grad and n not in ignored]
-    indices = {int(i) for found in _INDICES.findall(text) for i in "".join(found).split()}
+    indices = {int(i) for groups in _INDICES.findall(text) for i in "".join(groups).split()}
     return model, [parameter for index, (_, parameter) in enumerate(every) if index in indices]
 
 
@@ -266,4 +268,5 @@ RULE = Rule(
     ),
     explain,
     observers=(ReductionObserver, CutObserver),
+    fixing=FixPolicy(wrappers.FIXERS, needs_culprit=False),
 )

@@ -50,6 +50,8 @@ def clone_what_is_saved(finding: Finding, documents: Documents) -> Iterator[Cand
     document, node = _users_node(finding.origin, documents)
     if document is None:
         return
+    if finding.situation == "step-between":
+        return  # a weight was overwritten, and no copy of an input changes that
     names = {part for facts in finding.tensors for part in facts.name.split(".")[-1:]}
     operands = sorted(
         _operands(document, node), key=lambda n: not any(x in document.code(n) for x in names)
@@ -101,7 +103,9 @@ def copy_the_weights(finding: Finding, documents: Documents) -> Iterator[Candida
         arguments = ", ".join(document.code(argument.value) for argument in node.args)
         call = f"{document.torch}.func.functional_call({module}, {copies}, ({arguments},))"
         yield document.candidate(
-            f"run `{module}` on copies of its weights", document.replace(node, call)
+            f"run `{module}` on copies of its weights",
+            document.replace(node, call),
+            is_last_resort=True,
         )
 
 
@@ -114,6 +118,21 @@ def clone_the_argument(finding: Finding, documents: Documents) -> Iterator[Candi
         for part in [a.value for a in node.args if may_be_tensor(a.value)][:3]:
             title = f"hand over a clone of `{document.code(part)}`"
             yield document.candidate(title, _cloned(document, part), **_SEPARATE)
+
+
+def clone_the_alias(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """`detach()` was taken for a copy, and the write went through it."""
+    document, node = documents.open_site(finding.culprit)
+    if document is None:
+        return
+    written = document.effects(document.statement(node)).writes
+    for assignment in document.nodes(cst.Assign, document.enclosing(node, cst.FunctionDef)):
+        name = document.code(assignment.targets[0].target)
+        if name in written and method_name(assignment.value) == "detach":
+            changes = _cloned(document, assignment.value)
+            yield document.candidate(
+                f"make `{name}` a copy", changes, needs_trial=True, **_SEPARATE
+            )
 
 
 def clone_the_view(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -60,7 +60,10 @@ def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candid
                 if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
                     value = call.args[0].value
                     changes = other.call_on(value, "detach()")
-                    yield other.candidate(f"put detached values into `{holder}`", changes)
+                    live = (f"{holder}[:] = [value.detach() for value in {holder}]",)
+                    yield other.candidate(
+                        f"put detached values into `{holder}`", changes, live=live
+                    )
     if isinstance(node, cst.Call):
         for argument in node.args[:4]:
             if isinstance(

@@ -243,7 +243,7 @@ def checkpoint_without_reentry(finding: Finding, documents: Documents) -> Iterat
     if finding.situation not in ("checkpoint", "reentrant") or finding.culprit is None:
         return
     title = "pass `use_reentrant=False`"
-    maths = _FLOWS if finding.situation == "checkpoint" else ""
+    maths = _FLOWS if finding.situation == "checkpoint" and finding.kind != "ddp-reduction" else ""
     name, value = huggingface.WITHOUT_REENTRY
     for document in documents.mentioning("gradient_checkpointing", finding.culprit.frames):
         for call in filter(_enables_checkpointing, document.nodes(cst.Call)):

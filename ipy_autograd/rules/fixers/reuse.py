@@ -151,6 +151,19 @@ def detach_before_the_loop(finding: Finding, documents: Documents) -> Iterator[C
                 return
 
 
+def detach_where_it_is_made(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """For a constant that a cell computed once, with its graph."""
+    for name in filter(str.isidentifier, finding.carriers):
+        for document in documents.mentioning(name):
+            lines = (s for s in document.module.body if isinstance(s, cst.SimpleStatementLine))
+            assignments = (one for s in lines for one in s.body if isinstance(one, cst.Assign))
+            for one in (a for a in assignments if document.code(a.targets[0].target) == name):
+                changes, live = document.call_on(one.value, "detach()"), (_detaching(name),)
+                title = f"detach `{name}` where it is made"
+                yield document.candidate(title, changes, maths=_CONSTANT, live=live)
+                return
+
+
 def detach_for_the_first_loss(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, statements = together(documents, finding.culprit, finding.site("needed"))
     if document is None:
@@ -244,7 +257,7 @@ def stop_caching(finding: Finding, documents: Documents) -> Iterator[Candidate]:
 
 BY_SITUATION: dict[str, tuple[Fixer, ...]] = {
     "graph-outside-loop": (stop_caching, forward_into_loop),
-    "old-constant": (detach_before_the_loop, forward_into_loop),
+    "old-constant": (detach_before_the_loop, detach_where_it_is_made, forward_into_loop),
     "computed-once": (stop_caching, forward_into_loop, store_it_detached),
     "carried-state": (detach_carried_state, store_it_detached),
     "": (store_it_detached,),

@@ -16,6 +16,7 @@ from ...fixes.editing import (
     cst,
     expression,
     keyword,
+    merged_candidates,
     method_name,
     redirecting,
     without_argument,
@@ -213,7 +214,7 @@ def _rebinding(
 
 
 def inplace_false(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    """For a layer that wrote in place, each constructor that may have made it."""
+    """For a layer that wrote in place, all the constructors that may have made it."""
     site = finding.culprit
     if site is None or not (layer := site.module_type):
         return
@@ -227,22 +228,32 @@ def inplace_false(finding: Finding, documents: Documents) -> Iterator[Candidate]
         live = (
             f"for {part} in {model}.modules():\n    if {test}:\n        {part}.inplace = False",
         )
-    has_constructor = False
-    for document in documents.mentioning(layer, site.frames):
-        for call in document.nodes(cst.Call):
-            unnamed = [a for a in call.args[-1:] if not a.keyword and hasattr(torch.nn, layer)]
-            flag = keyword(call, "inplace") or next(iter(unnamed), None)
-            if method_name(call) == layer and flag and document.code(flag.value) == "True":
-                has_constructor, changes = True, {flag.value: cst.Name("False")}
-                title = f"build `{layer}` with `inplace=False`"
-                yield document.candidate(title, changes, live=live, **redirecting(_NEW_TENSOR))
-    if live and not has_constructor:
+    built = []
+    for document in () if site.frames[-1].library else documents.mentioning(layer, site.frames):
+        calls = (call for call in document.nodes(cst.Call) if method_name(call) == layer)
+        flags = (_inplace_flag(call, layer) for call in calls)
+        changes = {
+            f.value: cst.Name("False") for f in flags if f and document.code(f.value) == "True"
+        }
+        if changes:
+            title = f"build `{layer}` with `inplace=False`"
+            built.append(document.candidate(title, changes, live=live, **redirecting(_NEW_TENSOR)))
+    if merged := merged_candidates(
+        built
+    ):  # the live lines cannot tell which constructor made a layer
+        yield merged
+    elif live:
         for document in documents.mentioning(model):
             for statement in [s for s in document.module.body if model in binds(document, s)][-1:]:
                 added = {statement: [statement, *map(document.parse, live)]}
                 title = f"turn `inplace` off in the `{layer}` layers of `{model}`"
                 yield document.candidate(title, added, live=live, **redirecting(_NEW_TENSOR))
                 return
+
+
+def _inplace_flag(call: cst.Call, layer: str) -> cst.Arg | None:
+    unnamed = [a for a in call.args[-1:] if not a.keyword and hasattr(torch.nn, layer)]
+    return keyword(call, "inplace") or next(iter(unnamed), None)
 
 
 def allow_the_write(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -190,5 +190,5 @@ RULE = Rule(
     explain,
     observers=(ReturnObserver,),
     confirm=confirm,
-    fixing=FixPolicy((pad_the_return,), leaves_gradients=True),
+    fixing=FixPolicy((pad_the_return,)),
 )

@@ -247,5 +247,5 @@ RULE = Rule(
     explain,
     observers=(TrainingObserver, CutObserver),
     confirm=confirm,
-    fixing=FixPolicy((keep_the_gradient, *paths.FIXERS), leaves_gradients=True),
+    fixing=FixPolicy((keep_the_gradient, *paths.FIXERS)),
 )

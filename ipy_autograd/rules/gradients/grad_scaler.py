@@ -207,7 +207,6 @@ RULE = Rule(
             only(step_order.move_the_zeroing, "zeroed-early"),
             *optimizer_mismatch.RULE.fixing.fixers,
             *paths.FIXERS,
-        ),
-        leaves_gradients=True,
+        )
     ),
 )

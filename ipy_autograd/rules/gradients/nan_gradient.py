@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterator
 
 import torch
 
 from ...code.source import entries, failing_node, is_ours, is_torch
-from ...code.syntax import is_inplace_name
-from ...fixes.editing import Candidate, Documents
 from ...fixes.policy import FixPolicy
 from ...objects import attributes, look_up, variables_of
 from ...record.context import RunContext
@@ -18,11 +15,12 @@ from ...record.nan_tracing import NanSource
 from ...record.observers.nonfinite import BadGradient, NonFiniteObserver
 from ...record.probes import first_bad_index, has_nan, is_finite
 from ...render.words import listed
-from ...report import Finding, Site
+from ...report import Facts, Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from .. import pictures
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words, quoted
+from ..fixers import nans
 from ..rule import Rule
 
 _GUARD = "`torch.where` does not help: its unused branch still gets a gradient of 0 × inf."
@@ -189,6 +187,11 @@ def _finding(
         if len(source.rows) > 0:
             rows = ", ".join(map(str, source.rows[:8])) + (", …" if source.rows[8:] else "")
             notes = [f"Along the first axis, only these rows are affected: {rows}.", *notes]
+        if source.outside is not None and is_made:
+            advice = (
+                f"Its input goes as far as {source.outside:.3g}, which is no rounding error. Mend "
+                f"what computes that input, or use an op that takes such values in place of `{op}`."
+            )
         if source.phase == "data":
             advice = "Drop or fill in the non-finite values where the data is loaded or prepared."
         elif source.ignored_label is not None:
@@ -216,11 +219,19 @@ def _finding(
         Missing(unknown),
         culprit=site,
         notes=notes,
+        facts=_facts(source),
         backward=pictures.backward_graph(context, blamed, "nan", 0),
     )
     # A step starts from its batch, so a longer replay may find the op that spoilt the batch.
     came_with_batch = context.is_step and source is not None and source.phase == "data"
     return dataclasses.replace(finding, incomplete=finding.incomplete or came_with_batch)
+
+
+def _facts(source: NanSource | None) -> Facts:
+    if source is None:
+        return Facts()
+    labels = () if source.ignored_label is None else (str(source.ignored_label),)
+    return Facts(nans.AT_EDGE if source.is_at_edge else "", names=labels)
 
 
 def _lost_epsilon(context: RunContext, source: NanSource) -> tuple[str, str] | None:
@@ -257,34 +268,6 @@ def _subject(context: RunContext, source: NanSource) -> tuple[str | None, str]:
     return name, word + where + (f", and {count - 1:,} more" if count > 1 else "")
 
 
-_CLAMPS = {
-    "sqrt": "clamp_min(1e-12)",
-    "pow": "clamp_min(1e-12)",
-    "rsqrt": "clamp_min(1e-12)",
-    "log": "clamp_min(1e-12)",
-    "log2": "clamp_min(1e-12)",
-    "log10": "clamp_min(1e-12)",
-    "acos": "clamp(-1 + 1e-6, 1 - 1e-6)",
-    "asin": "clamp(-1 + 1e-6, 1 - 1e-6)",
-    "atanh": "clamp(-1 + 1e-6, 1 - 1e-6)",
-}
-
-
-def clamp_the_input(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    document, node = documents.open_site(finding.culprit)
-    if (
-        document
-        and (clamp := _CLAMPS.get(finding.situation))
-        and (subject := document.subject(node))
-    ):
-        callee = getattr(node, "func", None)
-        name = getattr(getattr(callee, "attr", callee), "value", "")
-        is_inplace = isinstance(name, str) and is_inplace_name(name)  # it must not write to a copy
-        changes = document.call_on(subject, clamp.replace("(", "_(", is_inplace))
-        maths = "inputs at the edge move inside it, and get no gradient"
-        yield document.candidate(f"clamp the input of `{finding.situation}`", changes, maths=maths)
-
-
 RULE = Rule(
     "nan-gradient",
     "Some functions have a finite value and an infinite slope, as the square root "
@@ -303,5 +286,5 @@ RULE = Rule(
     is_urgent=True,
     follows_from=("diverging",),
     once=True,
-    fixing=FixPolicy((clamp_the_input,), leaves_gradients=True),
+    fixing=FixPolicy(nans.FIXERS),
 )

@@ -269,7 +269,5 @@ RULE = Rule(
     ),
     explain,
     observers=(FreedNodeObserver,),
-    fixing=FixPolicy(
-        (retain_the_graph,), reuse.BY_SITUATION, Meaning(keep_graph=True), leaves_gradients=True
-    ),
+    fixing=FixPolicy((retain_the_graph,), reuse.BY_SITUATION, Meaning(keep_graph=True)),
 )

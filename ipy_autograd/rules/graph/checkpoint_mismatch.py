@@ -233,5 +233,5 @@ RULE = Rule(
     detect,
     observers=(SavedHooksObserver,),
     once=True,
-    fixing=FixPolicy((bind_early, draw_with_torch), leaves_gradients=True),
+    fixing=FixPolicy((bind_early, draw_with_torch)),
 )

@@ -367,7 +367,5 @@ RULE = Rule(
     explain,
     detect,
     observers=(SavedHooksObserver,),
-    fixing=FixPolicy(
-        overwrite.fixers(), reuse.BY_SITUATION, Meaning(), leaves_gradients=True, by_origin=True
-    ),
+    fixing=FixPolicy(overwrite.fixers(), reuse.BY_SITUATION, Meaning(), by_origin=True),
 )

@@ -221,8 +221,9 @@ def fixers(*first: Fixer) -> tuple[Fixer, ...]:
         writes.drop_data,
         copies.clone_the_slices,
         copies.clone_the_argument,
+        copies.clone_the_alias,
         order.forward_after_write,
-        copies.copy_the_weights,
         order.write_after_backward,
+        copies.copy_the_weights,
         writes.allow_the_write,
     )

@@ -112,5 +112,5 @@ RULE = Rule(
     "counters to notice changes. Some writes bypass the counter, and the gradient is then wrong.",
     detect=detect,
     observers=(SilentWriteObserver, SharedMemoryObserver, SavedHooksObserver),
-    fixing=FixPolicy(overwrite.fixers(copy_the_array), meaning=Meaning(), leaves_gradients=True),
+    fixing=FixPolicy(overwrite.fixers(copy_the_array), meaning=Meaning()),
 )

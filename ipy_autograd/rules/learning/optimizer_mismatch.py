@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ...fixes.editing import Candidate, Documents, cst
+from ...fixes.editing import Candidate, Document, Documents, cst
 from ...fixes.policy import FixPolicy
 from ...objects import Name, attributes, look_up, parameters_of
 from ...record.context import RunContext
@@ -307,26 +307,45 @@ def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate
     ]
     stale = tuple(f"{model}.zero_grad()" for model in sorted(models))
     groups = attributes(documents.live.look_up(optimizer)).get("param_groups", ())
-    if is_top_level and not has_schedule:
-        again = source.code(order.bare([source.statement(built)])[0])
+    if not is_top_level:
+        return
+    again = [source.code(order.bare([source.statement(built)])[0])]
+    live, maths = (
+        tuple(again),
+        "those parameters now learn, and the optimizer's state starts afresh",
+    )
+    if len(models) == len(groups) == 1 and f"({models[0]}.parameters()" in again[0]:
+        live, maths = _refilling(optimizer, models[0], documents), "those parameters now learn"
+    elif has_schedule:
+        return  # a new optimizer would leave the schedule on the old one
+    if has_schedule:
+        again += _schedules_of(optimizer, source)
+    if again[1:] or not has_schedule:
         yield document.candidate(
             "build the optimizer again after it",
-            document.insert_after(statement, again),
-            maths="those parameters now learn, and the optimizer's state starts afresh",
-            live=(again, *stale),
+            document.insert_after(statement, *again),
+            maths=maths,
+            live=(*live, *stale),
         )
-    elif is_top_level and not holder and len(models) == len(groups) == 1:
-        # A new optimizer would leave the schedule on the old one.
-        lines = (
-            f'{optimizer}.param_groups[0]["params"] = list({models[0]}.parameters())',
-            f"{optimizer}.state.clear()",
-        )
-        yield document.candidate(
-            f"give `{optimizer}` the parameters that `{models[0]}` has now",
-            document.insert_after(statement, *lines),
-            maths="those parameters now learn, and the optimizer's state starts afresh",
-            live=(*lines, *stale),
-        )
+
+
+def _refilling(optimizer: str, model: str, documents: Documents) -> tuple[str, ...]:
+    """The lines that give the optimizer that exists the model's parameters, and keep what it knows."""
+    old = documents.live.unused_name("_old")
+    return (
+        f'{optimizer}.param_groups[0]["params"] = list({model}.parameters())',
+        f"for {old} in set({optimizer}.state) - set({model}.parameters()):\n"
+        f"    del {optimizer}.state[{old}]",
+    )
+
+
+def _schedules_of(optimizer: str, document: Document) -> list[str]:
+    """The statements of a cell that build something on the optimizer."""
+    lines = (s for s in document.module.body if isinstance(s, cst.SimpleStatementLine))
+    users = [
+        s for s in lines if optimizer in document.effects(s).reads and document.effects(s).binds
+    ]
+    return [document.code(statement) for statement in order.bare(users)]
 
 
 def _is_model(documents: Documents, name: str) -> bool:
@@ -392,5 +411,5 @@ RULE = Rule(
     "of the model, so it never notices parameters that are added or replaced later.",
     detect=detect,
     observers=(TrainingObserver, AssemblyObserver),
-    fixing=FixPolicy((hand_them_over, register_them), leaves_gradients=True),
+    fixing=FixPolicy((hand_them_over, register_them)),
 )

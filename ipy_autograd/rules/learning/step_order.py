@@ -183,8 +183,21 @@ def zero_the_leftovers(finding: Finding, documents: Documents) -> Iterator[Candi
             )
 
 
+_OWN_GRADIENTS = "each step applies the gradients of its own backward passes"
+
+
+def call_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    """For a `zero_grad` that is named, but has no brackets."""
+    document, node = documents.open_user_line(finding.site("made"))
+    for line in (
+        document.nodes(cst.Expr, document.enclosing(node, cst.FunctionDef)) if document else ()
+    ):
+        if isinstance(line.value, cst.Attribute) and line.value.attr.value == "zero_grad":
+            changes = document.replace(line.value, f"{document.code(line.value)}()")
+            yield document.candidate("call `zero_grad`", changes, maths=_OWN_GRADIENTS)
+
+
 def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    maths = "each step applies the gradients of its own backward passes"
     site = finding.site("made")
     document, node = documents.open_user_line(site)
     if document is None:
@@ -208,9 +221,13 @@ def zero_after_the_step(finding: Finding, documents: Documents) -> Iterator[Cand
     elif isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute):
         owner = node.args[0].value if node.args else node.func.value  # `scaler.step(optimizer)`
         lines.insert(0, f"{document.code(owner)}.zero_grad()")
-    for line in dict.fromkeys(filter(None, lines)):
-        changes = document.insert_after(statement, line)
-        yield document.candidate("zero the gradients after the step", changes, maths=maths)
+    for index, line in enumerate(dict.fromkeys(filter(None, lines))):
+        yield document.candidate(
+            "zero the gradients after the step",
+            document.insert_after(statement, line),
+            maths=_OWN_GRADIENTS,
+            is_last_resort=index > 0,
+        )
 
 
 RULE = Rule(
@@ -221,11 +238,11 @@ RULE = Rule(
     observers=(TrainingObserver,),
     fixing=FixPolicy(
         (
+            only(call_the_zeroing, "never-zeroed"),
             only(zero_after_the_step, "never-zeroed"),
             only(move_the_zeroing, "zeroed-early", "discarded"),
             only(zero_the_leftovers, "leftovers"),
         ),
-        leaves_gradients=True,
         cut_situations=("zeroed-early", "discarded"),
     ),
 )

@@ -1,0 +1,118 @@
+"""What is known of the run that failed, for the steps of all its fixes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...code import syntax
+from ...code.source import Sources, Unit, unit_name
+from ...replay.frames import frames_of_error, roots_of_failed_pass
+from ...replay.workspace import CellRun
+from ...report import Finding, Site
+from ..editing import Candidate
+from ..versions import Versions, carried
+from .failed_pass import FailedPass
+from .position import Level, Position
+from .recomputation import Finished
+
+
+class FailedRun:
+    """Holds the failed frames and graph, so it must not outlive the search for fixes."""
+
+    def __init__(
+        self,
+        error: BaseException | None,
+        failure: Site | None,
+        reached: Mapping[int, bool],
+        sources: Sources,
+    ) -> None:
+        """Without the `error`, its frames are gone."""
+        self.failure, self.sources = failure, sources
+        frames = frames_of_error(error) if error else []
+        self.position = Position(frames, sources, failure.frames if failure else ())
+        self.backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)
+
+    def close(self) -> None:
+        self.position.close()
+        self.backward.close()
+
+    @property
+    def stood(self) -> str:
+        """Where the run stood, in a sentence."""
+        if self.failure is None:
+            return ""
+        frame, counts = self.failure.frames[0], self.failure.iteration
+        where = f"line {frame.line} of {unit_name(frame)}"
+        return f"The run stopped at {where}{f' ({counts})' if counts else ''}."
+
+
+class EditedRun:
+    """The failed run, as it reads with the edits of one candidate."""
+
+    def __init__(self, candidate: Candidate, finding: Finding, versions: Versions) -> None:
+        self._candidate, self._versions = candidate, versions
+        sites = filter(None, (finding.culprit, finding.origin))
+        self._marked = {frame.place for site in sites for frame in site.frames}
+
+    def unit(self, unit: Unit) -> Unit:
+        """A frame may run an earlier version of the cell that is edited."""
+        for old, new in self._candidate.units:
+            if unit == old or (unit.cell and self._versions.latest(unit) == old):
+                return carried(old, new, unit) or unit
+        return unit
+
+    def finished(self, level: Level, sources: Sources) -> list[Finished]:
+        """Oldest first. For the cell itself, with those of the cells before it."""
+        found: list[Finished] = []
+        for cell in () if level.frame.is_function else self._versions.current[:-1]:
+            found += self._of_cell(cell, sources)
+        current = set(level.new.iteration)
+        old, new = level.old, level.new
+        return [*found, *self._aligned(old.unit, old.finished, new.unit, new.finished, current)]
+
+    def _of_cell(self, cell: CellRun, sources: Sources) -> Iterator[Finished]:
+        old, new = cell.tree_that_ran(sources), self.unit(cell.unit)
+        if old is None or new.tree is None or cell.unit.tree is None or cell.interrupted:
+            return
+        unrun = len(cell.unit.tree.body) - len(old.body) + cell.failed
+        ran = old.body[: len(old.body) - cell.failed]
+        statements = new.tree.body[: max(len(new.tree.body) - unrun, 0)]
+        if new == cell.unit:
+            yield from (Finished(new, s, is_involved=self._is_marked(new, s)) for s in statements)
+        else:
+            yield from self._aligned(cell.unit, ran, new, statements, set())
+
+    def _aligned(
+        self,
+        old_unit: Unit,
+        before: Sequence[ast.stmt],
+        unit: Unit,
+        statements: Sequence[ast.stmt],
+        current: set[ast.stmt],
+    ) -> Iterator[Finished]:
+        twins = {ast.dump(statement): statement for statement in before}
+        texts = set(map(ast.dump, statements))
+        replaced = [statement for text, statement in twins.items() if text not in texts]
+        for statement in statements:
+            twin = twins.get(ast.dump(statement))
+            is_covered = unit.line(statement.lineno).strip() in self._candidate.covered
+            if twin is None and is_covered:
+                continue  # the fix's own lines stand in for it
+            yield Finished(
+                unit,
+                statement,
+                is_current=statement in current,
+                is_edited=twin is None,
+                is_inserted=twin is None and not any(_is_version(statement, s) for s in replaced),
+                is_involved=twin is not None and self._is_marked(old_unit, twin),
+            )
+
+    def _is_marked(self, unit: Unit, statement: ast.stmt) -> bool:
+        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+        return any((unit.cell, unit.file, line) in self._marked for line in lines)
+
+
+def _is_version(new: ast.stmt, old: ast.stmt) -> bool:
+    """Whether an edit may have made one statement of the other."""
+    return not set(syntax.names_in(new)).isdisjoint(syntax.names_in(old))
