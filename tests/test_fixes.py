@@ -358,3 +358,46 @@ def test_a_set_up_step_is_not_offered_as_a_forward_pass(kernel):
     for cell in read_case("pruned_attention_projection_never_refreshed").cells:
         kernel.run(cell)
     assert not any("sparsify" in added(fix) for fix in kernel.report()["findings"][0]["fixes"])
+
+
+NANS = {
+    "p = z.softmax(1)\n    return -p.log().mean()": "z.log_softmax(1)",
+    "return -torch.log(torch.sigmoid(z)).mean()": "logsigmoid(z)",
+    "return torch.log(1 + torch.exp(z)).mean()": "softplus(z)",
+    "e = z.exp()\n    return (e / e.sum(dim=1, keepdim=True))[:, 0].sum()": "z.softmax(1)",
+    "return z.exp().sum(1).log().mean()": "z.logsumexp(1)",
+    "return nn.functional.nll_loss(z.log(), labels)": "z.log_softmax(1)",
+    "v = z * 0\n    return (v / v.norm(dim=1, keepdim=True)).sum()": "clamp_min(1e-8)",
+    "return z[:1].var(0).sum()": "correction=0",
+    "s = z.masked_fill(z == z, float('-inf'))\n    return s.softmax(1).sum()": "finfo(z.dtype).min",
+    "return nn.functional.cross_entropy(z, labels * 0 - 100)": "!= -100).sum().clamp_min(1)",
+    "return z.sqrt().sum()": None,
+}
+
+
+@pytest.mark.parametrize("body", NANS)
+def test_a_nan_gets_the_stable_form_and_no_clamp_that_hides_it(kernel, body):
+    kernel.ok(
+        "w = torch.tensor([[200.0, -200.0], [1.0, 2.0]], requires_grad=True); labels = torch.tensor([1, 0])"
+    )
+    kernel.ok(f"def loss_of(z):\n    {body}")
+    finding = kernel.fail("%%autograd_check\nloss_of(w * 1).backward()").finding
+    if NANS[body] is None:
+        assert not finding["fixes"] and "as far as -200" in finding["advice"]
+        return
+    assert NANS[body] in added(finding["fixes"][0]) and finding["fixes"][0]["grade"] == "runs"
+    follow(kernel)
+    kernel.ok("w.grad = None; loss = loss_of(w * 1); loss.backward()")
+    assert kernel.value("bool(loss.isfinite() and w.grad.isfinite().all())")
+
+
+@pytest.mark.parametrize(
+    "name", ["ddp_auxiliary_head_left_out_of_the_loss", "ddp_shared_layer_checkpointed_twice"]
+)
+def test_a_fix_under_ddp_is_tried_and_the_training_goes_on(kernel, name):
+    for cell in read_case(name).cells:
+        kernel.run(cell)
+    report = kernel.report()
+    assert report["findings"][0]["fixes"][0]["grade"] == "runs" and report["replay"]["restored"]
+    follow(kernel)
+    assert kernel.value("step") == 2

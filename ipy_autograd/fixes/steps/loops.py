@@ -65,7 +65,7 @@ class LoopReader:
         parts = [node for node in ast.walk(whole) if isinstance(node, (ast.Name, ast.Attribute))]
         if index is None or any(map(self._is_iterator, parts)) or not self._stays(inner):
             return Remainder(None)
-        values = list(map(self._value, parts))
+        values = list(map(self._behind_bar, parts))
         loaders = [one for one in values if issubclass(type(one), torch.utils.data.DataLoader)]
         orders = [type(vars(loader).get("sampler")) for loader in loaders]
         return Remainder(
@@ -97,10 +97,12 @@ class LoopReader:
             return self._without_bar(node.args[0])
         return node
 
-    def _is_iterator(self, node: ast.AST) -> bool:
+    def _behind_bar(self, node: ast.AST) -> object:
         value = self._value(node)
-        value = vars(value).get("iterable") if tqdm.is_bar(value) else value
-        return hasattr(type(value), "__next__")
+        return vars(value).get("iterable") if tqdm.is_bar(value) else value
+
+    def _is_iterator(self, node: ast.AST) -> bool:
+        return hasattr(type(self._behind_bar(node)), "__next__")
 
     def _is_used_up_as_it_goes(self, node: ast.expr) -> bool:
         """Whether it is an iterator that a variable still holds, and that so has kept its place."""
@@ -168,8 +170,6 @@ class LoopReader:
         if given := self._calls(node, zip):
             indices = itertools.starmap(self._index, zip(given, parts, strict=False))
             return next((index for index in indices if index is not None), None)
-        if self._rebound & syntax.bound_by(target):
-            return None
         items = self._items(node)
         if type(items) is range:
             count = self._count(target)
@@ -196,5 +196,7 @@ class LoopReader:
         if isinstance(target, (ast.Tuple, ast.List)):
             is_alike = type(item) in _LISTS and len(item) == len(target.elts)
             return is_alike and all(map(self._is_bound_to, target.elts, item))
+        if syntax.bound_by(target) & self._rebound:
+            return True  # it tells nothing, and another part of the target may
         value = self._value(target)
         return value is item or (type(value) is type(item) in (str, int, float) and value == item)

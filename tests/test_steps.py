@@ -1,0 +1,238 @@
+"""The steps of a fix continue the failed run, and repeat nothing that it had finished."""
+
+import os
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from ipy_autograd import last_report
+
+from . import sweep, training_cells
+
+SEEDS = range(int(os.environ.get("IPY_AUTOGRAD_SEEDS", "24")))
+
+
+def ending(shell):
+    variables = shell.user_ns
+    files = {str(path): path.read_text() for path in Path().rglob("*") if path.is_file()}
+    weights = torch.cat([p.detach().flatten() for p in variables["net"].parameters()])
+    return (
+        variables["events"],
+        files,
+        variables["opt"].param_groups[0]["lr"],
+        weights,
+        variables["X"],
+    )
+
+
+def follow_first_fix(shell):
+    fix = last_report().findings[0].fixes[0]
+    assert fix.grade != "untried" and fix.steps, fix
+    for step in fix.steps:
+        shell.run_cell(step.source).raise_error()
+    return fix, ending(shell)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_following_a_fix_repeats_nothing_and_ends_as_the_clean_run(seed):
+    program = training_cells.generate(seed)
+    events, files, rate, weights, data = sweep.play(program.repaired, look=ending).seen
+    fix, ended = sweep.play(program.cells, {}, look=follow_first_fix).seen
+    assert len(set(ended[0])) == len(ended[0]) and torch.equal(ended[4], data)
+    assert not (program.is_exact and fix.loses), fix.loses
+    if fix.loses:
+        assert "leave out" in fix.loses and len(ended[1]) <= len(files)
+    else:
+        assert ended[:3] == (events, files, rate)
+        assert torch.allclose(ended[3], weights, atol=1e-5)
+
+
+MODEL = """class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.calls = nn.Linear(4, 8), nn.Linear(8, 1), 0
+    def forward(self, x, labels=None):
+        self.calls += 1
+        h = self.a(x).sigmoid()
+        if self.calls > 5:
+            h *= 2
+        return self.b(h) if labels is None else dict(loss=(self.b(h) - labels).square().mean())
+model = Net(); opt = torch.optim.Adam(model.parameters(), 0.01)
+X = torch.randn(32, 4); Y = X[:, :1].clone()
+"""
+LOOP = "for step in range(9):\n    opt.zero_grad()\n    model(X).sum().backward()\n    opt.step()"
+UPDATES = "opt.state[model.a.weight]['step'].item()"
+
+
+def steps_cell(kernel):
+    return kernel.ok("%autograd_fix").payload[0]["text"]
+
+
+def test_the_cell_of_steps_takes_the_place_of_the_magic_and_runs_once(kernel):
+    kernel.ok(MODEL)
+    kernel.fail(LOOP)
+    payload = kernel.ok("%autograd_fix 1").payload[0]
+    assert payload["replace"]
+    kernel.ok(payload["text"])
+    assert "were skipped" in kernel.ok(payload["text"]).printed and kernel.value(UPDATES) == 9
+
+
+def test_run_all_passes_the_cells_that_a_fix_has_left(kernel):
+    kernel.ok(MODEL)
+    kernel.fail(LOOP)
+    steps = steps_cell(kernel)
+    for cell in (MODEL.replace("h *= 2", "h = h * 2"), LOOP, steps):
+        kernel.ok(cell)
+    assert kernel.value(UPDATES) == 9
+    kernel.ok("%reload_ext ipy_autograd")
+    assert "were skipped" in kernel.ok(steps).printed and kernel.value(UPDATES) == 9
+
+
+def test_a_function_goes_on_with_its_own_optimizer(kernel):
+    kernel.ok(MODEL)
+    kernel.ok("""
+        def fit(model, steps):
+            inner = torch.optim.Adam(model.parameters())
+            for step in range(steps):
+                inner.zero_grad()
+                model(X).sum().backward()
+                inner.step()
+            return inner
+        """)
+    kernel.fail("opt = fit(model, 9)")
+    steps = steps_cell(kernel)
+    kernel.ok(steps)
+    assert kernel.value(UPDATES) == 9
+
+
+def test_the_loss_of_a_failed_calls_variables_is_said(kernel):
+    kernel.ok(MODEL + "def fit():\n" + textwrap.indent(LOOP, "    "))
+    kernel.fail("fit()")
+    kernel.run("1 / 0")
+    assert "a later error has taken the place" in kernel.ok("%autograd_fix").printed
+
+
+@pytest.mark.parametrize(
+    "effect",
+    ["seen.append(1)", "print(1, file=log)", "open('marks', 'a').write('1')", "table.add_(1)"],
+)
+def test_a_forward_pass_with_an_effect_is_not_run_again(kernel, effect):
+    kernel.ok(MODEL + "seen, log, table = [], open('log', 'w'), torch.zeros(2)")
+    kernel.ok(f"def loss_of(x):\n    {effect}\n    return model(x).sum()")
+    cell = "for step in range(9):\n    loss = loss_of(X)\n    opt.zero_grad(); loss.backward(); opt.step()"
+    assert "leave out the backward pass" in kernel.fail(cell).finding["fixes"][0]["loses"]
+    kernel.ok(steps_cell(kernel))
+    kernel.ok("log.close(); open('marks', 'a').close()")
+    counts = "len(seen), len(open('log').readlines()), len(open('marks').read()), table[0].item()"
+    assert kernel.value(f"max({counts})") == 9 and kernel.value(UPDATES) == 8
+
+
+def test_a_pass_that_had_finished_keeps_its_gradients_and_does_not_run_again(kernel):
+    kernel.ok("trunk, head = nn.Linear(2, 2), nn.Linear(2, 1); x = torch.ones(2)")
+    passes = "z = trunk(x).tanh()\nfirst, second = z.sum(), head(z).sum()\nfirst.backward({})\nsecond.backward()"
+    gradients = "[p.grad.tolist() for p in (*trunk.parameters(), *head.parameters())]"
+    kernel.ok(passes.format("retain_graph=True"))
+    wanted = kernel.value(gradients)
+    kernel.ok("trunk.zero_grad(); head.zero_grad()")
+    assert not kernel.fail(passes.format("")).finding["fixes"][0]["loses"]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(gradients) == wanted
+
+
+def test_a_call_that_cannot_be_continued_gets_only_the_swap(kernel, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "coach.py").write_text("def fit(model, opt, X):\n" + textwrap.indent(LOOP, "    "))
+    kernel.ok(f"sys.path.insert(0, {str(folder)!r})\nimport coach\nsys.path.pop(0)")
+    kernel.ok(MODEL)
+    fix = kernel.fail("coach.fit(model, opt, X)").finding["fixes"][0]
+    assert fix["grade"] == "same-result" and "The run stopped at line 1" in fix["loses"]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(UPDATES) == 5
+    kernel.ok("model(X).sum().backward()")
+
+
+def test_an_edit_of_a_checked_cell_says_that_it_runs_everything_again(kernel):
+    kernel.ok(MODEL.replace("> 5", "> 99"))
+    fix = kernel.fail("%%autograd_check\n" + LOOP.replace("opt.zero_grad()", "pass")).finding[
+        "fixes"
+    ][0]
+    assert "runs everything in cell" in fix["loses"]
+    assert "no faults found" in kernel.ok(steps_cell(kernel)).text
+
+
+@pytest.mark.parametrize("size", ["5, 3", "20000, 1000"])
+@pytest.mark.parametrize("write", ["row += 1", "row.clamp_(max=1)"])
+def test_a_lost_write_is_seen_at_any_size_and_when_it_is_done_already(kernel, size, write):
+    kernel.ok(
+        f"table = torch.full(({size}), 2.0); w = torch.ones(table.shape[1], requires_grad=True)"
+    )
+    fixes = kernel.fail(
+        f"loss = (table * w).sum()\nrow = table[3]\n{write}\nloss.backward()"
+    ).finding["fixes"]
+    assert fixes and not any(
+        "row = row" in edit["source"] for fix in fixes for edit in fix["edits"]
+    )
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "iter(loader)",
+        "itertools.cycle(loader)",
+        "(batch for batch in list(loader))",
+        "forever(loader)",
+    ],
+)
+def test_a_batch_that_is_drawn_in_the_forward_statement_costs_no_trial(kernel, source):
+    kernel.ok(
+        MODEL + "import itertools\ndef forever(loader):\n    while True:\n        yield from loader"
+    )
+    kernel.ok("loader = torch.utils.data.DataLoader([dict(x=x) for x in X], 2)")
+    kernel.ok(f"batches = {source}")
+    reply = kernel.fail(LOOP.replace("model(X)", "model(**next(batches))"))
+    assert reply.finding["fixes"][0]["grade"] == "same-result" and not reply.replay["reason"].count(
+        "cells"
+    )
+    assert kernel.value("next(batches)['x'].equal(X[12:14])")
+
+
+@pytest.mark.frameworks
+def test_the_transformers_trainer_is_resumed_and_its_checkpoints_stay(kernel):
+    setup = """import transformers
+arguments = transformers.TrainingArguments("out", max_steps=9, save_steps=2, report_to=[], use_cpu=True, disable_tqdm=True)
+trainer = transformers.Trainer(model, arguments, train_dataset=[dict(x=x, labels=y) for x, y in zip(X, Y)])"""
+    ending = "model.a.weight.tolist(), sorted(os.listdir('out'))"
+    for cell in (
+        "torch.manual_seed(0)",
+        MODEL.replace("h *= 2", "h = h * 2"),
+        setup,
+        "trainer.train()",
+    ):
+        kernel.ok(cell)
+    wanted = kernel.value(f"({ending})")
+    for cell in ("__import__('shutil').rmtree('out'); torch.manual_seed(0)", MODEL, setup):
+        kernel.ok(cell)
+    kernel.fail("result = trainer.train()")
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(f"({ending})") == wanted and kernel.value("result.global_step") == 9
+
+
+@pytest.mark.frameworks
+def test_lightning_is_resumed_with_its_optimizer(kernel):
+    kernel.ok(MODEL)
+    kernel.ok("""
+        import lightning
+        class Task(lightning.LightningModule):
+            def training_step(self, batch, index):
+                return self.model(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        task = Task(); task.model = model
+        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_progress_bar=False)
+        """)
+    fix = kernel.fail("trainer.fit(task, torch.utils.data.DataLoader(X, 8))").finding["fixes"][0]
+    assert "loader's first batches" in fix["loses"]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(UPDATES.replace("opt", "trainer.optimizers[0]")) == 12
