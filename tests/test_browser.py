@@ -323,7 +323,7 @@ def test_following_a_fix_gives_a_clean_run_and_keeps_the_training(server, browse
     page = server.open(browser, f"{where}.ipynb")
     command(page, "notebook:run-all-cells")
     panel = page.locator(".ag-panel")
-    expect(page.locator(".jp-CodeCell")).to_have_count(6)
+    expect(page.locator(".jp-CodeCell").nth(4)).to_contain_text("%%autograd_steps")
     expect(panel.locator(".ag-grade").first).to_have_text("same result")
     if where == "file":
         expect(panel).to_contain_text("First save this edit in model.py")

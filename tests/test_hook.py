@@ -17,7 +17,8 @@ def test_loading_imports_nothing_heavy(fresh):
     heavy = ("torch", "numpy", "ipywidgets", "libcst", "graphviz")
     assert fresh.value(f"[m for m in {heavy} if m in __import__('sys').modules]") == []
     assert fresh.value("__import__('ipy_autograd').last_report()") is None
-    for magic in ("%autograd_fix", "%autograd_report", "%autograd_replay"):
+    assert "there is no fix" in fresh.ok("%autograd_fix").printed  # Run All must go on
+    for magic in ("%autograd_report", "%autograd_replay"):
         assert "UsageError: there is no" in fresh.run(magic).printed
     assert line_of(fresh.fail("import torch\n" + BUG).finding["culprit"]) == "y += 1"
 

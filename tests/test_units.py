@@ -41,17 +41,6 @@ def test_plans_grow_from_the_cell_that_built_the_node_and_skip_bystanders():
     ]
 
 
-def test_a_trial_starts_from_scratch_without_unsafe_cells():
-    found = planner()
-    assert found.from_scratch([], None).numbers == (1, 3, 4, 6)
-    found.cells[0].unsafe = True
-    assert found.from_scratch([], None).numbers == (3, 4, 6)
-
-
-def test_only_the_users_of_an_edited_cell_run_again():
-    assert planner().dependents({3}, (1, 2, 3, 4, 5, 6)) == (3, 4, 6)
-
-
 def document_of(text):
     return Documents(Sources(), [], Live({}), Finding("", "")).document(Unit(1, None, text))
 

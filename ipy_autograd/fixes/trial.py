@@ -19,7 +19,7 @@ from .outdated import latest_code, with_older_classes
 from .policy import FixPolicy
 from .runner import NO_TIME, TrialRun
 from .steps.failed_run import EditedRun, FailedRun
-from .steps.following import Follower
+from .steps.following import TOO_LONG, Follower
 from .steps.procedure import Procedure
 from .steps.swaps import Swaps, edited_statements
 from .steps.writing import StepWriter
@@ -168,9 +168,20 @@ class Trials:
             fix = _as_untried(
                 fix, "meets another autograd error", later.findings[0].labels[-1].site
             )
-        elif later and later.ended and later.ended.raised:
-            error = later.ended.action.replace("raise", "raises")
-            fix = _as_untried(fix, error, Site(later.ended.frames) if later.ended.frames else None)
+        elif later and later.ended and later.ended.frames:
+            action, site = later.ended.action, Site(later.ended.frames)
+            if not later.ended.raised:
+                note = f"The trial of its steps ended{_at(site)}, before it would {action}."
+                fix = (
+                    dataclasses.replace(fix, note=f"{fix.note} {note}")
+                    if action != TOO_LONG
+                    else fix
+                )
+            elif fix.grade == "same-result":  # so the error is not the edit's
+                note = f"The trial of its steps went on to {action}{_at(site)}."
+                fix = dataclasses.replace(fix, note=f"{fix.note} {note}")
+            else:
+                fix = _as_untried(fix, action.replace("raise", "raises"), site)
         return _with_procedure(fix, followed.procedure)
 
     def _writer(self, candidate: Candidate) -> StepWriter:

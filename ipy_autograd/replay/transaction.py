@@ -314,7 +314,9 @@ class Transaction:
         if devices.is_out_of_memory(error):
             watchdog.note_out_of_memory()
         stop, step = watchdog.stop, self.program.plan.step
-        is_other_error = isinstance(error, Exception) and not self.replayer.rules.classify(error)
+        with watchdog.released():
+            message = self.replayer.rules.classify(error)
+        is_other_error = isinstance(error, Exception) and not message
         action = stop.action if stop and isinstance(error, Stop) else ""
         action = f"raise {type(error).__name__}" if is_other_error and not stop else action
         if stop and stop.cause == "passes" and self.program.plan.horizon:
@@ -326,7 +328,7 @@ class Transaction:
         raised = None if result.ended else error
         context = RunContext(
             raised,
-            self.replayer.rules.classify(raised),
+            message if raised else None,
             workspace.sources,
             workspace.namespace,
             self.recorder,

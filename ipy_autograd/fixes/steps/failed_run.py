@@ -53,7 +53,7 @@ class EditedRun:
     def __init__(self, candidate: Candidate, finding: Finding, versions: Versions) -> None:
         self._candidate, self._versions = candidate, versions
         sites = filter(None, (finding.culprit, finding.origin))
-        self._marked = {frame.place for site in sites for frame in site.frames}
+        self._marked = {frame.place for site in sites for frame in site.frames[:-1]}
 
     def unit(self, unit: Unit) -> Unit:
         """A frame may run an earlier version of the cell that is edited."""

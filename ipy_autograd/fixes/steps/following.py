@@ -29,6 +29,7 @@ from .writing import StepWriter, Way
 
 _MOST_PASSES, _MOST_CALLS, _MOST_SECONDS = 40, 4000, 1.0
 """Past the failed statement, the trial of the steps ends at the first of these limits."""
+TOO_LONG = "go on for longer than a trial may"
 _UNTRIED = (
     "These steps were not tried. If the code that they compute again does more than compute, that "
     "happens a second time."
@@ -255,7 +256,7 @@ class _Measure(TrialObserver):
             self._calls += 1
             is_long = time.monotonic() - self._passed_at > _MOST_SECONDS
             if is_long or self._calls > _MOST_CALLS or self._passes >= _MOST_PASSES:
-                self.access.watchdog.refuse("go on for longer than a trial may")
+                self.access.watchdog.refuse(TOO_LONG)
 
 
 def _digest(value: Any) -> Checksum:

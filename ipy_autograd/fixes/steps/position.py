@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,8 +77,10 @@ class Level:
     @functools.cached_property
     def variables(self) -> Mapping[str, object]:
         """With the loops' counts as the error left them, which later cells may have rebound."""
-        counts = {name: int(text) for name, text in self.shown.loop if text.lstrip("-").isdigit()}
-        return {**self.frame.scope, **counts}
+        counts: dict[str, object] = {
+            name: int(text) for name, text in self.shown.loop if text.lstrip("-").isdigit()
+        }
+        return collections.ChainMap(counts, self.frame.variables, self.frame.globals)
 
     @functools.cached_property
     def parameters(self) -> frozenset[str]:
@@ -167,6 +170,8 @@ class Position:
     def close(self) -> None:
         for live in self._lives.values():
             live.close()
+        for frame, *_ in self._frames:
+            frame.variables.clear()
         vars(self).clear()
 
     def levels(self, edited: Callable[[Unit], Unit], cell: Live) -> list[Level]:

@@ -38,7 +38,7 @@ class Finished:
     is_inserted: bool = False
     """The edit has added it, so it has never run."""
     is_involved: bool = False
-    """The finding marks it, or a line that it called."""
+    """It called a line that the finding marks."""
 
 
 @dataclass
@@ -69,10 +69,19 @@ class Slicer:
         of the forward pass may have no history."""
         self._finished, self._live, self._variables = finished, live, live.namespace
         self._repaired, self._is_cut = set(repaired), is_cut
-        self._is_stale = functools.cache(
-            lambda name: name not in repaired and any(map(is_used_up, self._tensors(name)))
-        )
-        self._makes = functools.cache(self._made_by)
+        self._is_used_up = is_used_up
+        self._stale: dict[str, bool] = {}
+        self._made: dict[ast.stmt, frozenset[str]] = {}
+
+    def _is_stale(self, name: str) -> bool:
+        if name not in self._stale:
+            self._stale[name] = any(map(self._is_used_up, self._tensors(name)))
+        return self._stale[name] and name not in self._repaired
+
+    def _makes(self, node: ast.stmt) -> frozenset[str]:
+        if node not in self._made:
+            self._made[node] = self._made_by(node)
+        return self._made[node]
 
     def slice(self, failing: ast.stmt, rest: Sequence[ast.stmt]) -> Recomputation:
         """`rest` is what the failed iteration had yet to do."""
@@ -158,7 +167,9 @@ class Slicer:
         if in_part and inner:
             return any(self.only_computes(statement, True) for statement in inner)
         own = effects_of(node)
-        builds = any(map(self._live.is_trained, own.binds))
+        loops = (part for part in ast.walk(node) if isinstance(part, ast.For))
+        targets = {name for loop in loops for name in syntax.bound_by(loop.target)}
+        builds = any(map(self._live.is_trained, own.binds - targets))
         return not (builds or "backward" in own.calls or self.advances_an_iterator(node))
 
     def looks_harmless(self, node: ast.stmt) -> bool:

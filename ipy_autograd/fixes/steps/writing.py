@@ -60,7 +60,14 @@ class StepWriter:
         changed = edited_statements(cell, repaired)
         is_covered = bool(candidate.covered) and not candidate.new_lines
         if not changed or is_covered:
-            return procedure.losing(self.swaps.needs_rebuilding(), self._spoilt())
+            earlier = (
+                f"This edit takes effect when cell {old.cell} runs again, which the steps leave to you."
+                for old, new in candidate.units
+                if old.cell and edited_statements(old, new) and not candidate.live
+            )
+            return procedure.losing(
+                self.swaps.needs_rebuilding() or next(earlier, ""), self._spoilt()
+            )
         note = f"Run the repaired cell {cell.cell}, all of it."
         built = sorted(filter(self._live.is_trained, syntax.bound_by(repaired.tree or ast.Pass())))
         sentence = (

@@ -286,8 +286,10 @@ def ask_the_library(finding: Finding, documents: Documents) -> Iterator[Candidat
         document, node = documents.open(finding.culprit.user_frame)
         if isinstance(node, cst.Call):
             changes = document.set_keyword(node, "is_trainable", "True")
+            models = document.effects(document.statement(node)).binds
+            live = tuple(f"{model}.set_adapter({model}.active_adapter)" for model in models)
             yield document.candidate(
-                "load the adapter trainable", changes, maths="the adapter learns"
+                "load the adapter trainable", changes, maths="the adapter learns", live=live
             )
     elif finding.situation == "lightning" and finding.culprit:
         yield from without_inference_mode(finding.culprit, documents, maths="a graph is now built")

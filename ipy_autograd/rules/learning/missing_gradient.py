@@ -17,7 +17,7 @@ from ...render.words import listed
 from ...report import Finding
 from ..analysis import cutting, training_logs
 from ..builder import Explanation, Missing
-from ..fixers import paths
+from ..fixers import order, paths
 from ..rule import Rule
 from ..story import Act, Story, Value, finding_from
 from . import zero_gradient
@@ -143,9 +143,15 @@ def call_requires_grad(finding: Finding, documents: Documents) -> Iterator[Candi
     if finding.facts.op and isinstance(node, cst.Assign):
         owner = document.code(node.targets[0].target).removesuffix(f".{finding.facts.op}")
         line = f"{owner}.requires_grad_({document.code(node.value)})"
+        changes = document.replace(node, line)
+        whole = order.in_block(document, document.statement(node), document.module)
+        is_top_level = finding.culprit and finding.culprit.user_frame.function == "<module>"
+        is_alone = whole is not None and not document.effects(whole).calls - {"parameters"}
+        again = document.code(whole).replace(document.code(node), line)
         yield document.candidate(
             "call `requires_grad_`",
-            document.replace(node, line),
+            changes,
+            live=(again,) if is_top_level and is_alone else (),
             maths="those weights now learn",
             needs_trial=True,
         )
