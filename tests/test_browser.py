@@ -325,6 +325,7 @@ def test_following_a_fix_gives_a_clean_run_and_keeps_the_training(server, browse
     panel = page.locator(".ag-panel")
     expect(page.locator(".jp-CodeCell").nth(4)).to_contain_text("%%autograd_steps")
     expect(panel.locator(".ag-grade").first).to_have_text("same result")
+    expect(panel).to_contain_text("leave out the backward pass that failed")  # `state` has moved on
     if where == "file":
         expect(panel).to_contain_text("First save this edit in model.py")
         page.get_by_role("button", name="Save fix 1 in model.py").click()
@@ -332,5 +333,5 @@ def test_following_a_fix_gives_a_clean_run_and_keeps_the_training(server, browse
         assert "y = y * 2" in (server.folder / "model.py").read_text()
     page.locator(".jp-CodeCell .jp-InputPrompt").last.click()
     command(page, "notebook:run-cell")
-    expect(page.locator(".jp-CodeCell").last.locator(".jp-OutputArea")).to_have_text("trained 4\n")
+    expect(page.locator(".jp-CodeCell").last.locator(".jp-OutputArea")).to_have_text("trained 2\n")
     page.context.close()

@@ -251,7 +251,8 @@ class Slicer:
         return any(map(internals.version, self._tensors(name)))
 
     def _uses_weights(self, node: ast.stmt) -> bool:
-        return any(is_training_state(look_up(part, self._variables)) for part in ast.walk(node))
+        read = (part for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Load))
+        return any(is_training_state(look_up(part, self._variables)) for part in read)
 
 
 def _is_torchs(value: object) -> bool:
