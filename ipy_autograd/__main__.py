@@ -26,7 +26,7 @@ from .rules import classify
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipy_autograd",
-        usage="%(prog)s [-h] [--report FILE] [--watch] [--fix] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s [-h] [--report FILE] [--watch] [--fix | --no-replay] (SCRIPT | -m MODULE) [ARGS]",
         description="Run a script, recorded, and explain its autograd errors and silent faults.",
         epilog="Exit status: 0 if all is well, 1 after an error or a finding, 2 for bad input. "
         "A script that exits with a status of its own keeps it.",
@@ -43,10 +43,17 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="record lightly, as %%autograd_watch does, for a long run",
     )
-    parser.add_argument(
+    replays = parser.add_mutually_exclusive_group()
+    replays.add_argument(
         "--fix",
         action="store_true",
         help="try the fixes, and print the best as a patch; all other output goes to stderr",
+    )
+    replays.add_argument(
+        "--no-replay",
+        dest="auto_replay",
+        action="store_false",
+        help="run no code twice, not even the step of a NaN under --watch",
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
@@ -100,7 +107,7 @@ def _run(
 ) -> tuple[Report | None, BaseException | None]:
     sys.modules["ipy_autograd.__main__"] = sys.modules["__main__"]  # keep ourselves alive
     sys.argv = argv
-    run = CheckedRun(options.watch, _tell, keeps_steps=options.fix)
+    run = CheckedRun(options.watch, _tell, keeps_steps=options.fix, auto_replay=options.auto_replay)
     finish = run.try_fixes if options.fix else run.finish
     with contextlib.redirect_stdout(sys.stderr) if options.fix else contextlib.nullcontext():
         try:

@@ -2,21 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from .code.source import CellFinder, Sources, Unit
+from .errors import contained
 from .latest import publish
-from .patches import contained, nothing
+from .patches import nothing
 from .report import Report
 from .rules import classify
 
-find_cell: CellFinder | None = None
-"""Set while the extension is loaded. Errors then get its panel, and need no note."""
+if TYPE_CHECKING:
+    from .replay.workspace import Budget
+
 _SECONDS_FOR_FIXES = 60
+
+
+class Notebook(NamedTuple):
+    """What the extension tells a check that runs in one of its cells."""
+
+    find_cell: CellFinder
+    budget: Callable[[], Budget | None]
+    """What its settings allow an automatic replay."""
+
+
+_notebooks: list[Notebook] = []
+
+
+@contextlib.contextmanager
+def inside(notebook: Notebook) -> Iterator[None]:
+    """For as long as the extension is loaded. Errors then get its panel, and need no note."""
+    _notebooks.append(notebook)
+    try:
+        yield
+    finally:
+        _notebooks.remove(notebook)
+
+
+def sources_here() -> Sources:
+    """Inside a notebook, they know its cells."""
+    return Sources(_notebooks[-1].find_cell) if _notebooks else Sources()
 
 
 class CheckedRun:
@@ -28,6 +58,7 @@ class CheckedRun:
         watch: bool = False,
         tell: Callable[[Report], None] = nothing,
         keeps_steps: bool = False,
+        auto_replay: bool = True,
     ) -> None:
         """While the watch is on, `tell` is given the report on such a step at once. `keeps_steps`
         prepares for `try_fixes`."""
@@ -35,8 +66,9 @@ class CheckedRun:
         from .replay.workspace import Budget, Workspace
         from .session import Session
 
-        self.session = Session(Workspace({}, Sources(find_cell) if find_cell else Sources()))
-        self.session.tell_at_once(tell, Budget)
+        self.session = Session(Workspace({}, sources_here()))
+        budget = _notebooks[-1].budget if _notebooks else Budget
+        self.session.tell_at_once(tell, budget if auto_replay else lambda: None)
         self.session.monitor.keeps_steps = keeps_steps
         self._argv, self._started = list(sys.argv), time.monotonic()
         self._random = RandomState.capture() if keeps_steps else None
@@ -89,15 +121,16 @@ class CheckedRun:
 class check:
     """Record a block, as `%%autograd_check` records a cell. Afterwards, `report` is its report.
 
-    With `watch`, it records lightly, as `%autograd_watch` does. An autograd error passes through,
-    with the report in its `autograd_report` attribute and, from Python 3.11, as a note that the
-    traceback shows.
+    With `watch`, it records lightly, as `%autograd_watch` does, and replays the step of a NaN unless
+    `auto_replay` is off, here or in the notebook's settings. An autograd error passes through, with
+    the report in its `autograd_report` attribute and, from Python 3.11, as a note that the traceback
+    shows.
     """
 
     report: Report | None = None
 
-    def __init__(self, *, watch: bool = False) -> None:
-        self._watch = watch
+    def __init__(self, *, watch: bool = False, auto_replay: bool = True) -> None:
+        self._watch, self._auto_replay = watch, auto_replay
 
     def __enter__(self) -> check:
         from .record.recorder import current_recorder
@@ -105,7 +138,11 @@ class check:
         if (outer := current_recorder()) and outer.ledger.is_replay:
             return self  # a replay of the block is recorded already
         self._earlier = id(getattr(sys, "last_value", None))
-        self._run = CheckedRun(self._watch, lambda report: print(report, file=sys.stderr))
+        self._run = CheckedRun(
+            self._watch,
+            lambda report: print(report, file=sys.stderr),
+            auto_replay=self._auto_replay,
+        )
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -116,5 +153,5 @@ class check:
             error = caught
         self.report = vars(self).pop("_run").finish(error)
         is_explained = self.report and getattr(error, "autograd_report", None) is self.report
-        if is_explained and find_cell is None and hasattr(error, "add_note"):
+        if is_explained and not _notebooks and hasattr(error, "add_note"):
             error.add_note(f"\n{self.report}")  # type: ignore[union-attr]

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import torch
 
 from .code.source import Role, is_users, role_of
-from .patches import Patches, contained
+from .errors import contained
+from .patches import Patches
 from .record.ledger import Mode
 from .record.recorder import Recorder, RuleSet, current_recorder
 from .record.timeline import is_runner
@@ -22,7 +23,7 @@ from .replay.frames import FrameState, frames_now
 from .replay.randomness import RandomState
 from .replay.step_inputs import CarriedValues
 from .replay.workspace import Workspace
-from .torchapi.internals import untraced
+from .torchapi.internals import is_dense, untraced
 
 _MAX_SAVED_WEIGHTS = 1 << 30
 """The most bytes of weights that are copied to the host when a pass goes wrong."""
@@ -37,13 +38,13 @@ class CapturedStep:
     """The leaves whose gradients the step has spoilt."""
     random: RandomState | None
     """The random state after the pass before, which is the nearest known to that at its start."""
-    weights: Sequence[torch.Tensor] = ()
-    """Copies of the leaves, if the update that followed may have spoilt them."""
+    weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
+    """The leaves with their copies, if the update that followed may have spoilt them."""
 
     def prepare(self) -> None:
         """Inside a transaction, go back to the state from which the step started."""
         with torch.no_grad():
-            for leaf, values in zip(self.leaves, self.weights, strict=False):
+            for leaf, values in self.weights:
                 leaf.copy_(values)
         for leaf in self.leaves:
             leaf.grad = None
@@ -201,7 +202,8 @@ class Monitor:
         if has_gone_wrong and (tells or self.keeps_steps):
             self.step, self._is_due = self._capture(leaves), tells
             if self.keeps_steps and sum(leaf.nbytes for leaf in leaves) <= _MAX_SAVED_WEIGHTS:
-                self.step.weights = [leaf.detach().to("cpu", copy=True) for leaf in leaves]
+                dense = filter(is_dense, leaves)
+                self.step.weights = [(leaf, leaf.detach().to("cpu", copy=True)) for leaf in dense]
         elif self.keeps_steps and self.step is None and not self.recorder.light:
             self.step = self._capture(())
         if tells or self.keeps_steps:

@@ -1,22 +1,19 @@
-"""Temporary changes to other people's attributes, and the policy for our own bugs."""
+"""Temporary changes to other people's attributes."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import importlib
-import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 __tracebackhide__ = True  # for pytest
 Function = Callable[..., Any]
 _ABSENT = object()
 WRAPPER_NAME = "patched_call"
-_apologies: collections.deque[str] = collections.deque(maxlen=1)
 
 
 class Patches(contextlib.ExitStack):
@@ -108,31 +105,3 @@ def package_of(kind: type) -> str:
 
 def nothing(*args: object, **kwargs: object) -> None:
     """What a muted call is routed to."""
-
-
-def strict() -> bool:
-    """Whether our own bugs raise, as they do in tests. For users they cost one line."""
-    return bool(os.environ.get("IPY_AUTOGRAD_STRICT"))
-
-
-def apology(bug: BaseException) -> str:
-    return f"ipy_autograd: the analysis hit a bug of its own ({bug!r:.200})."
-
-
-@contextlib.contextmanager
-def contained(clean_up: Callable[[], object] = nothing) -> Iterator[None]:
-    """A boundary around our own work, whose bugs must not replace the user's error or result.
-
-    A bug that recurs in every cell, as a renamed name of torch's would, is mentioned once.
-    """
-    try:
-        try:
-            yield
-        finally:
-            clean_up()
-    except Exception as bug:
-        if strict():
-            raise
-        if (text := apology(bug)) not in _apologies:
-            _apologies.append(text)
-            print(text, file=sys.stderr)

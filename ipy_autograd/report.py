@@ -324,6 +324,8 @@ class Replay:
     offer: str = ""
     """What `%autograd_replay` would do that the automatic replay did not."""
     restored: bool = True
+    verified: bool = True
+    """After the rollback, each tensor in reach was compared with what it had held."""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ from .torchapi.message import Message
 from .version import __version__
 
 Show = Callable[[Report], None]
+_REPLAY_IS_OFF = "auto_replay is off"
 _EAGER = "Found by running a step again without compilation."
 
 
@@ -81,7 +82,7 @@ class Session:
         self._message: Message | None = None
         self._is_complete = self._has_compiled_code = False
         self._notes: dict[str, None] = {}
-        self._shift, self._restored = "", True
+        self._shift, self._restored, self._verified = "", True, True
         self._told_early: list[Finding] = []
         self._met: list[Plan] = []
         """The replays that met the fault again."""
@@ -104,6 +105,8 @@ class Session:
             self._note_harm(replayer)
             if not self.workspace.cells:  # a script has no magics to offer
                 self.update(replay=dataclasses.replace(self.report.replay, offer=""))
+        elif is_open:
+            self.update(replay=Replay("skipped", _REPLAY_IS_OFF))
         for key, incident in list(recorder.ledger.incidents.items()):
             if isinstance(incident, (BadGradient, Growth)):
                 del recorder.ledger.incidents[key]
@@ -142,8 +145,10 @@ class Session:
         self._is_complete = monitor.is_complete and not is_hidden
         self._planner = Planner(self.workspace, self._first.needs)
         self._notes = dict.fromkeys([*monitor.unseen, *internals.missing()])
-        self._shift, self._restored = "", True
         of_error, early = found.findings[: bool(self._message)], self._told_early
+        self._shift = ""
+        if not early:  # or else the replay of that pass is still the report's
+            self._restored = self._verified = True
         others = (
             f for f in found.findings[len(of_error) :] if f.kind not in {e.kind for e in early}
         )
@@ -192,7 +197,7 @@ class Session:
     def update(self, note: str = "", **changes: Any) -> Report:
         self._notes[note] = None
         replay = changes.pop("replay", self.report.replay)
-        replay = dataclasses.replace(replay, restored=self._restored)
+        replay = dataclasses.replace(replay, restored=self._restored, verified=self._verified)
         notes = tuple(filter(None, (*self._notes, self._shift)))
         self.report = dataclasses.replace(self.report, replay=replay, notes=notes, **changes)
         return self.report
@@ -231,7 +236,7 @@ class Session:
                     first_facts(self.report)
                     self._replay(error, replayer)
                 elif self.wants_replay:
-                    self.update(replay=Replay("skipped", "auto_replay is off", offer="run it"))
+                    self.update(replay=Replay("skipped", _REPLAY_IS_OFF, offer="run it"))
                 elif replayer and self._has_compiled_code and error is None:
                     self._look_inside_compiled_code(replayer)
                 self._say_what_next()
@@ -276,9 +281,10 @@ class Session:
         self.update(findings=(first, *others), next_step=text if bound else by_hand)
 
     def _note_harm(self, replayer: Replayer | None) -> None:
-        if replayer is not None and replayer.harm:
+        if replayer is not None:
             self._notes.update(replayer.harm)
-            self._restored = False
+            self._restored &= not replayer.harm
+            self._verified &= replayer.verifier.is_complete
 
     def _publish(self, replayer: Replayer | None, show: Show) -> None:
         self._note_harm(replayer)

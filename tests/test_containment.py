@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from ipy_autograd import patches, rules
+from ipy_autograd import errors, rules
 from ipy_autograd.notebook import check_magic, history, hook, recording, requests, tracebacks
 
 from . import sweep
@@ -30,7 +30,7 @@ INSIDE_ENTRIES = [
 @pytest.fixture(autouse=True)
 def lenient(monkeypatch):
     monkeypatch.setenv("IPY_AUTOGRAD_STRICT", "")
-    patches._apologies.clear()
+    errors._apologies.clear()
 
 
 @pytest.mark.parametrize("last", [BUG, "import torch\n1 / 0"], ids=["autograd", "other"])

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+from ipy_autograd import last_report
+
 from .programs import run
 
 SUITE = """
@@ -180,3 +182,38 @@ def test_a_replay_that_passes_through_the_callback_is_logged(fit):
 @pytest.mark.frameworks
 def test_bad_steps_are_refused(fit):
     assert "steps must be" in str(fit("AutogradCallback(steps=0)")[1])
+
+
+@pytest.mark.frameworks
+def test_a_callback_can_be_told_to_replay_nothing(fit):
+    fault = "loss = loss + (out * 0).sum().sqrt()"
+    _, error, (text,) = fit("AutogradCallback(steps=2, auto_replay=False)", fault, [15])
+    assert error is None and "Not replayed: auto_replay is off" in " ".join(text.split())
+
+
+@pytest.mark.frameworks
+def test_the_trainer_unscales_between_the_steps_that_the_callback_records(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup = (NET + TRANSFORMERS).replace("FAULT", "pass").replace("STEPS", "()")
+    scaling = """trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.accelerator.native_amp = True
+    with mock.patch.object(type(trainer.accelerator), "mixed_precision", "fp16"):
+        trainer.train()"""
+    setup = setup.replace("trainer.train()", scaling).replace(
+        "use_cpu", "optim='adamw_torch', use_cpu"
+    )
+    earlier = last_report()
+    _, scope, error = run("fit(AutogradCallback())", "from unittest import mock\n" + setup, False)
+    assert error is None and scope["trainer"].accelerator.scaler.get_scale() > 1
+    assert last_report() is earlier or not last_report().findings
+
+
+@pytest.mark.frameworks
+def test_an_error_between_the_trainers_steps_ends_the_check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup = (NET + TRANSFORMERS).replace("FAULT", "out.data.mul_(2)").replace("STEPS", "[0]")
+    setup += "from transformers import TrainerCallback\nclass Failing(TrainerCallback):\n"
+    setup += "    def on_optimizer_step(self, *args, **kwargs): raise KeyError"
+    _, scope, error = run("fit(AutogradCallback(), Failing())", setup, False)
+    assert type(error) is KeyError and "training_step" not in vars(scope["trainer"])
+    assert last_report().findings[0].kind == "silent-write"

@@ -48,7 +48,7 @@ def test_a_comment_does_not_silence_an_error():
     ("source", "said"),
     [
         ("body(x)", "No backward pass ran"),
-        ("body(x).sum().backward()", "No optimizer stepped"),
+        ("body(x).sum().backward()", "No optimizer of `torch.optim` stepped"),
         (LOOP.replace("CUT", "relu()"), "All 4 trainable tensors got a gradient and moved, over 3"),
     ],
 )

@@ -135,8 +135,8 @@ def test_check_with_watch_tells_of_a_late_nan(capsys):
 
 
 def test_a_loss_that_stays_high_costs_no_more_reads_and_may_still_diverge(monkeypatch):
-    reads, norms = [], health.norms
-    monkeypatch.setattr(health, "norms", lambda tensors: reads.append(step) or norms(tensors))
+    reads, norms = [], health.values_of
+    monkeypatch.setattr(health, "values_of", lambda tensors: reads.append(step) or norms(tensors))
     w = nn.Parameter(torch.ones(2))
     with ipy_autograd.check(watch=True) as run:
         for step in range(120):

@@ -221,10 +221,10 @@ def test_a_failed_undo_is_told_and_the_others_still_run(kernel, run):
         f"""
         from unittest import mock
         import ipy_autograd.replay.snapshot.tensors as tensors
-        w, items, array, restore = torch.zeros(7), [], np.zeros(1), tensors._restore_values
+        w, items, array, restore = torch.zeros(70_000), [], np.zeros(1), tensors._restore_values
         def failing(storage, copy, hook=get_ipython().events.callbacks["post_run_cell"]):
             import ipy_autograd
-            if len(copy) == 28 and ({run == "replay"} or ipy_autograd.last_report().findings[0].culprit):
+            if len(copy) == 280_000 and ({run == "replay"} or ipy_autograd.last_report().findings[0].culprit):
                 raise MemoryError
             restore(storage, copy)
         broken = mock.patch.object(tensors, "_restore_values", failing); broken.start()
@@ -233,6 +233,6 @@ def test_a_failed_undo_is_told_and_the_others_still_run(kernel, run):
     )
     reply = kernel.fail(in_step("w += 1; items.append(1); array += 1"))
     kernel.ok("broken.stop()")
-    assert f"After the {run}, the values of a [7] tensor could not be put back" in reply.text
+    assert f"After the {run}, the values of a [70000] tensor could not be put back" in reply.text
     assert "as the error left them" not in reply.text and not reply.replay["restored"]
     assert kernel.value("[items, array.tolist(), w._version, w[0].item()]") == [[1], [1], 1, 2]

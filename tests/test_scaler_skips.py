@@ -62,7 +62,7 @@ def test_skips_are_counted_in_steps(passes, is_faulty, watch):
     assert scaler.get_scale() < 2.0**22 and net.weight.isfinite().all()
     assert len(run.report.findings) == is_faulty, run.report
     for finding in run.report.findings:
-        assert "`GradScaler` skips" in " ".join(str(run.report).split())
+        assert "loss scaler skips" in " ".join(str(run.report).split())
         assert finding.history
         assert all((point.loss or 0) < 3 for point in finding.history)  # they hold no scale
 
@@ -119,4 +119,4 @@ def test_a_step_that_goes_round_the_scaler_is_not_taken_for_a_skip(watch):
             scaler.scale((net(torch.ones(4)).square().sum() * (step != 40)).sqrt()).backward()
             opt.step()
     assert {finding.kind for finding in run.report.findings} == {"grad-scaler", "nan-gradient"}
-    assert "`GradScaler` skips" not in " ".join(str(run.report).split())
+    assert "loss scaler skips" not in " ".join(str(run.report).split())

@@ -268,3 +268,16 @@ def test_terminal_ipython(tmp_path):
     ]
     done = subprocess.run(line, input=BUG, capture_output=True, text=True, timeout=200)
     assert "Replayed cells 3, 4, 5" in done.stdout and "Fix 1 (same result)" in done.stdout
+
+
+def test_no_replay_runs_nothing_twice(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "import torch\nw = torch.ones(2, requires_grad=True)\nopt = torch.optim.SGD([w], 1e-3)\n"
+        "for step in range(31):\n    opt.zero_grad()\n"
+        "    (w * (step - 30)).square().sum().sqrt().backward()\n    opt.step()"
+    )
+    assert (
+        "Not replayed: auto_replay is off"
+        in command(tmp_path, "--watch", "--no-replay", "s.py").stderr
+    )
+    assert command(tmp_path, "--fix", "--no-replay", "s.py").returncode == 2

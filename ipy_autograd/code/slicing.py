@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from .index import Effects, Scope
 
 T = TypeVar("T")
+_NUMERIC = frozenset((*vars(builtins), "math", "statistics", "np", "numpy", "torch"))
 
 
 def backward_slice(
@@ -53,17 +55,33 @@ class ValueSlice(NamedTuple):
 
 
 @functools.lru_cache(256)
-def value_slice(scope: Scope, starts: tuple[ast.AST, ...]) -> ValueSlice:
-    """The slice ignores order and branches, so it errs towards finding too much."""
+def value_slice(
+    scope: Scope, starts: tuple[ast.AST, ...], through_calls: bool = True
+) -> ValueSlice:
+    """The slice ignores order and branches, so it errs towards finding too much.
+
+    Without `through_calls`, it leaves out the arguments of all calls but those of Python's and the
+    numeric libraries' own functions.
+    """
     nodes: dict[ast.AST, int | None] = {}
     pending: list[tuple[ast.AST, int | None]] = [(start, None) for start in starts]
     seen: set[str] = set()
     while pending:
         expression, element = pending.pop()
-        for node in ast.walk(expression):
+        for node in ast.walk(expression) if through_calls else _parts(expression, starts):
             nodes[node] = element if node is expression else None
             name = ast.unparse(node) if isinstance(node, (ast.Name, ast.Attribute)) else None
             if name and name not in seen:
                 seen.add(name)
                 pending += [found[:2] for found in scope.assignments.get(name, ())]
     return ValueSlice(nodes, bool(seen & scope.parameters - {"self"}))
+
+
+def _parts(node: ast.AST, starts: tuple[ast.AST, ...]) -> Iterator[ast.AST]:
+    yield node
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Call) and node not in starts:
+        root = ast.unparse(node.func).partition(".")[0]
+        children = children if root in _NUMERIC else [node.func]
+    for child in children:
+        yield from _parts(child, starts)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..code.source import Unit
-from ..patches import contained
+from ..errors import contained
 from ..report import Finding
 from .editing import Candidate, Documents, Fixer, cst
 from .reference import Meaning

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from ..code.source import unit_name
-from ..patches import contained
+from ..errors import contained
 from ..replay.running import Plan
 from ..report import Finding, Fix, Report, Site
 from ..torchapi import internals

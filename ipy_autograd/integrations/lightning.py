@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ..patches import Function, Patches
-from .training_check import TrainingCheck, checked_steps
+from .training_check import CheckOptions, TrainingCheck
 
 _IS_OLD_NAME = "lightning" not in sys.modules and (
     "pytorch_lightning" in sys.modules or importlib.util.find_spec("lightning") is None
@@ -19,11 +19,11 @@ else:
     from pytorch_lightning import Callback, LightningModule, Trainer
 
 
-class AutogradCallback(Callback):
+class AutogradCallback(CheckOptions, Callback):
     """Checks the first `steps` optimizer steps of a `fit`, and with `watch` records the rest lightly."""
 
-    def __init__(self, steps: int = 3, watch: bool = True) -> None:
-        self.steps, self.watch = checked_steps(steps), watch
+    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
+        super().__init__(steps, watch, auto_replay=auto_replay)
         self._check: TrainingCheck | None = None
         self._global_step = 0
         self._patches = Patches()
@@ -34,7 +34,7 @@ class AutogradCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logger = logging.getLogger(Trainer.__module__)
         rank = trainer.global_rank if trainer.world_size > 1 else None
-        self._check = TrainingCheck(self.steps, self.watch, logger, rank)
+        self._check = TrainingCheck(self, logger, rank)
         self._patches.wrap(trainer.fit_loop, "run", self._run, lambda: True)
 
     def _run(self, run: Function) -> object:

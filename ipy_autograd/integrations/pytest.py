@@ -30,6 +30,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="the same, but record a long test only lightly",
     )
+    group.addoption(
+        "--autograd-no-replay",
+        action="store_true",
+        help="run no code twice, not even the step of a NaN under --autograd-watch",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -49,7 +54,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, pluggy.Result[None
     if not _is_checked(item):
         yield
         return
-    run = vars(item)[_RUN] = CheckedRun(watch=item.config.getoption("autograd_watch"))
+    option = item.config.getoption
+    run = CheckedRun(option("autograd_watch"), auto_replay=not option("autograd_no_replay"))
+    vars(item)[_RUN] = run
     outcome = yield
     del vars(item)[_RUN]
     error = outcome.excinfo[1] if outcome.excinfo else None

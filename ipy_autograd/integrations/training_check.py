@@ -13,15 +13,24 @@ from ..report import Report
 _STEPS_BETWEEN_LOOKS = 200
 
 
+class CheckOptions:
+    """The arguments of a callback."""
+
+    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
+        if type(steps) is not int or steps < 1:
+            raise ValueError(f"steps must be a whole number from 1, not {steps!r}")
+        self.steps, self.watch, self.auto_replay = steps, watch, auto_replay
+
+
 class TrainingCheck:
     """One `fit`. It tells of each fault once, and never stops the training."""
 
-    def __init__(self, steps: int, watch: bool, logger: logging.Logger, rank: int | None) -> None:
-        self._steps, self._watch, self._logger = steps, watch, logger
+    def __init__(self, options: CheckOptions, logger: logging.Logger, rank: int | None) -> None:
+        self._steps, self._watch, self._logger = options.steps, options.watch, logger
         self._prefix = "" if rank is None else f"[rank {rank}] "
         self._done = self._incidents = 0
         self._told: set[object] = set()
-        self._run: CheckedRun | None = CheckedRun(tell=self._log)
+        self._run: CheckedRun | None = CheckedRun(tell=self._log, auto_replay=options.auto_replay)
 
     @property
     def is_replaying(self) -> bool:
@@ -74,9 +83,3 @@ class TrainingCheck:
             self._logger.log(
                 logging.WARNING if findings else logging.INFO, "%s%s", self._prefix, text
             )
-
-
-def checked_steps(steps: int) -> int:
-    if type(steps) is not int or steps < 1:
-        raise ValueError(f"steps must be a whole number from 1, not {steps!r}")
-    return steps

@@ -10,25 +10,25 @@ import weakref
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from ..patches import Function, Patches
-from .training_check import TrainingCheck, checked_steps
+from .training_check import CheckOptions, TrainingCheck
 
 
-class AutogradCallback(TrainerCallback):
+class AutogradCallback(CheckOptions, TrainerCallback):
     """Checks the first `steps` optimizer steps of a `train`, and with `watch` records the rest lightly.
 
     The trainer tells its callbacks of no exception. So the recorder is on only inside the training
     step and the optimizer's step, and is never left on.
     """
 
-    def __init__(self, steps: int = 3, watch: bool = True) -> None:
-        self.steps, self.watch = checked_steps(steps), watch
+    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
+        super().__init__(steps, watch, auto_replay=auto_replay)
         self._check: TrainingCheck | None = None
         self._patches, self._epoch_patch = Patches(), Patches()
         self._is_in_epoch = False
         self._trainer: weakref.ref[Trainer] | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[int, bool]]:
-        return type(self), (self.steps, self.watch)
+    def __reduce__(self) -> tuple[type, tuple[int, bool], dict[str, bool]]:
+        return type(self), (self.steps, self.watch), {"auto_replay": self.auto_replay}
 
     def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
         self._end(None)
@@ -36,7 +36,7 @@ class AutogradCallback(TrainerCallback):
         trainer = next(caller for caller in callers if isinstance(caller, Trainer))
         rank = args.process_index if args.world_size > 1 else None
         logger = logging.getLogger(Trainer.__module__)
-        self._check = TrainingCheck(self.steps, self.watch, logger, rank)
+        self._check = TrainingCheck(self, logger, rank)
         self._check.suspend()
         self._trainer = weakref.ref(trainer)
         self._epoch_patch.wrap(trainer, "_run_epoch", self._run_epoch, self._is_live)
@@ -46,6 +46,9 @@ class AutogradCallback(TrainerCallback):
         try:
             self._is_in_epoch = True
             return run(*args, **kwargs)
+        except BaseException as error:
+            self._end(error)
+            raise
         finally:
             self._is_in_epoch = False
             if self._check is not None:

@@ -70,9 +70,11 @@ def undo_teardown(trainer: Any, stage: object, patches: Patches) -> None:
     """Let a step run again inside a transaction.
 
     When a run ends or fails, Lightning forgets its stage, which `self.log` needs, and moves the model
-    to the CPU.
+    and the optimizers' state to the CPU.
     """
     if trainer.state.stage is None:
         patches.set(trainer.state, "stage", stage)
         if trainer.strategy.root_device.type != "cpu":
             trainer.strategy.model_to_device()
+            for optimizer in trainer.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())  # each to its weight's device

@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import apology
 from ..file_edits import save_edits
-from ..patches import apology
 from ..render.words import files_of, has_untried, numbered_fixes
 from ..report import Fix, Report
 

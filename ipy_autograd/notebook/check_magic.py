@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..patches import contained
+from ..errors import contained
 
 MISPLACED = "%%autograd_check checks a whole cell: move it to the cell's first line"
 _CHECK = re.compile(r"\s*%%autograd_check[ \t]*(#.*)?\s*$")

@@ -24,7 +24,9 @@ def load(shell: InteractiveShell) -> None:
     hook = Hook(shell, settings)
     magics = AutogradMagics(shell, hook)
     hook.install(undo)
-    undo.set(checking, "find_cell", hook.history.find_cell)
+    undo.enter_context(
+        checking.inside(checking.Notebook(hook.history.find_cell, hook.budget_in_cell))
+    )
 
     shell.register_magics(magics)
     undo.callback(_remove, shell.configurables, magics)

@@ -14,8 +14,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..code.source import Sources, top_level_steps
+from ..errors import contained
 from ..latest import publish
-from ..patches import Patches, contained, nothing
+from ..patches import Patches, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
 from ..report import Fix, Report
 from ..rules import classify
@@ -118,9 +119,9 @@ class Hook:
         cell.session, cell.early_panel = self._recording.begin_cell(text, cell.id, is_checked), None
         if (session := cell.session) is not None:
             session.monitor.keeps_steps = settings.auto_replay
-            session.tell_at_once(self._show_early, self._budget_in_cell)
+            session.tell_at_once(self._show_early, self.budget_in_cell)
 
-    def _budget_in_cell(self) -> Budget | None:
+    def budget_in_cell(self) -> Budget | None:
         memory = int(self.settings.memory_budget * 2**20)
         return Budget(self.settings.time_budget, memory) if self.settings.auto_replay else None
 

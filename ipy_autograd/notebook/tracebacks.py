@@ -12,7 +12,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ..patches import Function, Patches, contained
+from ..errors import contained
+from ..patches import Function, Patches
 from ..pruning import hide_recorder, pruned, shows_recorder
 from ..render.words import counted
 from ..rules import classify

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import checking, rules
-from ..code.source import Sources, unit_name
+from ..code.source import unit_name
 from ..latest import publish
 from ..patches import Function, Patches
 from ..record.context import RunContext
@@ -63,7 +63,7 @@ def probe_function(
         raise TypeError(
             f"probe takes a model or a function and then its inputs, not a {type(function).__name__}"
         )
-    workspace = Workspace({}, Sources(checking.find_cell) if checking.find_cell else Sources())
+    workspace = Workspace({}, checking.sources_here())
     return run_probe(
         lambda mark, own: own["function"](*mark(own["inputs"])),
         {"function": function, "inputs": list(inputs)},

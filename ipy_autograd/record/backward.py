@@ -65,15 +65,25 @@ class BackwardRecorder:
         try:
             if backward.keep_graph:
                 args = (args[0], True, *args[2:])
-            result = self._run_in_mode(engine, roots, args, kwargs)
+            result = self._run_in_mode(backward, engine, args, kwargs)
             containment.run(self._finish, backward, args[3], () if accumulates else result)
             return result
         finally:
             containment.clean_up(self._clean_up, backward, outer)
 
-    def _run_in_mode(self, engine: Function, roots: object, args: Args, kwargs: Kwargs) -> object:
-        """A mode is off while its handler runs. Ours must be on, to see what hooks write."""
-        if internals.compiles_backward():  # it would show the mode its fake tensors
+    def _run_in_mode(
+        self, backward: BackwardPass, engine: Function, args: Args, kwargs: Kwargs
+    ) -> object:
+        """A mode is off while its handler runs. Ours must be on, to see what hooks write.
+
+        It keeps out of a compiled pass. Compiled autograd would show it fake tensors, and the
+        storages that it notes would outlive their place in the pool of a CUDA graph.
+        """
+        roots, is_compiled = (
+            backward.roots,
+            any(map(internals.is_compiled, backward.kinds.values())),
+        )
+        if internals.compiles_backward() or (is_compiled and not self.ledger.is_replay):
             return call_without(self._mode, engine, (roots, *args), kwargs)
         if self._mode in internals.modes():
             return engine(roots, *args, **kwargs)
@@ -103,6 +113,7 @@ class BackwardRecorder:
         timeline.begin_pass(event, is_nested)
         if not is_nested:
             self.ledger.reached.clear()
+            self.ledger.health.note_roots(roots)
             self._known_incident = self.ledger.incidents.get(BadGradient)
         graph = graphs.walk(map(graphs.node_of, roots), enters=self._made_after(inputs))
         if self._has_made_graphs:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from ..patches import apology, strict
+from ..errors import apology, is_bug, is_device_failure, strict
 from ..torchapi.internals import dispatch_modes, is_jit_tracing, unobserved, untraced
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ class Containment:
                     return step(*args)
         except Exception as bug:
             self.give_up(bug)
+            if is_device_failure(bug):  # the user's own, which their next wait may not raise again
+                raise
             return None
 
     def clean_up(self, step: Callable[..., object], *args: object) -> None:
@@ -58,7 +60,7 @@ class Containment:
             self.give_up(bug)
 
     def give_up(self, bug: Exception) -> None:
-        if self.fatal or strict():
+        if self.fatal or (strict() and is_bug(bug)):
             raise bug
         if not self.failed:
             self.unseen[f"{apology(bug)} The rest ran unrecorded."] = None

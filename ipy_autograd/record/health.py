@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torchapi import internals
+from ..torchapi import graphs, internals
 from .containment import COMPILED_CODE
-from .probes import can_be_nan, has_nan, is_finite, norms
+from .probes import can_be_nan, has_nan, is_finite, values_of
 from .records import Event, StorageRecord
 from .scalers import HiddenScale
 
@@ -30,8 +30,10 @@ _EXPLODED, _GROWN, _STILL_LOW = 1e5, 1e3, 10
 """Multiples of the early loss: a run that diverges, one whose NaN came of growth, and a calm one."""
 _LASTING = 3
 """How many passes in a row must have grown. One spike is no divergence."""
-_WEIGHTS_GROWN = 3
-"""If the weights have not grown this much, the data or the loss has changed, and not the model."""
+_GROWN_SINCE_CALM, _GROWN_SINCE_START = 3, 100
+"""If the weights have grown less than both, the data or the loss has changed, and not the model."""
+_LEAST_SCALE = 128
+"""A float16 loss that is multiplied by this much is taken to be scaled against underflow."""
 
 
 class Point(NamedTuple):
@@ -42,6 +44,21 @@ class Point(NamedTuple):
     gradient: float
 
 
+class WeightNorms(NamedTuple):
+    """The id and the norm of each weight at one pass. The norms stay on the device."""
+
+    ids: list[int]
+    norms: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, leaves: Sequence[torch.Tensor]) -> WeightNorms:
+        dense = list(filter(can_be_nan, leaves))
+        return cls(list(map(id, dense)), internals.norms(dense))
+
+    def read(self) -> dict[int, float]:
+        return dict(zip(self.ids, values_of(self.norms), strict=True))
+
+
 @dataclass(eq=False)
 class Series:
     """The passes that one line of the user's has run through one model."""
@@ -49,8 +66,10 @@ class Series:
     place: object
     weights: set[StorageRecord]
     """Those of the first pass. A later pass that reaches one of them is through the same model."""
-    early_weights: tuple[list[int], torch.Tensor] | None = None
-    """The id and the norm of each weight at the second pass. The norms stay on the device."""
+    early_weights: WeightNorms | None = None
+    """At the second pass."""
+    calm_weights: WeightNorms | None = None
+    """At the first pass of the latest run of passes that were not calm."""
     early: list[Point] = field(default_factory=list)
     latest: collections.deque[tuple[int, float, float]] = field(
         default_factory=lambda: collections.deque(maxlen=_KEPT_POINTS)
@@ -86,14 +105,15 @@ class Series:
     def add(self, leaves: Sequence[torch.Tensor], loss: float, gradient: float) -> None:
         self.count += 1
         self.latest.append((self.count, loss, gradient))
-        is_second = self.count == 2  # a line that runs once pays nothing
-        if is_second and all(map(can_be_nan, leaves)) and len({t.device for t in leaves}) == 1:
-            self.early_weights = list(map(id, leaves)), torch.stack(internals.norms(leaves))
+        if self.count == 2:  # a line that runs once pays nothing
+            self.early_weights = WeightNorms.of(leaves)
         if self.count <= _EARLY_PASSES and (self.count == 1 or loss <= self.calm_loss):
             self.early.append(Point(self.count, loss, gradient if math.isfinite(gradient) else 0.0))
-            self.calm_loss = _STILL_LOW * statistics.median(p.loss for p in self.early)
+            self.calm_loss = _STILL_LOW * statistics.median(abs(p.loss) for p in self.early)
         if loss <= self.calm_loss:
             self.calm_until = self.count
+        elif self.calm_until == self.count - 1:
+            self.calm_weights = WeightNorms.of(leaves)
 
     def divide(self, factor: float) -> None:
         """The passes so far turn out to have been scaled."""
@@ -111,8 +131,8 @@ class Series:
         loss, gradient = (statistics.median(abs(p[i]) for p in early) for i in (1, 2))
         return (
             bool(loss and gradient and finite)
-            and abs(finite[-1].loss) > factor * loss
-            and all(abs(p.loss) > _GROWN * loss for p in finite[-passes:])
+            and finite[-1].loss > factor * loss
+            and all(p.loss > _GROWN * loss for p in finite[-passes:])
             and finite[-1].gradient > math.sqrt(factor) * gradient
         )
 
@@ -167,6 +187,10 @@ class Health:
         """The scale of the `GradScaler` that has scaled the coming loss, if one has."""
         self._last_scale: tuple[torch.Tensor, int | None] | None = None
         """The scale that was last seen in use, and its version then."""
+        self.has_float16 = False
+        """An op has been seen to give float16."""
+        self.is_scaled_by_hand = False
+        """The loss of the running pass has been scaled by other code than a `GradScaler`'s."""
         self._memory_of, self._unseen = memory_of, unseen
         self._routes: dict[tuple[object, int], _Route] = {}
 
@@ -178,6 +202,13 @@ class Health:
         self.scale = scale
         if scale is not None:
             self._last_scale = scale, internals.version(scale)
+
+    def note_roots(self, roots: Sequence[object]) -> None:
+        """Call it before an outermost pass, which frees the factor that the loss was scaled by."""
+        factors = (
+            map(graphs.constant_factor, map(graphs.node_of, roots)) if self.has_float16 else ()
+        )
+        self.is_scaled_by_hand = self.scale is None and any(f >= _LEAST_SCALE for f in factors)
 
     def _open_scale(self) -> torch.Tensor | None:
         """The scale that was last seen in use, until its scaler's update writes it."""
@@ -242,7 +273,7 @@ class Health:
             scale = self._unannounced_scale(route, loss)
         scalars = [tensor for tensor in (loss, scale) if tensor is not None]
         tested = [*gradients, *others]
-        sizes = norms([*tested, *scalars]) if tested or scalars else []
+        sizes = values_of([*internals.norms(tested), *scalars])
         factor = (sizes.pop() if scale is not None else 0.0) or 1.0
         value = (sizes.pop() if loss is not None else 0.0) / factor
         is_clean, sizes, series = math.isfinite(value + sum(sizes)), sizes[: len(gradients)], None
@@ -259,7 +290,9 @@ class Health:
             return Reading(True, [], sizes, series, factor)
         # A norm can overflow where no element does, so only the elements can convict.
         bad = [index for index, gradient in enumerate(tested) if not is_finite(gradient)]
-        may_be_scaling = scale is not None and not bad  # it may overflow only the loss
+        may_be_scaling = (
+            scale is not None or self.is_scaled_by_hand
+        ) and not bad  # only it overflowed
         is_loss_finite = loss is None or (not has_nan(loss) if may_be_scaling else is_finite(loss))
         return Reading(is_loss_finite, bad, sizes, series, factor)
 
@@ -272,16 +305,15 @@ class Health:
         if route is None or route.small_leaves != len(leaves) or self.scale is not None:
             return False
         try:
-            value, total = abs(loss.item()), internals.joint_norm(leaves, _SMALL)
+            value, total = loss.item(), internals.joint_norm(leaves, _SMALL)
         except (AttributeError, RuntimeError, TypeError):  # the loss or a gradient is unusual
             return False
         series, version = route.series, internals.version(leaves[0]) or 0
-        has_exploded = not value <= series.calm_loss * (_EXPLODED / _STILL_LOW)
+        has_exploded = not -math.inf < value <= series.calm_loss
         if has_exploded or not total < math.inf or version < route.version:
             return False
         series.count += 1
-        if value <= series.calm_loss:
-            series.calm_until = series.count
+        series.calm_until = series.count
         route.version, series.clean_since, series.skipped = version, clock, 0
         series.latest.append((series.count, value, total))
         return True
@@ -315,21 +347,29 @@ class Health:
         if reading.is_finite and is_no_worse:  # the comparison would read the device at every step
             return None
         series.compared = point
-        ids, sizes = series.early_weights
-        before = dict(zip(ids, sizes.tolist(), strict=True))
-        weights = [leaf for leaf in leaves if id(leaf) in before]
-        then, later = [before[id(leaf)] for leaf in weights], norms(weights) if weights else []
-        if not (weights and math.hypot(*later) >= _WEIGHTS_GROWN * math.hypot(*then)):
+        early, latest = series.early_weights.read(), WeightNorms.of(leaves).read()
+        calm = series.calm_weights.read() if series.calm_weights else early
+        if (
+            _factor(calm, latest) < _GROWN_SINCE_CALM
+            and _factor(early, latest) < _GROWN_SINCE_START
+        ):
             return None
         factors = [
-            (self._memory_of(leaf), new / old)
-            for leaf, old, new in zip(weights, then, later, strict=True)
-            if old
+            (self._memory_of(leaf), latest[id(leaf)] / early[id(leaf)])
+            for leaf in leaves
+            if early.get(id(leaf)) and id(leaf) in latest
         ]
         self.mark_reported(series)
         return Growth(
             series, now(), sorted(factors, key=lambda pair: -pair[1]), set(map(id, leaves))
         )
+
+
+def _factor(before: dict[int, float], after: dict[int, float]) -> float:
+    """How many times larger the weights that both have are together."""
+    shared = before.keys() & after.keys()
+    old, new = (math.hypot(*(sizes[key] for key in shared)) for sizes in (before, after))
+    return new / old if old else math.inf if new else 0.0
 
 
 def is_weight(tensor: torch.Tensor) -> bool:

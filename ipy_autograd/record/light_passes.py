@@ -45,6 +45,8 @@ class LightPasses:
         timeline.backward, timeline.token.failed = event, None
         try:
             timeline.outermost = event
+            if ledger.health.has_float16:
+                ledger.containment.run(ledger.health.note_roots, args[0])
             result = engine(*args, **kwargs)
             returned = None if kwargs.get("accumulate_grad") else result
             ledger.containment.run(self._finish, event, args, returned)

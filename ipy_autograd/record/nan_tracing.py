@@ -252,8 +252,8 @@ def _brought_by(probe: Probe) -> NanSource:
     word = "NaN" if probe.output.has_nan else "an infinity"
     storage = memory.storage() if memory else None
     values = probe.output.values if probe.output.is_exact else None
-    if values is None and storage is not None and not is_finite(layout.on(storage)):
-        values = layout.on(storage)
+    if values is None and storage is not None and layout.fits(storage):
+        values = None if is_finite(layout.on(storage)) else layout.on(storage)
     index = [] if values is None else first_bad_index(values)[0]
     text = f"{word} at {index}" if index else word
     return NanSource("data", probe.event, probe.op, text, memory=memory, shape=tuple(layout.shape))

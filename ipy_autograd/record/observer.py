@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from ..patches import Patches
+from ..patches import Function, Patches
 from ..torchapi.calls import Args, Call, Kwargs
 from ..torchapi.internals import Node
 from .health import Reading
@@ -100,7 +100,7 @@ class Observer:
     def conclude(self) -> None:
         """The incidents are about to be read."""
 
-    def before_call(self, func: object) -> None:
+    def before_call(self, func: Function, args: Args, kwargs: Kwargs) -> None:
         """In a replay, any torch function is about to run."""
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:

@@ -79,16 +79,17 @@ def digest(tensor: torch.Tensor, limit: int) -> Digest:
     return Digest(torch.stack(torch.aminmax(real)), tensor.shape)
 
 
+def values_of(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """The number in each tensor, in one read from each device."""
+    found = {}
+    for device in {scalar.device for scalar in scalars}:
+        own = [one.reshape(()) if one.ndim else one for one in scalars if one.device == device]
+        found[device] = iter(internals.without_grad(torch.stack, own).real.tolist())
+    return [next(found[scalar.device]) for scalar in scalars]
+
+
 def norms(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """Each tensor's norm, in one read from each device."""
-    devices = [tensor.device for tensor in tensors]
-    if len(set(devices)) == 1:
-        return torch.stack(internals.norms(tensors)).tolist()
-    found = {
-        device: iter(norms([tensor for tensor in tensors if tensor.device == device]))
-        for device in set(devices)
-    }
-    return [next(found[device]) for device in devices]
+    return values_of(internals.norms(tensors))
 
 
 def is_finite_on_host(tensor: torch.Tensor) -> bool:

@@ -208,7 +208,6 @@ class Recorder(TorchFunctionMode):
         patches.wrap(*patch_points.MODE_RETURNS, self._return_mode, lambda: self._is_light)
         patches.wrap(*patch_points.SCALE_LOSS, self._scale, self.is_mine)
         torch_hooks.place_warnings(patches)
-        torch_hooks.run_replicas_in_turn(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
         torch_hooks.show_item_assignment(patches, self.is_mine)
         patches.wrap(
@@ -361,7 +360,7 @@ class Recorder(TorchFunctionMode):
         self, call: Call, func: Function, args: Args, kwargs: dict[str, object]
     ) -> object:
         for notify in self._before_call:
-            notify(func)
+            notify(func, args, kwargs)
         return self._observe(call, functools.partial(with_tracing, func), args, kwargs)
 
     def _describe(self, func: Function) -> Call:

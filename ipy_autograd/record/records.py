@@ -52,8 +52,6 @@ class Event:
     operands: tuple[tuple[StorageRecord, int | None, Layout], ...] = ()
     """Memory, version and layout of what the op touched, where torch may hide what it saved."""
     cuts: tuple[Cut, ...] = ()
-    from_python: bool = False
-    """The op was given a float, or a tensor that no torch function made."""
     probe: int = 0
     """The number of the probe of the op's result, if it has one."""
     data_probes: tuple[int, ...] = ()
@@ -124,6 +122,10 @@ class Cut:
     walks: int = 0
     inherited: tuple[Cut, ...] = ()
     """For an escape of data that had been cut already, those cuts."""
+    escapes: tuple[Cut, ...] = ()
+    """For an entry, the latest escapes before it."""
+    source: Cut | None = None
+    """For an entry, the escape that gave the very numbers which came back."""
     first_op: Event | None = None
     """For grad mode that was off, the first op that it kept out of the graph."""
     is_target: bool = False

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
-import threading
 import traceback
-import types
 import warnings
 from collections.abc import Callable
 
@@ -154,22 +151,6 @@ def is_inside_a_mode() -> bool:
     """Whether a function mode's handler is running, so that torch has that mode off the stack."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(frame.f_code is torch.overrides.handle_torch_function.__code__ for frame in frames)
-
-
-class _InTurn:
-    """A stand-in for a thread, which does its work when it is started."""
-
-    def __init__(self, target: Function, args: Args = ()) -> None:
-        self.start = functools.partial(target, *args)
-
-    def join(self) -> None:
-        pass
-
-
-def run_replicas_in_turn(patches: Patches) -> None:
-    """`DataParallel` gives each replica a thread, which no function mode and no guard reaches."""
-    threads = types.SimpleNamespace(**{**vars(threading), "Thread": _InTurn})
-    patches.set(*patch_points.REPLICA_THREADS, threads)
 
 
 def spare_graph_capture(patches: Patches, pause: Callable[[], Callable[[], None]]) -> None:

@@ -31,15 +31,15 @@ class Picture(NamedTuple):
 
 
 class LogScale:
-    """From the power of ten below the least value to the one above the greatest."""
+    """From the power of ten below the least size to the one above the greatest."""
 
     def __init__(self, values: Iterable[float | None]) -> None:
-        powers = [math.log10(value) for value in values if value] or [0.0]
+        powers = [math.log10(abs(value)) for value in values if value] or [0.0]
         self.low = math.floor(min(powers))
         self.high = max(math.ceil(max(powers)), self.low + 1)
 
     def share(self, value: float) -> float:
-        return (math.log10(value) - self.low) / (self.high - self.low) if value else 0.0
+        return (math.log10(abs(value)) - self.low) / (self.high - self.low) if value else 0.0
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
         step = math.ceil((self.high - self.low) / (most - 1))

@@ -202,7 +202,9 @@ def replay_line(report: Report) -> str:
             f"{replay.reason} (from {cells})" if replay.reason and cells else replay.reason or cells
         )
         line = f"Replayed {what} under anomaly mode in {max(replay.seconds, 0.1):.1f} s."
-        if replay.restored and report.error:
+        if replay.restored and not replay.verified:
+            line += " Every change that it was seen to make has been undone."
+        elif replay.restored and report.error:
             line += " Your variables are as the error left them."
         elif replay.restored:
             line += " Your variables are as your own run left them."

@@ -1,10 +1,9 @@
-"""The memory of the host and of each accelerator."""
+"""The host and each accelerator: their memory, and waiting for their work."""
 
 from __future__ import annotations
 
 import contextlib
 import pathlib
-import re
 import types
 from collections.abc import Iterator
 
@@ -14,16 +13,6 @@ import torch
 from ..torchapi import internals
 
 HOST = torch.device("cpu")
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED", re.I
-)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Only CUDA's allocator has an error class for it. MPS, cuBLAS and the CPU's have a message."""
-    text = error.args[0] if isinstance(error, RuntimeError) and error.args else None
-    worded = isinstance(text, str) and bool(_OUT_OF_MEMORY.search(text))
-    return worded or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
 
 def free_memory(device: torch.device) -> int:
@@ -61,6 +50,14 @@ def _reserved() -> dict[types.ModuleType, int]:
             else:
                 found[backend] = sum(map(backend.memory_reserved, range(backend.device_count())))
     return found
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream of a device. Torch orders no work between two streams."""
+    if device.type == "mps":
+        torch.mps.synchronize()
+    elif device != HOST and (wait := getattr(vars(torch).get(device.type), "synchronize", None)):
+        wait(device)
 
 
 @contextlib.contextmanager

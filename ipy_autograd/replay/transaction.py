@@ -18,6 +18,7 @@ import torch
 from .. import swapping
 from ..code import syntax
 from ..code.source import Role, Unit, modules_from, role_of
+from ..errors import is_out_of_memory
 from ..patches import Function, Patches, nothing
 from ..record.context import RunContext
 from ..record.ledger import Mode
@@ -30,6 +31,7 @@ from . import devices
 from .changes import RunAccess, TrialObserver
 from .garbage import Heap
 from .guard import effects, muting, overlay
+from .guard.assertions import DeviceAssertions
 from .guard.callguard import CallGuard
 from .progress import Progress
 from .running import CompiledPlan, Plan
@@ -39,12 +41,15 @@ from .snapshot.library_state import LibraryState
 from .snapshot.python_objects import Snapshot
 from .snapshot.tensors import TensorState
 from .snapshot.undo import UndoLog
+from .verification import Verifier
 from .watchdog import Stop, Watchdog
 from .workspace import Budget, Workspace
 
 T = TypeVar("T")
 _MAX_PASSES = 24
 """A step that gets through this many backward passes has started the whole training again."""
+_GRAPHS = "captured graphs"
+"""The obstacle that the user may allow."""
 Setup = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -87,6 +92,7 @@ class Replayer:
         self.workspace, self.rules, self.budget = workspace, rules, budget
         self.harm: dict[str, None] = {}
         """What may have changed, in sentences."""
+        self.verifier = Verifier()
         self._needed: set[object] | None = set()
         """The ids of the bulk data that earlier attempts used. None stands for all of it."""
 
@@ -170,6 +176,7 @@ class Transaction:
         # `TensorState` comes first, because it must save a tensor before anything else writes to it.
         every: list[type[Observer] | Observer] = [
             TensorState,
+            DeviceAssertions,
             self.progress,
             *replayer.rules.observers,
             *observers,
@@ -228,7 +235,7 @@ class Transaction:
         try:
             yield
         except Exception as error:
-            if not devices.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self.state.displaced.append(error)
             self.watchdog.note_out_of_memory()
@@ -245,6 +252,7 @@ class Transaction:
             for array in snapshot.arrays:
                 arrays.save(array, self.budget, self.arrays)
             self.tensors.guard(snapshot.tensors)
+            self.replayer.verifier.note(self.tensors.older, not self.tensors.has_opaque)
             values = (value for value, _ in snapshot.visited)
             data_parallel.renew_reducers(values, self.tensors, watchdog)
             if any(word.startswith("DisableTorchFunction") for word in snapshot.words):
@@ -253,6 +261,8 @@ class Transaction:
             patches.wrap(*target, _protecting(self.tensors, True), watchdog.applies)
         for target in patch_points.collectives():
             patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
+        for target in patch_points.GRAPH_LAUNCHES:
+            patches.wrap(*target, self._launch_graph, watchdog.applies)
         for target in patch_points.STORAGE_WRITES:
             patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
         wrap_anew = functools.partial(data_parallel.wrap_anew, self.tensors, watchdog)
@@ -262,6 +272,15 @@ class Transaction:
         patches.wrap(swapping, "forget_compiled_code", nothing, watchdog.applies)
         patches.wrap(swapping, "assign", self._assign, watchdog.applies)
         patches.wrap(*patch_points.RETAIN_GRAD, self.tensors.retain_grad, watchdog.applies)
+
+    def _launch_graph(self, launch: Function, *args: object, **kwargs: object) -> object:
+        """Its kernels pass no mode, and may write to tensors that the code does not name."""
+        if _GRAPHS not in self.watchdog.allowed:
+            self.watchdog.refuse(
+                "capture or run a device graph", "whose writes cannot be seen", _GRAPHS
+            )
+        self.tensors.protect_all()
+        return launch(*args, **kwargs)
 
     def _assign(self, assign: Function, owner: object, name: str, value: object) -> None:
         """Swapped code is put back even in functions that the snapshot did not reach."""
@@ -311,7 +330,7 @@ class Transaction:
                 error = watchdog.run(lambda: self.program.run(lines, self.progress, self._at_mark))
         finally:
             self.recorder.pause()
-        if devices.is_out_of_memory(error):
+        if is_out_of_memory(error):
             watchdog.note_out_of_memory()
         stop, step = watchdog.stop, self.program.plan.step
         with watchdog.released():
@@ -364,12 +383,20 @@ class Transaction:
         finally:
             self.recorder.stop()
             with self.watchdog.released(), torch.no_grad():
-                self.state.run()
+                self._restore()
             self.recorder.close()
             for part in (self.tensors, self.snapshot, self.libraries):
                 part.release()
             with self.calls.watching():
                 self._drop_garbage()
+
+    def _restore(self) -> None:
+        """The replay's kernels must have ended before it, and its own before the copies are freed."""
+        undo = self.state
+        undo.attempt("the values on a device", self.tensors.synchronize)
+        undo.run()
+        undo.attempt("what was written unseen", self.replayer.verifier.verify, undo)
+        undo.attempt("the values on a device", self.tensors.synchronize)
 
     def _drop_garbage(self) -> None:
         for value in self.state.displaced:

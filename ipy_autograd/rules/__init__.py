@@ -10,7 +10,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..patches import contained
+from ..errors import contained
 from ..report import Finding
 from ..torchapi.message import Message
 
@@ -82,10 +82,18 @@ def survey(context: RunContext) -> Survey:
                     ]
     kinds = {finding.kind for finding in found if not finding.is_hint}
     found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
+    found = [finding for finding in found if not (finding.is_hint and _is_a_librarys(finding))]
     kept = [finding for finding in found if not is_silenced(finding)]
     faults = sorted((f for f in kept if not f.is_hint), key=lambda f: not rules[f.kind].once)
     hints = tuple(finding for finding in kept if finding.is_hint)
     return Survey((*explained, *faults), hints, len(found) - len(kept))
+
+
+def _is_a_librarys(finding: Finding) -> bool:
+    """Whether it is about code that the user only calls, whose authors will have meant it."""
+    marked = (*finding.suspects, *(label.site for label in finding.labels if not finding.suspects))
+    sites = (finding.culprit,) if finding.culprit else marked
+    return bool(sites) and all(site.frames[-1].library for site in sites)
 
 
 def is_silenced(finding: Finding) -> bool:

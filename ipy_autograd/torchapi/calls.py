@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, float16
 
 from ..code.syntax import is_inplace_name
 from ..patches import Function
-from . import internals, ops
+from . import internals, ops, schemas
 from .internals import PLAIN_TENSORS
 
 Args = tuple[Any, ...]
@@ -49,29 +49,27 @@ def describe(func: Function) -> Call:
         passive = name == "__get__" and attribute not in ops.VIEW_PROPERTIES
         passive |= name == "__delete__" and attribute != "grad"
         name = attribute if name == "__get__" else attribute + "="
-    cause = "statistics" if name in ops.STATISTICS else ""
+    written = schemas.written_by(func)
+    cause = "statistics" if any(one.is_statistic for one in written or ()) else ""
     cause = "fused" if name.startswith(internals.FUSED_PREFIX) else cause
     is_nan_free = (name[:-1] if is_inplace_name(name) else name) in ops.NAN_FREE_CALLS
     special = name in ops.FLAG_SETTERS | ops.ESCAPES | ops.BACKWARDS | {
         internals.SET_GRAD_MODE,
         *ops.SETTERS,
     }
-    targets = _targets(func, name)
+    targets = _by_name(name) if written is None else _by_schema(written)
     routine = is_nan_free and targets is None and name not in ops.MIXES_INFINITIES | ops.COMPARES
     return Call(name, passive, targets, cause, is_nan_free, special, routine)
 
 
-def _targets(func: Function, name: str) -> Targets | None:
-    if (written := internals.writes_of_operator(func)) is not None:
-        if not written:
-            return None
-        return lambda args, kwargs: [
-            args[index] if 0 <= index < len(args) else kwargs.get(key) for index, key in written
-        ]
-    if name.startswith((internals.FUSED_PREFIX, internals.SCALER_PREFIX)) and is_inplace_name(name):
-        return lambda args, kwargs: list(args)
-    if name in ops.STATISTICS:
-        return _statistics
+def _by_schema(written: Sequence[schemas.Written]) -> Targets | None:
+    if not written:
+        return None
+    return lambda args, kwargs: [one.argument_in(args, kwargs) for one in written]
+
+
+def _by_name(name: str) -> Targets | None:
+    """For a function that has no schema."""
     if name in ops.GATHERS:
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
     if name in ops.LOOKUPS:
@@ -79,18 +77,6 @@ def _targets(func: Function, name: str) -> Targets | None:
     if is_inplace_name(name) or name in ops.INPLACE_OPERATORS or name.endswith("="):
         return lambda args, kwargs: [args[0] if args else next(iter(kwargs.values()), None)]
     return None
-
-
-def _statistics(args: Args, kwargs: Kwargs) -> list[object]:
-    flags = [value for value in args if isinstance(value, bool)]
-    updating = kwargs.get("training", kwargs.get("use_input_stats", flags[0] if flags else True))
-    if not updating:
-        return []
-    if "running_mean" in kwargs:
-        return [kwargs["running_mean"], kwargs.get("running_var")]
-    if "training" in kwargs:  # `F.batch_norm(input, running_mean, running_var, ...)`
-        return list(args[1:3])
-    return [t for t in args[1:] if isinstance(t, torch.Tensor) and not t.requires_grad]
 
 
 def writes_by_keyword(kwargs: Kwargs) -> bool:

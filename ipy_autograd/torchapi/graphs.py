@@ -158,3 +158,20 @@ def op_name(node: Node) -> str:
         return function.__name__
     name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
+def is_linear(node: Node) -> bool:
+    """Whether it only adds its inputs up, or scales one by a constant."""
+    name, (first, *others) = op_name(node), [c for c, _ in node.next_functions] or [None]
+    if name == "mul":
+        return first is None or not any(others)
+    return name in ops.SUMS or (name in ops.LINEAR and not any(others))
+
+
+def constant_factor(node: Node | None) -> float:
+    """If a node multiplies by one number that lies on the host, that number; else 1."""
+    if node is not None and op_name(node) == "mul" and is_linear(node):
+        for saved in internals.saved_by(node, False):
+            if (factor := saved.tensor) is not None and factor.is_cpu and factor.numel() == 1:
+                return abs(factor.item())
+    return 1.0

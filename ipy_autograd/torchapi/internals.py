@@ -51,7 +51,6 @@ _PRESERVES_STACKS = "should_preserve_node_meta"
 SET_GRAD_MODE = "_set_grad_enabled"
 FUSED_PREFIX, SCALER_PREFIX = "_fused_", "_amp_"
 SPARSE_VALUES = "_values"
-PRIVATE_BATCH_NORM = "_native_batch_norm_legit"
 PRIVATE_QUERIES = frozenset(
     (
         "_is_view",
@@ -169,9 +168,22 @@ def storage_of(tensor: Any) -> torch.UntypedStorage | None:
 
 def is_dense(tensor: Any) -> bool:
     """Whether ordinary ops work on it. Unlike `storage_of`, this leaves no mark on a gradient:
-    once its storage has a Python object, the engine no longer adds to it in place."""
+    once its storage has a Python object, the engine no longer adds to it in place.
+
+    FSDP frees a gathered weight's memory and leaves its shape. A GPU would read past the end.
+    """
     special = tensor._python_dispatch or tensor.is_nested or tensor.is_meta
-    return not special and tensor.layout is torch.strided and _C._has_storage(tensor)
+    if special or tensor.layout is not torch.strided or not _C._has_storage(tensor):
+        return False
+    try:
+        return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:  # some releases refuse the address of memory that is gone
+        return False
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that keeps its values in other tensors."""
+    return tensor._python_dispatch
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -214,8 +226,12 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor's norm, on its device, in one call."""
-    return list(_without_grad(torch._foreach_norm, tensors))
+    """Each tensor's norm, on its device. The fast kernel needs one dtype in each call."""
+    found = {}
+    for dtype in {tensor.dtype for tensor in tensors}:
+        alike = [tensor for tensor in tensors if tensor.dtype is dtype]
+        found[dtype] = iter(without_grad(torch._foreach_norm, alike))
+    return [next(found[tensor.dtype]) for tensor in tensors]
 
 
 def joint_norm(leaves: Iterable[torch.Tensor], limit: int) -> float:
@@ -259,7 +275,7 @@ def unscales_in_step(optimizer: object) -> bool:
     )
 
 
-def _without_grad(function: Callable[..., T], tensors: Sequence[torch.Tensor]) -> T:
+def without_grad(function: Callable[..., T], tensors: Sequence[torch.Tensor]) -> T:
     was_enabled = torch.is_grad_enabled()
     try:
         _C._set_grad_enabled(False)  # `no_grad` would cost as much as a few small norms
@@ -667,21 +683,26 @@ def eager_only() -> contextlib.AbstractContextManager[object]:
     return patches
 
 
-def writes_of_operator(func: Function) -> list[tuple[int, str]] | None:
-    """For a `torch.ops` operator, the positions and names of the arguments that it writes."""
+def schemas_of(func: Function) -> list[Any] | None:
+    """The schemas of a `torch.ops` operator, or of the operator behind one of torch's native
+    functions or methods. None for any other function."""
     if isinstance(func, torch._ops.OpOverloadPacket):
-        overloads = [getattr(func, name) for name in func.overloads()]
-    elif isinstance(func, torch._ops.OpOverload):
-        overloads = [func]
-    else:
-        return None
-    found = {
-        (-1 if argument.kwarg_only else index, argument.name)
-        for overload in overloads
-        for index, argument in enumerate(overload._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    }
-    return sorted(found)
+        return [getattr(func, name)._schema for name in func.overloads()]
+    if isinstance(func, torch._ops.OpOverload):
+        return [func._schema]
+    if isinstance(func, (types.BuiltinFunctionType, types.MethodDescriptorType)):
+        return _aten_schemas(func.__name__) or None
+    return None
+
+
+@functools.cache
+def _aten_schemas(name: str) -> list[Any]:
+    """Without TorchScript's own operators on lists and strings, which have the same names."""
+    return [
+        schema
+        for schema in _C._jit_get_schemas_for_operator(f"aten::{name}")
+        if _C._dispatch_has_kernel(f"aten::{name}.{schema.overload_name}".rstrip("."))
+    ]
 
 
 def is_operator_type(kind: type) -> bool:

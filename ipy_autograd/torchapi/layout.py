@@ -43,8 +43,13 @@ class Layout(NamedTuple):
         mine, theirs = self.dtype.itemsize, other.dtype.itemsize
         return self.offset * mine < other.end * theirs and other.offset * theirs < self.end * mine
 
+    def fits(self, storage: torch.UntypedStorage) -> bool:
+        """A storage may have been shrunk or freed since."""
+        return self.end * self.dtype.itemsize <= storage.nbytes()
+
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        """A tensor with this layout that autograd knows nothing about."""
+        """A tensor with this layout that autograd knows nothing about. The layout must fit."""
+        assert self.fits(storage)  # or else `set_` would enlarge it
         empty = torch.empty(0, dtype=self.dtype, device=storage.device)
         return empty.set_(storage, self.offset, tuple(self.shape), tuple(self.stride))
 

@@ -21,11 +21,6 @@ INPLACE_OPERATORS = name_set("""
     __setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ifloordiv__ __imod__ __ipow__
     __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __setstate__
     """)
-STATISTICS = {internals.PRIVATE_BATCH_NORM} | name_set("""
-    batch_norm instance_norm native_batch_norm cudnn_batch_norm batch_norm_update_stats
-    fused_moving_avg_obs_fake_quant
-    """)
-"""These update running statistics without incrementing a version counter."""
 LOOKUPS = ("embedding", "embedding_bag")
 """These write to their table if they are given `max_norm`."""
 GATHERS = name_set("all_gather all_gather_into_tensor all_gather_single")
@@ -158,6 +153,8 @@ CAN_OVERFLOW = name_set("""
 # Losses
 
 LOSS_ENDINGS = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+TAKES_PROBABILITIES = name_set("binary_cross_entropy multinomial bernoulli")
+"""On a GPU, these check their input with an assertion in the kernel."""
 TAKES_LABELS = name_set("cross_entropy nll_loss")
 TAKES_LOGITS = name_set("cross_entropy binary_cross_entropy_with_logits log_softmax logsumexp")
 TAKES_LOG_PROBABILITIES = name_set("nll_loss kl_div ctc_loss")

@@ -55,7 +55,6 @@ CHECKPOINT_FORWARD, CHECKPOINT_BACKWARD = _points(
     torch.utils.checkpoint.CheckpointFunction, "forward backward"
 )
 (DDP_FORWARD,) = _points(torch.nn.parallel.DistributedDataParallel, "forward")
-(REPLICA_THREADS,) = _points(sys.modules["torch.nn.parallel.parallel_apply"], "threading")
 CAPTURE_BEGIN, CAPTURE_END = _points(torch.cuda.CUDAGraph, "capture_begin capture_end")
 (COMPILE,) = _points(torch, "compile")
 FAST_PATHS = [
@@ -113,7 +112,13 @@ SCRIPT_CALLS = [*_points(_C.ScriptFunction, "__call__"), *_points(_C.ScriptMetho
 STORAGE_WRITES = _points(
     torch.UntypedStorage, "copy_ fill_ resize_ __setitem__ _byteswap _set_from_file"
 )
+_GRAPHS = filter(
+    None, map(loaded, ("torch.cuda:CUDAGraph", "torch.xpu:XPUGraph", "torch.accelerator:Graph"))
+)
+GRAPH_LAUNCHES = [point for graph in _GRAPHS for point in _points(graph, "replay capture_begin")]
+RNN_FORWARDS = [_points(rnn, "forward")[0] for rnn in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU)]
 (NEW_DDP,) = _points(torch.nn.parallel.DistributedDataParallel, "__init__")
+(REPLICA_THREADS,) = _points(sys.modules["torch.nn.parallel.parallel_apply"], "threading")
 (SYNC_WEIGHTS,) = _points(torch.nn.parallel.distributed, "_sync_module_states")
 (ITERATE_LOADER,) = _points(torch.utils.data.DataLoader, "__iter__")
 

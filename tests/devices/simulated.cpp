@@ -15,10 +15,15 @@
 
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 extern "C" {
-std::atomic<int64_t> used{0}, peak{0}, capacity{int64_t{1} << 40};
+std::atomic<int64_t> used{0}, peak{0}, failures{0}, capacity{int64_t{1} << 40};
 bool like_mps = false;
+std::vector<float*> queued;  // A side stream, whose work is done only when someone waits for it.
+void synchronize() {
+  for (float* number : std::exchange(queued, {})) ++*number;
+}
 }
 
 namespace {
@@ -129,13 +134,23 @@ void compute_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       *value = on_host(value->toTensor());
     ++value;
   }
-  at::native::cpu_fallback(op, stack);
+  try {
+    at::native::cpu_fallback(op, stack);
+  } catch (const c10::Error&) {
+    ++failures;  // On a GPU, this would have been an assertion in the kernel.
+    throw;
+  }
 }
 
 const bool registered = (c10::SetAllocator(kType, &memory), at::RegisterPrivateUse1HooksInterface(new Hooks), true);
 }  // namespace
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, c10::impl::FakeGuardImpl<kType>);
+
+TORCH_LIBRARY(sim, m) {
+  m.def("increment_on_side_stream(Tensor(a!) tensor) -> ()",
+        [](const Tensor& tensor) { queued.push_back(tensor.data_ptr<float>()); });
+}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", empty);

@@ -36,7 +36,10 @@ def install():
     """Call it before the first backward pass, which is when the engine counts its devices."""
     library = ctypes.CDLL(str(build()))
     device = types.SimpleNamespace(
-        **{name: ctypes.c_int64.in_dll(library, name) for name in ("used", "peak", "capacity")},
+        **{
+            name: ctypes.c_int64.in_dll(library, name)
+            for name in ("used", "peak", "capacity", "failures")
+        },
         like_mps=ctypes.c_bool.in_dll(library, "like_mps"),
     )
     module = types.ModuleType("torch.sim")
@@ -53,6 +56,7 @@ def install():
         mem_get_info=lambda _: (device.capacity.value - device.used.value, device.capacity.value),
         memory_reserved=lambda _: device.used.value,
         memory_allocated=lambda _: device.used.value,
+        synchronize=lambda device=None: library.synchronize() and None,
     )
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", module)

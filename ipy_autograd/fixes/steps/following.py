@@ -251,7 +251,7 @@ class _Measure(TrialObserver):
             self.repeated.append("the gradients")
             self.access.watchdog.refuse("repeat a backward pass")
 
-    def before_call(self, func: object) -> None:
+    def before_call(self, func: object, args: object, kwargs: object) -> None:
         if self.has_passed and not internals.in_backward():
             self._calls += 1
             is_long = time.monotonic() - self._passed_at > _MOST_SECONDS

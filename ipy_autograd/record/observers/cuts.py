@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import sys
 import traceback
 import types
 from collections.abc import Callable
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -22,7 +24,9 @@ from ..ledger import Ledger
 from ..observer import Observer, Observers, Op
 from ..records import Cut, Event
 
-_MAX_CUTS = 8
+_MAX_CUTS, _MAX_ESCAPES, _MAX_NUMBERS = 8, 16, 256
+_ROUND_DIGITS = 4
+"""A number of so few digits may be anyone's, and does not tell where it came from."""
 
 
 def mark(node: Node) -> int:
@@ -41,7 +45,9 @@ class CutObserver(Observer):
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger = ledger
         self.any = False
-        self.escapes: dict[object, Cut] = {}
+        self._escapes: tuple[Cut, ...] = ()
+        self._escaped: dict[float, Cut] = {}
+        """By the first number that it gave, each of the latest escapes."""
         self.off_by: Event | None = None
         """Who turned grad mode off, while it is off."""
         self._inferring_by: Event | None = None
@@ -90,17 +96,15 @@ class CutObserver(Observer):
 
     def after_tracked_op(self, op: Op) -> None:
         if self.any:
-            event = op.event
+            event, foreign = op.event, []
             for tensor in op.inputs:
-                if not tensor.requires_grad:
-                    record = self.ledger.find_record(tensor)
+                if not tensor.requires_grad or (op.wrote and tensor is op.inputs[0]):
+                    record = self.ledger.find_record(tensor)  # it may require grad only since then
                     event.cuts += record.cuts if record else ()
-                    event.from_python |= record is None or record.event is None
-                elif op.wrote and tensor is op.inputs[0]:  # it may require grad only since then
-                    record = self.ledger.find_record(tensor)
-                    event.cuts += record.cuts if record else ()
-            if self.escapes and not event.from_python:
-                event.from_python = float in map(type, op.args)
+                    if not tensor.requires_grad and (record is None or record.event is None):
+                        foreign.append(tensor)
+            if self._escapes and (foreign or float in map(type, op.args)):
+                event.cuts += (self._entry(event, op.args, foreign),)
         for output in op.outputs:
             if not output.requires_grad or op.call.special:
                 self._mark(op, output)
@@ -167,7 +171,21 @@ class CutObserver(Observer):
             event = self.ledger.timeline.now(sys._getframe(), name)
             cut = self.cut("escape", event, [] if record else [tensor])
             cut.inherited = record.cuts if record else ()
-            self.escapes[event.key] = cut
+            others = (other for other in self._escapes[1 - _MAX_ESCAPES :] if other is not cut)
+            self._escapes = (*others, cut)
+            if (number := _first_number(result)) is not None:
+                if len(self._escaped) >= _MAX_NUMBERS:
+                    del self._escaped[next(iter(self._escaped))]
+                self._escaped[number] = cut
+
+    def _entry(self, event: Event, args: Args, foreign: list[torch.Tensor]) -> Cut:
+        """An op is given numbers from Python, or tensors that no torch function was seen to make."""
+        entry = self.cut("entry", event, [])
+        entry.escapes = self._escapes
+        arrays = [one[(0,) * one.ndim].item() for one in foreign if _is_on_an_array(one)]
+        for value in (*args, *arrays):
+            entry.source = self._escaped.get(_first_number(value) or 0.0, entry.source)
+        return entry
 
     def flow(
         self, name: str, args: Args, inputs: list[torch.Tensor], output: torch.Tensor, event: Event
@@ -182,7 +200,7 @@ class CutObserver(Observer):
                 return self._flow_into_loss(inputs, output, event)
             inputs = self._read_by(name, inputs, output)
         found: tuple[Cut, ...] = ()
-        tracked, is_foreign = [], False
+        tracked, foreign = [], []
         for tensor in inputs:
             if tensor.requires_grad:
                 tracked.append(tensor)
@@ -193,11 +211,11 @@ class CutObserver(Observer):
                 frozen.subject = id(internals.storage_of(tensor))
                 found = self.merge(found, (frozen,))
             elif record is None or record.event is None:
-                is_foreign = True  # `from_numpy` and `torch.Tensor(...)` pass no function mode
+                foreign.append(tensor)  # `from_numpy` and `torch.Tensor(...)` pass no function mode
         if tracked:
             return self.merge((self._cut_by(name, tracked, output, event),), found)
-        if self.escapes and (is_foreign or name in ops.FROM_PYTHON or float in map(type, args)):
-            return self.merge(found, (self.cut("entry", event, []),))
+        if self._escapes and (foreign or name in ops.FROM_PYTHON or float in map(type, args)):
+            return self.merge(found, (self._entry(event, args, foreign),))
         return found
 
     def _read_by(
@@ -243,6 +261,23 @@ class CutObserver(Observer):
 def _reads_all_inputs(name: str) -> bool:
     unusual = ops.READS_ONLY_SHAPE | ops.READS_ONLY_FIRST | ops.ONE_OUTPUT_PER_INPUT
     return not (name in unusual or name.endswith(("_like", "new_tensor", *ops.LOSS_ENDINGS)))
+
+
+def _first_number(value: object) -> float | None:
+    """The first float of a number, a nested list or an array, unless it is a round one."""
+    while type(value) in (list, tuple) and value:
+        value = value[0]  # type: ignore[index]
+    if type(value) is numpy.ndarray and value.size and value.dtype.kind == "f":
+        value = value.item(0)
+    if type(value) is float and math.isfinite(value) and value != round(value, _ROUND_DIGITS):
+        return value
+    return None
+
+
+def _is_on_an_array(tensor: torch.Tensor) -> bool:
+    """Whether it has floats in memory that numpy shares."""
+    is_plain = tensor.is_cpu and tensor.is_floating_point() and internals.is_dense(tensor)
+    return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().resizable()
 
 
 def _can_learn(tensor: torch.Tensor) -> bool:

@@ -43,14 +43,13 @@ class DeadEndObserver(Observer):
         self._passes += 1
         if self._passes <= _PASSES and self._cuts.any:
             terms = graphs.walk(
-                (n for n in map(graphs.node_of, backward.roots) if n and _is_linear(n)),
-                enters=_is_linear,
+                (n for n in map(graphs.node_of, backward.roots) if n and graphs.is_linear(n)),
+                enters=graphs.is_linear,
             )
             for node, event in backward.nodes.items():
-                if event is not None and (event.cuts or event.from_python):
+                if event is not None and event.cuts:
                     is_term = node in terms and graphs.op_name(node) in ops.SUMS
-                    cuts = [*event.cuts, *([Cut("entry", event)] if event.from_python else [])]
-                    for cut in cuts:
+                    for cut in event.cuts:
                         key = cut.kind, cut.event and cut.event.key, is_term
                         self.found.setdefault(key, DeadEnd(cut, event, backward.event, is_term))
             for leaf in map(internals.leaf_of, backward.receivers):
@@ -90,10 +89,3 @@ class DeadEndObserver(Observer):
                     cut = Cut("flat", event, upstream=set(map(mark, graphs.walk([node], 2000))))
                     self.found["flat", event.key] = DeadEnd(cut, event, backward.event)
         return {node for node in backward.receivers if node not in live}
-
-
-def _is_linear(node: Node) -> bool:
-    name, (first, *others) = graphs.op_name(node), [c for c, _ in node.next_functions] or [None]
-    if name == "mul":
-        return first is None or not any(others)
-    return name in ops.SUMS or (name in ops.LINEAR and not any(others))

@@ -18,7 +18,9 @@ _PASSES = 12
 _LOOKED_AT = (
     ops.TAKES_LOGITS | ops.TAKES_LOG_PROBABILITIES | ops.COMPARES | ops.ARITHMETIC | ops.NORMALISES
 )
-_MAX_PENDING = 256
+_COMPARE_SCORES = ops.NORMALISES | {"cross_entropy"}
+_SINGLE = ("one-score", "one-class")
+_MAX_PENDING, _NEARBY = 256, 32
 
 
 @dataclass
@@ -51,11 +53,18 @@ class LossObserver(Observer):
         self._pending: list[Misuse] = []
         self._tables: dict[object, Misuse] = {}
         """By their stacks, the broadcasts among tensors without history since the last pass."""
+        self._has_had_several: set[object] = set()
+        """The stacks at which a softmax or a loss has been given several scores."""
+        self._awaits_several = False
 
     def after_op(self, op: Op) -> None:
         name = op.call.name
-        if self._passes >= _PASSES or name not in _LOOKED_AT or not (op.inputs and op.outputs):
+        if name not in _LOOKED_AT or not (op.inputs and op.outputs):
             return
+        if self._passes >= _PASSES and not (self._awaits_several and name in _COMPARE_SCORES):
+            return
+        if name in ops.ARITHMETIC or name in ops.COMPARES:
+            self._pending = [one for one in self._pending if not self._meets_a_table(one, op)]
         if name in ops.ARITHMETIC and op.inputs[0].ndim == op.inputs[-1].ndim:
             return
         if len(self._pending) > _MAX_PENDING or not all(map(internals.is_dense, op.inputs)):
@@ -66,6 +75,8 @@ class LossObserver(Observer):
         elif op.has_node:
             found = self._single_score(op) if name in ops.NORMALISES else None
             found = found or self._wrong_input(op)
+        if self._passes >= _PASSES:
+            return
         if found and op.has_node:
             self._pending.append(found)
         elif found and len(self._tables) < _MAX_PENDING:
@@ -78,7 +89,7 @@ class LossObserver(Observer):
             return None
         axis, shape = axis % scores.dim(), tuple(scores.shape)
         self._axes[op.event] = axis, shape
-        if shape[axis] != 1 or scores.numel() == 1:
+        if self._has_several(op, shape[axis]) or scores.numel() == 1:
             return None
         # A layer of one output always gives one score. An attention over one key just happens to.
         source = _behind(internals.grad_fn(scores), ops.REARRANGES | {"tanh", "relu", "div"})
@@ -86,9 +97,19 @@ class LossObserver(Observer):
         is_by_design = is_layer and axis == len(shape) - 1
         return Misuse("one-score", op.event, op.event, (shape,), axis, not is_by_design)
 
+    def _has_several(self, op: Op, scores: int) -> bool:
+        """A last batch of one, or the first token of a sequence, proves nothing of the others."""
+        key = op.event.key
+        if scores != 1 and key not in self._has_had_several:
+            self._has_had_several.add(key)
+            for situation in _SINGLE:
+                self.ledger.incidents.pop((Misuse, situation, key), None)
+        return key in self._has_had_several
+
     def _wrong_input(self, op: Op) -> Misuse | None:
         name, given = op.call.name, op.inputs[0]
-        if name == "cross_entropy" and given.dim() > 1 and given.shape[1] == 1:
+        has_classes = name == "cross_entropy" and given.dim() > 1
+        if has_classes and not self._has_several(op, given.shape[1]) and given.numel() > 1:
             return Misuse("one-class", op.event, op.event, (tuple(given.shape),))
         source = _behind(internals.grad_fn(given), ops.REARRANGES | ops.PICKS)
         if source is None or (made := self.ledger.timeline.event_of(source)) is None:
@@ -139,9 +160,25 @@ class LossObserver(Observer):
         ]
         if not lacking or flat.shape[0] == 1 or _broadcast_shape(*shapes) is None:
             return None
-        if op.call.name not in ops.COMPARES and self._is_made_a_column(column, flat, op.event):
+        if op.call.name not in ops.COMPARES and self._may_be_pairwise(column, flat, op.event):
             return None
         return Misuse("broadcast", op.event, op.event, shapes, lacking[-1])
+
+    def _may_be_pairwise(self, column: torch.Tensor, flat: torch.Tensor, use: Event) -> bool:
+        """Distances, kernels and ranking losses set a model's outputs against each other."""
+        is_one_tensor = self.ledger.memory(column) is self.ledger.memory(flat)
+        are_outputs = column.requires_grad and flat.requires_grad
+        return is_one_tensor or are_outputs or self._is_made_a_column(column, flat, use)
+
+    def _meets_a_table(self, misuse: Misuse, op: Op) -> bool:
+        """Whether an op combines a broadcast's result with another table of all pairs."""
+        if misuse.situation != "broadcast" or misuse.loss.op in ops.COMPARES or not op.inputs[1:]:
+            return False
+        operands, event_of = op.inputs[:2], self.ledger.timeline.event_of
+        if any(one.is_nested or one.shape != _broadcast_shape(*misuse.shapes) for one in operands):
+            return False
+        behind = (graphs.walk([internals.grad_fn(one)], _NEARBY) for one in operands)
+        return sum(misuse.loss in map(event_of, nodes) for nodes in behind) == 1
 
     def _is_made_a_column(self, column: torch.Tensor, flat: torch.Tensor, use: Event) -> bool:
         """Whether the code gave it the extra axis in order to get a table of all pairs."""
@@ -180,6 +217,10 @@ class LossObserver(Observer):
                 continue
             if misuse.situation == "logits" and any(e and e.op == "logsumexp" for e in nodes):
                 continue  # a cross-entropy that is written out in two terms
+            if misuse.situation in _SINGLE:
+                if misuse.cause.key in self._has_had_several:
+                    continue
+                self._awaits_several = True
             misuse.needed = backward.event
             key = Misuse, misuse.situation, misuse.cause.key
             if key not in self.ledger.incidents:

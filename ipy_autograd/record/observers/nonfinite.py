@@ -13,6 +13,7 @@ import torch
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
+from ...objects import parameters_of
 from ...torchapi import graphs, internals, ops
 from ...torchapi.calls import Args, Call
 from ...torchapi.internals import Node
@@ -146,6 +147,7 @@ class NonFiniteObserver(Observer):
         if op.call.special or not op.outputs or internals.in_transform():
             return
         is_probed, data = self._is_probed(op.call, op.outputs[0]), []
+        self.ledger.health.has_float16 |= op.outputs[0].dtype is torch.float16
         for tensor in op.inputs:
             if not tensor.requires_grad and not (
                 self._is_known_finite(tensor, op.event) or is_finite_on_host(tensor)
@@ -354,6 +356,8 @@ class NonFiniteObserver(Observer):
             self._skipping, source = incident, incident.nan_source
             by_scale = reading.is_loss_finite and (source is None or source.phase == "unknown")
             by_scale |= source is not None and source.phase == "backward" and source.is_half
+            scalings = map(backward.nodes.get, filter(None, map(graphs.node_of, backward.roots)))
+            by_scale |= source is not None and source.is_half and source.event in scalings
             self._probes.forget_old()
             is_patient = by_scale or not self.ledger.is_replay
             if is_patient and incident.skipped < (
@@ -362,6 +366,13 @@ class NonFiniteObserver(Observer):
                 return
         self._add(incident)
 
+    def after_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
+        """The step that a scaler was expected to skip has been taken."""
+        incident = self._skipping
+        if incident is not None and not all(map(is_finite, parameters_of(optimizer))):
+            incident.skipped, self._skipping = 0, None
+            self._add(incident)
+
     def _count_skip(self, series: Series | None, leaves: Sequence[torch.Tensor]) -> int:
         """How many steps in a row a `GradScaler` has skipped with this one, or 0 if none will.
 
@@ -369,7 +380,9 @@ class NonFiniteObserver(Observer):
         """
         health = self.ledger.health
         step = health.scaler_step(series) if series else None
-        if series is None or (step is None and not self._has_other_scaler):
+        if series is None or not (
+            step is not None or self._has_other_scaler or health.is_scaled_by_hand
+        ):
             return 0
         is_new = step is None or step != series.scaler_step or not series.skipped
         weights = (leaf for leaf in leaves if isinstance(leaf, Parameter))
@@ -391,7 +404,8 @@ class NonFiniteObserver(Observer):
         if (series and series.is_quiet) or BadGradient in self.ledger.incidents:
             return False
         skipped = self._count_skip(series, leaves) if reading.bad else 0
-        if 0 < skipped < (_SKIPS_BY_OVERFLOW if reading.is_loss_finite else _SKIPS_BY_NAN):
+        by_scale = reading.is_loss_finite or self.ledger.health.is_scaled_by_hand
+        if 0 < skipped < (_SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN):
             return False
         event = self.ledger.timeline.now(sys._getframe(), "backward")
         memories = [self.ledger.memory(leaves[index]) for index in reading.bad]

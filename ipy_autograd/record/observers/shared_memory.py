@@ -19,7 +19,7 @@ from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call
 from ...torchapi.layout import Layout, differing, sample
 from ..ledger import Ledger, Mode
-from ..observer import BackwardPass, Observer, Observers, Op
+from ..observer import BackwardPass, Observer, Observers, Op, PendingWrite
 from ..records import Event, StorageRecord, TensorRecord, Write
 from ..weak import WeakValues
 from .silent_writes import SAMPLE, SilentWriteObserver
@@ -109,6 +109,13 @@ class SharedMemoryObserver(Observer):
             return
         if watch := self._watch(tensor, event.clock):
             event.watches += (watch,)
+
+    def after_write(self, pending: PendingWrite, write: Write) -> None:
+        """Torch's own write must not be found later, and taken for one of numpy's."""
+        if self._watches:
+            for watch in self._watches.values():
+                if watch.memory is pending.memory:
+                    watch.replaced(thorough=True)
 
     def on_escape(self, name: str, tensor: torch.Tensor, result: object) -> None:
         """Numpy has just got hold of a tensor that a node may have saved already."""

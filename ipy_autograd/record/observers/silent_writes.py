@@ -208,11 +208,7 @@ def _inside(write: Write, event: Event, node: Node | None) -> bool:
 def _still_shows(write: Write, memory: StorageRecord, saved: Layout, earlier: list[Layout]) -> bool:
     assert write.values is not None
     storage, layout = memory.storage(), write.layout
-    if (
-        storage is None
-        or layout in earlier
-        or layout.end * layout.dtype.itemsize > storage.nbytes()
-    ):
+    if storage is None or layout in earlier or not layout.fits(storage):
         return False
     shared = layout.shared_with(saved)
     if shared is not None and not len(shared):

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from ...objects import attributes, parameters_of
+from ...patches import Patches
 from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call, tensors_in
 from ..ledger import Ledger
@@ -100,6 +101,8 @@ class OptimizerLog:
     """The passes of another optimizer's loss whose gradients it applied too."""
     frozen: int = 0
     """How many of its parameters did not require grad at the last step."""
+    hidden: int = 0
+    """How many of the others are wrappers, such as FSDP's shards, whose values cannot be read."""
     scaled: int = 0
     """Steps that applied gradients which still held a scaler's factor."""
     scaled_at: Event | None = None
@@ -159,6 +162,11 @@ class TrainingObserver(Observer):
                 memory, mark_of(leaf), is_parameter, self.ledger.timeline.clock, expiry
             )
         return found
+
+    def install(self, patches: Patches, when: Callable[[], bool]) -> None:
+        """While the recorder was off, a trainer may have unscaled the gradients, as it does to clip them."""
+        for log in list(self.leaves.values()):
+            log.is_scaled = False
 
     def on_light(self) -> None:
         self._gradients.clear()
@@ -349,10 +357,12 @@ class TrainingObserver(Observer):
                 self._use(log, parameter.grad)
 
     def _count(self, optimizer: Optimizer, steps: OptimizerLog) -> None:
-        steps.leaves, steps.frozen, emptied, stale, scaled, is_fed = [], 0, None, None, None, False
+        steps.leaves, steps.frozen, steps.hidden = [], 0, 0
+        emptied, stale, scaled, is_fed = None, None, None, False
         for index, group in enumerate(attributes(optimizer).get("param_groups", ())):
             for parameter in group["params"]:
                 steps.frozen += not parameter.requires_grad
+                steps.hidden += parameter.requires_grad and internals.is_wrapper(parameter)
                 if not (
                     parameter.requires_grad and parameter.is_leaf and (log := self.log(parameter))
                 ):
@@ -388,6 +398,8 @@ class TrainingObserver(Observer):
 
     def orphans(self) -> list[LeafLog]:
         """The leaves that get gradients, and that nothing has written or stepped."""
+        if any(steps.hidden for steps in self.optimizers.values()):
+            return []  # they may be the gathered copies of what an optimizer holds
         return [
             log
             for log in list(self.leaves.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -30,7 +31,8 @@ class Blockage:
     event: Event
     op: str
     needed: Event
-    is_custom: bool
+    is_last: bool
+    """Nothing but sums and constant factors lies between it and the loss."""
     is_open_elsewhere: bool
     """The same line passed a gradient on at another call."""
     is_switched_off: bool
@@ -120,7 +122,12 @@ class ZeroObserver(Observer):
                 event,
                 event.op or graphs.op_name(node),
                 backward.event,
-                internals.custom_function(node) is not None,
+                all(
+                    map(
+                        graphs.is_linear,
+                        itertools.islice(graphs.path_to_root(backward.graph, node), 1, None),
+                    )
+                ),
                 event.key in open_places,
                 node in look.constants,
                 sum(child is not None for child, _ in node.next_functions),

@@ -9,12 +9,14 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import traceback
+import types
 from concurrent import futures
 from typing import Any
 
@@ -117,6 +119,16 @@ def _at_once(
     return done
 
 
+class _InTurn:
+    """A stand-in for a thread, which does its work when it is started."""
+
+    def __init__(self, target: Function, args: tuple[object, ...] = ()) -> None:
+        self.start = functools.partial(target, *args)
+
+    def join(self) -> None:
+        pass
+
+
 class _Rules:
     """The calls that a replay skips, refuses or makes in another way."""
 
@@ -151,6 +163,9 @@ class _Rules:
         self.route(signal, "signal", lambda original, number, handler: signal.getsignal(number))
         self.route(atexit, "register", lambda original, function, *args, **kwargs: function)
         self.route(threading.Thread, "start join", self._thread)
+        # `DataParallel` gives each replica a thread, which no function mode and no guard reaches.
+        threads = types.SimpleNamespace(**{**vars(threading), "Thread": _InTurn})
+        self.patches.set(*patch_points.REPLICA_THREADS, threads)
         for point in patch_points.group_changes():
             self.refuse(*point, "join or leave a distributed group")
         # On a GPU, hooks would run on the engine's own thread, where no guard or interrupt reaches.

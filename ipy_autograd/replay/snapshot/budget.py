@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from ...errors import is_out_of_memory
 from ...torchapi.layout import bytes_of
-from ..devices import HOST, free_memory, is_out_of_memory
+from ..devices import HOST, free_memory, synchronize
 from ..watchdog import Watchdog
 
 _WORTH_ASKING = 16 << 20
@@ -37,7 +38,14 @@ class MemoryBudget:
         self._require(size, device, what)
 
     def copy(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        """A storage's bytes, on its own device if that has room to spare, and else on the host."""
+        """A storage's bytes. They are whole on return, whichever stream writes to it next."""
+        synchronize(storage.device)
+        copy = self._copy(storage)
+        synchronize(storage.device)
+        return copy
+
+    def _copy(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        """On the storage's own device if that has room to spare, and else on the host."""
         size, device, what = storage.nbytes(), storage.device, "its snapshot"
         self._count(size, what)
         if device != HOST:

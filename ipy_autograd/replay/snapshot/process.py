@@ -17,8 +17,8 @@ from typing import Any
 import numpy
 import torch
 
-from ...patches import Patches, nothing
-from ...torchapi import internals
+from ...patches import Function, Patches, nothing
+from ...torchapi import internals, patch_points
 from ..randomness import RandomState
 from . import restoring
 from .undo import UndoLog
@@ -117,7 +117,29 @@ def _settings() -> Iterator[Setting]:
                 yield functools.partial(getter, device), functools.partial(setter, device)
 
 
+def _preserve_rnn_dropout(undo: UndoLog, patches: Patches) -> None:
+    """cuDNN keeps the state of an RNN's dropout where nothing can save it, so a replay leaves that
+    dropout out. cuDNN also seeds it anew once a default generator has been set, so a replay sets
+    other generators that share their state."""
+
+    def forward(
+        original: Function, rnn: torch.nn.RNNBase, *args: object, **kwargs: object
+    ) -> object:
+        with Patches() as dropout:
+            if any(map(torch.backends.cudnn.is_acceptable, rnn.parameters())):
+                dropout.set(rnn, "dropout", 0.0)
+            return original(rnn, *args, **kwargs)
+
+    for point in patch_points.RNN_FORWARDS:
+        patches.wrap(*point, forward, lambda: True)
+    generators = torch.cuda.default_generators
+    if generators and hasattr(generators[0], "graphsafe_get_state"):
+        undo.add("the random state", setattr, torch.cuda, "default_generators", generators)
+        vars(torch.cuda)["default_generators"] = tuple(g.graphsafe_get_state() for g in generators)
+
+
 def preserve(undo: UndoLog, patches: Patches) -> None:
+    _preserve_rnn_dropout(undo, patches)
     undo.add("the random state", RandomState.capture().restore)
     for read, write in _settings():
         with contextlib.suppress(OSError, RuntimeError):  # a setting that cannot be read

@@ -17,10 +17,11 @@ import torch
 from ...patches import Function
 from ...record.observer import BackwardPass, Observer, Op
 from ...torchapi import internals, ops
-from ...torchapi.calls import Args, Call, tensors_in
+from ...torchapi.calls import Args, Call, Kwargs, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, bytes_of
 from ..allowlist import knows_operator
+from ..devices import synchronize
 from ..watchdog import Watchdog
 from .budget import MemoryBudget
 from .standins import MAY_HAVE_EFFECTS
@@ -59,7 +60,12 @@ class TensorState(Observer):
         self, watchdog: Watchdog, budget: MemoryBudget, undo: UndoLog, max_passes: int | None
     ) -> None:
         self.watchdog, self.budget = watchdog, budget
-        self._unprotected: list[torch.Tensor] = []
+        self.older: list[torch.Tensor] = []
+        """Each older tensor in reach that has a storage, without its history."""
+        self.has_opaque = False
+        """A sparse or wrapper tensor is in reach, whose memory cannot be read."""
+        self._protected = 0
+        """How many of those `protect_all` has copied."""
         self.max_passes = max_passes
         self._alias_nodes: set[Node | None] = set()
         self._version_steps = undo.branch()
@@ -91,14 +97,17 @@ class TensorState(Observer):
                 if not index % 256:
                     self.watchdog.check()
                 self._guard(tensor)
+        self.synchronize()  # the failed run may have left work on a side stream
 
     def _guard(self, tensor: torch.Tensor) -> None:
         if internals.is_lazy(tensor):
             return self._note(tensor)
         if (storage := internals.storage_of(tensor)) is not None:
             self._old_storages[id(storage)] = storage
-            self._unprotected.append(tensor.detach())
+            self.older.append(tensor.detach())
             self._note_version(tensor)
+        elif tensor.layout is not torch.strided or type(tensor) not in internals.PLAIN_TENSORS:
+            self.has_opaque = True
         if not self._alias(tensor):
             self._note(tensor)
         return None
@@ -106,9 +115,15 @@ class TensorState(Observer):
     def protect_all(self) -> None:
         """Copy every older tensor, because code is about to run whose writes the recorder misses."""
         with self.watchdog.released():
-            while self._unprotected:
-                tensor = self._unprotected.pop()
+            for tensor in self.older[self._protected :]:
                 self._copy(tensor.untyped_storage(), tensor)
+            self._protected = len(self.older)
+
+    def synchronize(self) -> None:
+        """Wait for the devices that hold older tensors."""
+        copied = (storage.device for storage, _ in self._copies.values())
+        for device in {*copied, *(tensor.device for tensor in self.older)}:
+            synchronize(device)
 
     def write_to_storage(
         self, original: Function, storage: torch.UntypedStorage, *args: object, **kwargs: object
@@ -244,6 +259,7 @@ class TensorState(Observer):
 
     def changed_storages(self) -> Iterator[int]:
         """The ids of the older storages that hold other values than they did."""
+        self.synchronize()
         for key, (storage, copy) in self._copies.items():
             pairs = zip(bytes_of(storage).split(_CHUNK), copy.split(_CHUNK), strict=False)
             is_same = (torch.equal(now, then.to(now.device)) for now, then in pairs)
@@ -285,7 +301,7 @@ class TensorState(Observer):
     def _is_made_here(self, tensor: torch.Tensor) -> bool:
         return internals.identity(tensor) in self._new_without_storage or self._is_new(tensor)
 
-    def before_call(self, func: object) -> None:
+    def before_call(self, func: Function, args: Args, kwargs: Kwargs) -> None:
         self.watchdog.check()
         if func is torch.from_file:
             self.watchdog.refuse("map a file into memory")

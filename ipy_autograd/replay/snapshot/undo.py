@@ -32,8 +32,12 @@ class UndoLog:
         """With `keep`, the steps can be run again."""
         steps, self._steps = self._steps, self._steps if keep else []
         for what, step, args in reversed(steps):
-            try:
-                if (displaced := step(*args)) is not None:
-                    self.displaced.append(displaced)
-            except Exception as problem:
-                self.fail(f"{what} could not be put back ({type(problem).__name__})")
+            self.attempt(what, step, *args)
+
+    def attempt(self, what: str, step: Callable[..., object], *args: object) -> None:
+        """Run one step now."""
+        try:
+            if (displaced := step(*args)) is not None:
+                self.displaced.append(displaced)
+        except Exception as problem:
+            self.fail(f"{what} could not be put back ({type(problem).__name__})")

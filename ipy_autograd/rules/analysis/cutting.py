@@ -10,7 +10,7 @@ from ...code import syntax
 from ...code.source import Role, role_of
 from ...libraries import huggingface, pytorch_lightning
 from ...record.context import RunContext
-from ...record.observers.cuts import CutObserver, mark_of
+from ...record.observers.cuts import mark_of
 from ...record.records import Cut
 from ...report import Site
 from ...torchapi import internals, ops
@@ -119,6 +119,7 @@ _FLAT = {
     "normal": "normal",
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "sign"), "rounded"),
 }
+_MOST_ROUND_TRIPS = 3
 GRAD_MODE_OFF = ("mode", "library-mode", "called-back", "inference", "lightning")
 FROZEN = ("frozen", "adapter", "inactive-adapter")
 
@@ -207,24 +208,20 @@ def _users_depth(site: Site) -> int:
     return sum(not frame.library for frame in site.frames)
 
 
-def resolved(context: RunContext, cuts: Iterable[Cut], depth: int = 0) -> list[Cut]:
-    """Replace each return from Python by the escapes that the source shows to feed it."""
+def resolved(
+    context: RunContext, cuts: Iterable[Cut], through_calls: bool = True, depth: int = 0
+) -> list[Cut]:
+    """Replace each return from Python by the escapes that feed it. See `flow.sources_of`."""
     found: list[Cut] = []
     for cut in cuts:
         if cut.kind != "entry":
             found.append(cut)
-        elif (
-            (observer := context.observed(CutObserver))
-            and depth < 3
-            and (entry := context.site(cut.event))
-        ):
-            for escape in observer.escapes.values():
-                site = context.site(escape.event)
-                if site and flow.reaches(context.sources, site, entry):
-                    earlier = resolved(context, escape.inherited, depth + 1)
-                    for one in earlier:
-                        one.has_escaped = True
-                    found += earlier or [escape]
+        elif depth < _MOST_ROUND_TRIPS:
+            for escape in flow.sources_of(context, cut, through_calls):
+                earlier = resolved(context, escape.inherited, through_calls, depth + 1)
+                for one in earlier:
+                    one.has_escaped = True
+                found += earlier or [escape]
     return list(dict.fromkeys(found))
 
 

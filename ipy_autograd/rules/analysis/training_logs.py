@@ -41,10 +41,14 @@ def variables_holding(context: RunContext, weights: Iterable[torch.Tensor]) -> s
     return {name.root for name in names if ".param_groups[" not in name.path}
 
 
-def cuts_of(context: RunContext, training: TrainingObserver) -> list[tuple[DeadEnd, Cut]]:
+def cuts_of(
+    context: RunContext, training: TrainingObserver, through_calls: bool = True
+) -> list[tuple[DeadEnd, Cut]]:
     """Each value in a loss that has no history, with each cut behind it."""
     ends = training.dead_ends.found.values()
-    return [(end, cut) for end in ends for cut in cutting.resolved(context, [end.cut])]
+    return [
+        (end, cut) for end in ends for cut in cutting.resolved(context, [end.cut], through_calls)
+    ]
 
 
 def trained(context: RunContext) -> tuple[list[Any], object]:
@@ -66,7 +70,6 @@ def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer
     training = context.observed(TrainingObserver)
     if training and training.passes and not context.error:
         for optimizer in optimizers:
-            assert training is not None
             reached = any(
                 id(parameter) in training.leaves for parameter in parameters_of(optimizer)
             )
@@ -90,18 +93,26 @@ def summary(context: RunContext) -> str:
             tensors = counted(len(training.by_hand), "tensor")
             return f"{tensors} got a gradient and an update by hand, over {counted(steps, 'step')}."
         verb = "was seen to step" if COMPILED_CODE in unseen else "stepped"
-        return f"No optimizer {verb}, so whether the weights change was not checked."
+        return (
+            f"No optimizer of `torch.optim` {verb}, so whether the weights change was not checked."
+        )
     held = {leaf for one in training.optimizers.values() for leaf in one.leaves}
     moved = {leaf for log in updates.logs.values() if log.movements() for leaf in log.has_moved}
     learned = sum(leaf in moved and leaf.was_reached and not leaf.has_only_zeros for leaf in held)
     steps = max(one.steps for one in training.optimizers.values())
     share = "All" if learned == len(held) > 1 else f"{learned:,} of"
     tensors = counted(len(held), "trainable tensor")
+    hidden = sum(one.hidden for one in training.optimizers.values())
+    not_seen = f"Whether {counted(hidden, 'sharded or quantised tensor')} learned was not seen."
+    if hidden and not learned:
+        return not_seen
     text = f"{share} {tensors} got a gradient and moved, over {counted(steps, 'step')}."
     if not learned:
         text = f"{NOTHING_LEARNED}, over {counted(steps, 'step')}."
     if learned < len(held):
         text += " `%autograd_why` shows the others." if any(True for _ in context.cells()) else ""
+    if hidden:
+        text += f" {not_seen}"
     if steps < 3:
         text += " Some faults take three steps to show."
     return text

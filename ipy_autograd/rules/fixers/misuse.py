@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from ...fixes.editing import Candidate, Documents, cst, expression, method_name
@@ -84,6 +86,9 @@ def _store_detached(attribute: str, finding: Finding, documents: Documents) -> I
                     yield document.candidate(f"store `{attribute}` detached", changes, maths=maths)
 
 
+_PRECISIONS = ("allow_tf32", "fp32_precision")
+
+
 def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_user_line(finding.culprit)
     if document is None or finding.situation not in ("attention", "rnn-twice"):
@@ -91,10 +96,11 @@ def use_another_kernel(finding: Finding, documents: Documents) -> Iterator[Candi
     attention = document.name_of("torch.nn.attention")
     title, header = "use the math backend", f"{attention}.sdpa_kernel({attention}.SDPBackend.MATH)"
     if finding.situation == "rnn-twice":
-        title, header = (
-            "run it without cuDNN",
-            f"{document.torch}.backends.cudnn.flags(enabled=False)",
-        )
+        # A flag that is not given is reset, and the precision also applies to matrix products.
+        flags = inspect.signature(torch.backends.cudnn.flags).parameters
+        kept = "".join(f", {name}=None" for name in _PRECISIONS if name in flags)
+        title = "run it without cuDNN"
+        header = f"{document.torch}.backends.cudnn.flags(enabled=False{kept})"
     statement = document.statement(node)
     yield document.candidate(title, document.wrap_with(statement, header))
 

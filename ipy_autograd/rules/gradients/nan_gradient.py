@@ -139,10 +139,10 @@ def detect(context: RunContext) -> list[Finding]:
     names = sorted(name for memory in bad.leaves if (name := context.name(memory)))
     notes = [f"Gradients hit: {listed(names)}." if names else ""]
     if bad.skipped and context.recorder and context.recorder.ledger.is_replay:
-        notes.append("`GradScaler` skips such steps without a word.")
+        notes.append("A loss scaler skips such steps without a word.")
     elif bad.skipped:
         notes.append(
-            f"The gradients were not finite in {bad.skipped} steps in a row, and `GradScaler` "
+            f"The gradients were not finite in {bad.skipped} steps in a row, and a loss scaler "
             "skips such steps without a word."
         )
     text = "it reaches the gradients here"

@@ -57,7 +57,7 @@ REFUSALS = {
         (r"derivative for '_cudnn_rnn_backward' is not impl",),
         "the GPU's RNN kernel has no second derivative",
         "A gradient that came through it is being differentiated again.",
-        "Run its forward pass under `with torch.backends.cudnn.flags(enabled=False):`.",
+        "Set `torch.backends.cudnn.enabled = False` for its forward pass.",
         Guilty.NODE,
     ),
     "non-scalar": Refusal(
@@ -208,7 +208,7 @@ REFUSALS = {
         "an RNN ran in eval mode, and on a GPU that pass has no backward",
         "In eval mode, the GPU's RNN kernel does not keep what its backward needs.",
         "Call `.train()` on the RNN before the forward pass, which also turns on any dropout between "
-        "its layers. Or run that pass under `with torch.backends.cudnn.flags(enabled=False):`.",
+        "its layers. Or set `torch.backends.cudnn.enabled = False` for that pass.",
         Guilty.NODE,
     ),
     "transform": Refusal(

@@ -12,6 +12,7 @@ from ...record.context import RunContext
 from ...record.health import Growth, Point, Series
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.training import TrainingObserver
+from ...record.observers.updates import rates_of
 from ...report import Finding
 from .. import pictures
 from ..analysis import learning_rates
@@ -72,14 +73,15 @@ def _last_calm(series: Series) -> Point:
     calm = [point for point in series.points if point.number <= series.calm_until]
     if not calm:  # it has grown for longer than the history reaches
         return series.early[0]._replace(number=series.calm_until)
-    usual = statistics.median(point.loss for point in calm[-_RECENT:])
+    usual = statistics.median(abs(point.loss) for point in calm[-_RECENT:])
     return next(point for point in reversed(calm) if point.loss <= _STILL_USUAL * usual)
 
 
 def _is_raised(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a schedule has taken the rate above the optimizer's own, or has replaced that."""
     groups = attributes(optimizer).get("param_groups", ())
-    return any("max_lr" in g or g.get("lr", 0) > g.get("initial_lr", math.inf) for g in groups)
+    rates = zip(groups, rates_of(optimizer), strict=True)
+    return any("max_lr" in g or (r or 0) > (g.get("initial_lr") or math.inf) for g, r in rates)
 
 
 def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:
@@ -88,9 +90,10 @@ def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimiz
     stepped = (steps.optimizer() for steps in training.optimizers.values()) if training else ()
     for optimizer in (*stepped, *(name.value for name in context.names.optimizers.values())):
         groups = attributes(optimizer).get("param_groups", ())
-        own = [g for g in groups if "lr" in g and any(id(p) in growth.leaves for p in g["params"])]
+        rates = zip(groups, rates_of(optimizer), strict=True)
+        own = [r for g, r in rates if r and any(id(p) in growth.leaves for p in g["params"])]
         if own and optimizer is not None:
-            return optimizer, max(float(group["lr"]) for group in own)
+            return optimizer, max(own)
     return None
 
 

@@ -54,12 +54,16 @@ def detect(context: RunContext) -> list[Finding]:
 def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
     if training is None or not training.optimizers or not training.passes:
         return []
-    cuts = training_logs.cuts_of(context, training)
-    groups = _starved(context, training, cuts)
+    is_starved = any(
+        not log.was_reached for one in training.optimizers.values() for log in one.leaves
+    )
+    groups = _starved(
+        context, training, training_logs.cuts_of(context, training) if is_starved else []
+    )
     found = [_starved_finding(context, group) for group in groups]
     told = {group.blame.site.user_frame.place for group in groups if group.blame.site}
     held = {log.mark for steps in training.optimizers.values() for log in steps.leaves}
-    for end, cut in cuts:
+    for end, cut in training_logs.cuts_of(context, training, through_calls=False):
         if end.is_term and cut.kind != "frozen" and not held.isdisjoint(cut.upstream):
             blame = cutting.judge(context, [cut])
             is_librarys = blame.situation == "library-mode"  # such as a target or a baseline

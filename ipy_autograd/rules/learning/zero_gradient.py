@@ -31,6 +31,7 @@ _BOTH_ZERO = (
     "Each factor's gradient is the other factor, and both are zero.",
     "Start at least one of them from random values.",
 )
+_HINGES = ("relu", "clamp_min", "maximum", "max")
 _BY_OP = {
     "relu": _RECTIFIED,
     **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6"), _CLAMPED),
@@ -73,13 +74,13 @@ def _zeros_finding(
         return None  # a term with a weight of zero is meant, and a softmax is `loss-misuse`'s
     if not is_flat and (is_late or blockage.is_open_elsewhere or site.frames[-1].library):
         return None  # such as an expert that no sample chose, or a branch that was dropped
+    if _is_met(context, blockage, is_whole, is_late):
+        return None
     why, advice = _BY_OP.get(op, ("", ""))
     if is_product:
         why, advice = _MASKED if blockage.factors == 1 else _BOTH_ZERO
-    if is_flat:
-        is_sure = not (is_whole and training_logs.has_zero_loss(context))  # as a hinge that is met
-    else:
-        is_sure = is_whole or (is_product and (blockage.factors > 1 or blockage.has_layers_behind))
+    is_sure = is_flat or is_whole
+    is_sure |= is_product and (blockage.factors > 1 or blockage.has_layers_behind)
     names, count = training_logs.names_of(context, leaves), len(leaves)
     subject = listed(names, count) if names else counted(count, "parameter")
     passes = min(leaf.zeros for leaf in leaves)
@@ -107,6 +108,14 @@ def _zeros_finding(
     return finding_from(context, story, is_hint=not is_sure)
 
 
+def _is_met(context: RunContext, blockage: Blockage, is_whole: bool, is_late: bool) -> bool:
+    """Whether it is a margin that the samples meet, or a loss that has reached zero."""
+    op = blockage.op.rstrip("_")
+    is_hinge = blockage.is_last and (op in _HINGES or op.endswith("_loss"))
+    has_converged = is_whole and training_logs.has_zero_loss(context)
+    return is_hinge or (has_converged and (is_late or op in _BY_OP))
+
+
 def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Finding]:
     logs = list(training.optimizers.values())
     step = Act("needed", "step", "this does not update them", context.site(logs[0].step))
@@ -129,7 +138,11 @@ def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Find
         )
         found.append(finding_from(context, story, facts=Facts(attribute)))
     weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
-    if found or not weights or any(steps.leaves or not steps.frozen for steps in logs):
+    if (
+        found
+        or not weights
+        or any(steps.leaves or steps.hidden or not steps.frozen for steps in logs)
+    ):
         return found
     if any(log.is_parameter for log in training.orphans()):
         return []  # other weights get the gradients, which is `optimizer-mismatch`
