@@ -14,6 +14,7 @@ from typing import Any
 
 from .code.source import entries, is_users
 from .libraries import trainers
+from .patches import Patches
 
 
 def resume(name: str, line: int) -> Callable[[Any], Callable[[], Any]]:
@@ -50,10 +51,21 @@ def failed_call(name: str, line: int) -> tuple[dict[str, Any], dict[str, Any]]:
 def checkpoint_of(trainer: object) -> Iterator[str]:
     """Save the present state of a Transformers or Lightning trainer, and give the path to resume from.
 
-    The checkpoint lies in a folder of its own, which is removed at the end of the block.
+    The checkpoint lies in a folder of its own, which is removed at the end of the block. Inside
+    the block, your own hooks for the start of the training are skipped once, since they have run.
     """
     if (library := trainers.library_of(trainer)) is None:
         raise TypeError(f"checkpoint_of takes a trainer, not {type(trainer).__name__}")
     os.makedirs(parent := library.output_folder(trainer), exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="resume-", dir=parent) as folder:
-        yield library.save_checkpoint(trainer, folder)
+    with tempfile.TemporaryDirectory(prefix="resume-", dir=parent) as folder, Patches() as undo:
+        path = library.save_checkpoint(trainer, folder)
+        for owner, name in library.hooks_that_ran(trainer):
+            code = getattr(getattr(owner, name, None), "__code__", None)
+            if code is not None and is_users(code):
+                _skip_once(owner, name, undo.enter_context(Patches()))
+        yield path
+
+
+def _skip_once(owner: object, name: str, patches: Patches) -> None:
+    """The patch then leaves, so that a later checkpoint need not pickle it."""
+    patches.set(owner, name, lambda *args, **kwargs: patches.close())

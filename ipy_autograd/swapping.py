@@ -224,6 +224,8 @@ class _Update:
             old, key = function.__code__, definitions.key_of(function)
             new = definitions.counterpart(old, before.get(key, []), after.get(key, []))
             name = ".".join(key)
+            if new is None and key[0].startswith("__autoreload"):
+                continue  # IPython's own copy of a method
             if new is None:
                 self.problems[f"`{name}` keeps its code, as no new definition is surely its"] = None
             elif definitions.does_the_same(old, new):

@@ -4,7 +4,7 @@ python scripts/dev.py tour                  open the tour in JupyterLab
 python scripts/dev.py test [PYTEST ARGS]    the tests
 python scripts/dev.py test -m quick         those that take under a minute together
 python scripts/dev.py lint                  ruff, mypy and the layers of imports
-python scripts/dev.py test-colab [ARGS]     the tests on Colab's IPython, ipykernel and ipywidgets
+python scripts/dev.py test-colab [ARGS]     the tests on Colab's Python and Jupyter stack; needs micromamba
 python scripts/dev.py test-versions [N...]  the cases on each release of torch, or on these, as
                                             in 2.3 2.14; needs micromamba, and 1.5 GB for each
 """
@@ -18,6 +18,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch==2.13.0"
 OLD_IPYTHON = ["ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1"]
+COLAB = "3.13", "2.10"
+"""Colab's Python, and the nearest release to its torch, 2.11, that conda-forge builds for the CPU."""
 PYTHON_FOR_TORCH = {
     "2.3": "3.10",
     **dict.fromkeys(("2.4", "2.5", "2.6", "2.7", "2.8", "2.9", "2.10", "2.12"), "3.11"),
@@ -35,27 +37,15 @@ def run(*command: object) -> None:
         sys.exit(status)
 
 
-def packages_of(python: Path) -> Path:
-    ask = [str(python), "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
-    return Path(subprocess.check_output(ask, text=True).strip())
-
-
-def environment(
-    name: str, extra: str, pins: list[str], python: str = sys.executable, on: Path | None = None
-) -> Path:
-    """The Python of an environment, which is installed anew whenever the requirements change.
-
-    It borrows what it does not pin from the environment of the Python `on`.
-    """
+def environment(name: str, extra: str) -> Path:
+    """The Python of an environment, which is installed anew whenever the requirements change."""
     folder = ROOT / name
     interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    stamp, wanted = folder / "installed.txt", f"{pins}\n{(ROOT / 'pyproject.toml').read_text()}"
+    stamp, wanted = folder / "installed.txt", f"{[TORCH]}\n{(ROOT / 'pyproject.toml').read_text()}"
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {name}", flush=True)
-        run(python, "-m", "venv", folder)
-        if on is not None:
-            (packages_of(interpreter) / "borrowed.pth").write_text(str(packages_of(on)))
-        run(interpreter, *INSTALL, *pins, "--editable", f".[{extra}]")
+        run(sys.executable, "-m", "venv", folder)
+        run(interpreter, *INSTALL, TORCH, "--editable", f".[{extra}]")
         stamp.write_text(wanted)
     return interpreter
 
@@ -73,51 +63,56 @@ def pytest(python: Path, *arguments: str) -> None:
     )
 
 
-def sweep_on(release: str) -> int:
-    folder = ROOT / f".venv-torch-{release}"
-    python = folder / ("python.exe" if os.name == "nt" else "bin/python")
-    if not (folder / "installed.txt").exists():
-        packages = [
-            f"python={PYTHON_FOR_TORCH[release]}",
-            f"pytorch={release}.*=cpu*",
-            "pip",
-            "numpy",
-        ]
+def conda_environment(name: str, python: str, release: str, requirements: list[str]) -> Path:
+    """The Python of an environment with conda-forge's CPU build of a release of torch."""
+    if not shutil.which("micromamba"):
+        sys.exit("This needs micromamba on PATH.")
+    folder = ROOT / name
+    interpreter = folder / ("python.exe" if os.name == "nt" else "bin/python")
+    packages = [f"python={python}", f"pytorch={release}.*=cpu*", "pip", "numpy"]
+    stamp = folder / "installed.txt"
+    wanted = f"{packages}{requirements}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {name}", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
         run(
             "micromamba", "create", "--quiet", "--yes", "-p", folder, "-c", "conda-forge", *packages
         )
-        run(python, *INSTALL, "nbformat", "--editable", ".")
-        (folder / "installed.txt").touch()
+        run(interpreter, *INSTALL, *requirements)
+        stamp.write_text(wanted)
+    return interpreter
+
+
+def sweep_on(release: str) -> int:
+    name, requirements = f".venv-torch-{release}", ["nbformat", "--editable", "."]
+    python = conda_environment(name, PYTHON_FOR_TORCH[release], release, requirements)
     return subprocess.run([python, "-m", "tests.sweep", "--core"], cwd=ROOT).returncode
 
 
 def main(task: str = "", *arguments: str) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # see INSTALL
     if task == "tour":
-        python = environment(".venv-tour", "tour", [TORCH])
+        python = environment(".venv-tour", "tour")
         as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         run(python, "-m", "jupyterlab", *as_root, *arguments, "example_notebooks/tour.ipynb")
     elif task == "test":
-        python = environment(".venv", "dev", [TORCH])
+        python = environment(".venv", "dev")
         if not (shutil.which("chromium") or shutil.which("chromium-browser")):
             # Without a browser, the tests that need one are skipped, and pytest says so.
             subprocess.run([python, "-m", "playwright", "install", "chromium"], capture_output=True)
         pytest(python, *arguments)
     elif task == "lint":
-        python = environment(".venv", "dev", [TORCH])
+        python = environment(".venv", "dev")
         for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
             run(python, "-m", *tool)
         run(python.with_name("lint-imports"), "--no-cache")
     elif task == "test-colab":
-        base = environment(".venv", "dev", [TORCH])
-        python = environment(".venv-colab", "test", [TORCH, *OLD_IPYTHON], on=base)
+        python = conda_environment(".venv-colab", *COLAB, [*OLD_IPYTHON, "--editable", ".[test]"])
         pytest(python, *CORE_ONLY, *arguments)
     elif task == "test-versions":
         releases = arguments or tuple(PYTHON_FOR_TORCH)
-        if not shutil.which("micromamba") or not set(releases) <= set(PYTHON_FOR_TORCH):
-            sys.exit(
-                f"This needs micromamba on PATH, and knows torch {', '.join(PYTHON_FOR_TORCH)}."
-            )
+        if not set(releases) <= set(PYTHON_FOR_TORCH):
+            sys.exit(f"This knows torch {', '.join(PYTHON_FOR_TORCH)}.")
         sys.exit(max(map(sweep_on, releases)))
     else:
         sys.exit(__doc__)

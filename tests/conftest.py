@@ -23,6 +23,9 @@ get_ipython().run_line_magic("unload_ext", "ipy_autograd")
 with __import__("unittest.mock").mock.patch("gc.collect"): get_ipython().reset(new_session=True)
 import gc, os, random, sys, numpy, torch
 sys.last_value = sys.last_traceback = sys.last_exc = None
+# In torch 2.10, a checkpoint that has failed leaves its hooks on until its frames are collected.
+if getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool)(False):
+    gc.collect()
 torch.set_grad_enabled(True)
 if torch.distributed.is_initialized(): torch.distributed.destroy_process_group()
 if 'torch._dynamo' in sys.modules: torch._dynamo.reset()

@@ -7,6 +7,7 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import gc
 import importlib.util
 import io
 import os
@@ -104,6 +105,9 @@ def _tidy_up(shell):
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
     _empty(shell)
+    # In torch 2.10, a checkpoint that has failed leaves its hooks on until its frames are collected.
+    if getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool)(False):
+        gc.collect()
 
 
 def _empty(shell):

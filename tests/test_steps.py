@@ -229,10 +229,66 @@ def test_lightning_is_resumed_with_its_optimizer(kernel):
                 return self.model(batch).sum()
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
-        task = Task(); task.model = model
+            def on_train_start(self):
+                starts.append(self.global_step)
+        task = Task(); task.model = model; starts = []
         trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", logger=False, enable_progress_bar=False)
         """)
     fix = kernel.fail("trainer.fit(task, torch.utils.data.DataLoader(X, 8))").finding["fixes"][0]
     assert "loader's first batches" in fix["loses"]
     kernel.ok(steps_cell(kernel))
     assert kernel.value(UPDATES.replace("opt", "trainer.optimizers[0]")) == 12
+    assert kernel.value("starts") == [0]
+
+
+def inside(header, ending=""):
+    return f"{header}\n    " + LOOP.replace("\n", "\n    ") + ending
+
+
+@pytest.mark.parametrize(
+    ("ending", "goes_on"),
+    [
+        ("except KeyboardInterrupt:\n    model.eval()", True),
+        ("except RuntimeError as error:\n    print(error)\n    raise", True),
+        ("finally:\n    torch.save(model.state_dict(), 'last.pt')", True),
+        ("except Exception:\n    opt.param_groups[0]['lr'] /= 10\n    raise", False),
+        ("finally:\n    hook.remove()", False),
+    ],
+)
+def test_a_run_whose_handler_has_cleaned_up_is_not_continued(kernel, ending, goes_on):
+    kernel.ok(MODEL + "hook = model.register_forward_hook(lambda *args: None)")
+    fix = kernel.fail(inside("try:", "\n" + ending)).finding["fixes"][0]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(UPDATES) == (9 if goes_on else 5)
+    assert ("has cleaned up" in fix["loses"]) is not goes_on
+
+
+@pytest.mark.parametrize(
+    "opening", ["open('log', 'w')", "gzip.open('log', 'wt')", "Path('log').open('w')"]
+)
+def test_a_writer_on_a_file_that_is_opened_again_goes_on(kernel, opening):
+    kernel.ok(MODEL + "import csv, gzip\nfrom pathlib import Path")
+    header = f"with {opening} as file:\n    writer = csv.writer(file)"
+    kernel.fail(inside(header, "\n        writer.writerow([step])"))
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(opening.replace("'w", "'r") + ".read().split()") == list("012345678")
+
+
+def test_an_epoch_that_is_cut_short_does_not_become_the_best(kernel):
+    kernel.ok(MODEL)
+    kernel.fail("""
+        def train_epoch():
+            total = 0
+            for x in torch.utils.data.DataLoader(X, 8):
+                opt.zero_grad(); model(x).sum().backward(); opt.step()
+                total += 1
+            return total / 4
+        best, chosen = 2, []
+        for epoch in range(3):
+            score = train_epoch()
+            if score < best:
+                best = score
+                chosen.append(epoch)
+        """)
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("[best, chosen, epoch]") == [1, [0], 2]

@@ -121,6 +121,11 @@ def modules_from(path: str) -> list[types.ModuleType]:
     return [module for module in modules if vars(module).get("__file__") == path]
 
 
+def function_name(name: str) -> str:
+    """Colab's IPython names each statement of a cell "<cell line: N>", where others say "<module>"."""
+    return "<module>" if name.startswith("<cell line") else name
+
+
 def is_users(code: types.CodeType) -> bool:
     return role_of(code.co_filename) is Role.USER
 
@@ -324,7 +329,7 @@ class Sources:
     def _frame(
         self, unit: Unit, line: int, name: str, span: Span | None, loop: tuple[tuple[str, str], ...]
     ) -> Frame:
-        name = "<module>" if name.startswith("<cell line") else name
+        name = function_name(name)
         source, package = unit.line(line), package_of_file(unit.file or "")
         frame = Frame(unit.cell, unit.file, line, name, source, span, unit.library, loop, package)
         self._units[id(frame)] = frame, unit

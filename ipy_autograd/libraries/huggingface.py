@@ -53,14 +53,20 @@ def save_checkpoint(trainer: Any, folder: str) -> str:
     return folder
 
 
+def hooks_that_ran(trainer: Any) -> list[tuple[object, str]]:
+    names = ["on_train_begin", *["on_epoch_begin"] * bool((trainer.state.epoch or 0) % 1)]
+    return [(callback, name) for callback in trainer.callback_handler.callbacks for name in names]
+
+
 def finished_steps(trainer: Any) -> int:
     return trainer.state.global_step
 
 
 def lost_by_resuming(trainer: Any) -> str:
+    sentence = "Its means of the loss leave out the steps before that."
     if trainer.args.ignore_data_skip:
-        return "With `ignore_data_skip`, the trainer takes this epoch's batches from the start."
-    return ""
+        sentence += " With `ignore_data_skip`, it takes this epoch's batches from the start."
+    return sentence
 
 
 def peft_situation(site: Site) -> str:

@@ -28,6 +28,13 @@ def save_checkpoint(trainer: Any, folder: str) -> str:
     return path
 
 
+def hooks_that_ran(trainer: Any) -> list[tuple[object, str]]:
+    """Lightning itself leaves out the start of an epoch that it resumes."""
+    owners = (trainer.lightning_module, trainer.datamodule, *trainer.callbacks)
+    names = ("prepare_data", "setup", "on_fit_start", "on_train_start")
+    return [(owner, name) for owner in owners for name in names]
+
+
 def finished_steps(trainer: Any) -> int:
     return trainer.global_step
 
@@ -37,6 +44,8 @@ def lost_by_resuming(trainer: Any) -> str:
         return (
             "Lightning does not keep a loader's place, so the steps that are left of this epoch "
             "take the loader's first batches."
+        ) + " What it had accumulated for the failed step is lost." * (
+            trainer.accumulate_grad_batches > 1
         )
     return ""
 

@@ -22,6 +22,9 @@ class Library(Protocol):
 
     def save_checkpoint(self, trainer: Any, folder: str) -> str: ...
 
+    def hooks_that_ran(self, trainer: Any) -> list[tuple[object, str]]:
+        """By owner and name, the hooks that the run had passed, and that resuming calls again."""
+
     def finished_steps(self, trainer: Any) -> int: ...
 
     def lost_by_resuming(self, trainer: Any) -> str: ...

@@ -12,7 +12,18 @@ from typing import Any, TypeVar
 import torch
 
 from ..code import syntax
-from ..code.source import Role, Sources, Stack, Unit, entries, is_ours, is_torch, is_users, role_of
+from ..code.source import (
+    Role,
+    Sources,
+    Stack,
+    Unit,
+    entries,
+    function_name,
+    is_ours,
+    is_torch,
+    is_users,
+    role_of,
+)
 from ..objects import Name, Names, last_attribute, look_up, parameters_of, variables_of
 from ..report import Frame, Site
 from ..torchapi import graphs, internals
@@ -189,7 +200,8 @@ class RunContext:
                 scopes.append((frame.f_globals, False))  # a script under `%run`
         shown = [frame for frame in shown if is_users(frame.f_code) or _knows_torch(frame)]
         shown.sort(key=lambda frame: role_of(frame.f_code.co_filename) is Role.USER)
-        scopes += [(f.f_locals, False) for f in reversed(shown) if f.f_code.co_name != "<module>"]
+        calls = (f for f in reversed(shown) if function_name(f.f_code.co_name) != "<module>")
+        scopes += [(frame.f_locals, False) for frame in calls]
         return Names([*scopes, (self.outer_variables, False)])
 
     @functools.cached_property

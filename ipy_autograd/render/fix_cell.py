@@ -71,7 +71,9 @@ def instructions(fix: Fix, is_saved: bool = False) -> str:
     if fix.steps:
         lines.append("The steps have not been run. Run their cell to go on in this session.")
     elif cells:
-        lines.append("This fix has no steps. Make the edit, and run the cells from there on again.")
+        lines.append(
+            "This fix has no steps. After the edit, a cell that you run again repeats all that it did."
+        )
     for edit in cells:
         changes = "\n".join(line for line in edit.diff.splitlines() if not line.startswith("@@"))
         start = words.clip(words.printable(edit.first_line), 60)

@@ -140,6 +140,12 @@ ENTRIES = (
     ),
     Entry(
         _LISTED,
+        "Colab's IPython puts it in the place of `linecache.checkcache`",
+        "IPython.core.compilerop",
+        "check_linecache_ipython",
+    ),
+    Entry(
+        _LISTED,
         "their native code computes on arrays, and they save through Python's files",
         """pandas sklearn numexpr bottleneck ml_dtypes scipy._lib scipy._cyutility scipy.cluster
         scipy.constants scipy.differentiate scipy.fft scipy.fftpack scipy.integrate scipy.interpolate

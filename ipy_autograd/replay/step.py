@@ -19,7 +19,7 @@ from typing import Any, cast
 
 from ..code import syntax
 from ..code.index import scope_at
-from ..code.source import Sources, Unit, line_after_edit
+from ..code.source import Sources, Unit, function_name, line_after_edit
 from ..objects import look_up
 from ..patches import Function
 from ..record.context import ReplayNeeds
@@ -146,7 +146,7 @@ def steps_in(
         unit, line = sources.locate(frame.code)[0], sources.line_of(frame.code, frame.lasti)
         if not frame.can_run_again or unit.tree is None or unit.is_outdated:
             continue
-        if scope_at(unit, line).name != frame.code.co_name:
+        if scope_at(unit, line).name != function_name(frame.code.co_name):
             continue
         outer_frames = sources.frames(stack[:depth][::-1])
         step = TrainingStep(frame, unit, line, outer_frames, repeats_pass=repeats_pass)

@@ -28,7 +28,7 @@ class FailedRun:
         sources: Sources,
     ) -> None:
         """Without the `error`, its frames are gone."""
-        self.failure, self.sources = failure, sources
+        self.failure, self.sources, self.error_type = failure, sources, type(error)
         frames = frames_of_error(error) if error else []
         self.position = Position(frames, sources, failure.frames if failure else ())
         self.backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...code.source import Sources, unedited_lines
+from ...code.source import Sources, function_name, unedited_lines
 from ...objects import has_history, locals_of
 from ...patches import Patches
 from ...record.observer import BackwardPass
@@ -124,6 +124,10 @@ class Follower:
                 f"The items that are left of {joined(procedure.shuffled)} are drawn anew, so some "
                 "that were used in this round may come again."
             )
+        elif seen.walk_draws:
+            sentences.append(
+                "Taking the loop's items again draws a random number, so later draws differ."
+            )
         return sentences
 
 
@@ -196,7 +200,9 @@ class _Measure(TrialObserver):
             self._close_part()
 
     def _is_at(self, running: types.FrameType, frame: Frame) -> bool:
-        if self._moment is None or not frame.function.endswith(running.f_code.co_name):
+        if self._moment is None or not frame.function.endswith(
+            function_name(running.f_code.co_name)
+        ):
             return False
         unit, shift = self._sources.locate(running.f_code)
         old = self._sources.unit_of(frame)

@@ -129,8 +129,8 @@ class LoopReader:
         return all(is_plain(part) for part in ast.walk(node) if isinstance(part, ast.Call))
 
     def _count(self, target: ast.expr) -> int | None:
-        is_kept = isinstance(target, ast.Name) and target.id not in self._rebound
-        value = self._value(target) if is_kept else None
+        changed = self._rebound if isinstance(target, ast.Name) else self._changing
+        value = None if ast.unparse(target) in changed else self._value(target)
         return value if type(value) is int else None
 
     def _counted_on(self, node: ast.expr, target: ast.expr) -> ast.expr | None:

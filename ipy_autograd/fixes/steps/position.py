@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...code import syntax
-from ...code.source import Sources, Unit, line_after_edit
+from ...code.source import Sources, Unit, function_name, line_after_edit
 from ...objects import look_up
 from ...replay.frames import FrameState
 from ...replay.step_slice import differentiates
@@ -164,7 +164,7 @@ class Position:
             shown = next(iter(sources.frames(((frame.code, frame.lasti, ()),))), None)
             place = _place_of(shown, sources) if shown else None
             if shown is not None and (place or frame.is_function):  # else it is `%time`'s own
-                shown = loops.get((shown.place, frame.code.co_name), shown)
+                shown = loops.get((shown.place, function_name(frame.code.co_name)), shown)
                 self._frames.append((frame, shown, place))
 
     def close(self) -> None:

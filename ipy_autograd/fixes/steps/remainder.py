@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import copy
 import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...code import syntax
+from ...code.index import effects_of
 from ...libraries import tqdm
-from ...objects import look_up
+from ...objects import is_training_state, look_up
 from ...patches import package_of
 from ...render.words import clip
 from ...replay.guard.overlay import file_words
@@ -38,33 +40,73 @@ class RemainderWriter:
         """It enters a context manager again that is neither torch's, a file, nor a progress bar."""
         self.imports: set[str] = set()
         self.shuffled: list[str] = []
+        self._partial: set[str] = set()
+        """The variables that hold a total over a loop that was cut short."""
+
+    @property
+    def returns_partial(self) -> bool:
+        """Whether the frame returns a total over a loop that was cut short."""
+        returns = (n for n in syntax.walk_scope(self.place.scope) if isinstance(n, ast.Return))
+        return any(effects_of(one).reads & self._partial for one in returns)
 
     def body(
-        self, failing: Sequence[ast.stmt] | None, chosen: Mapping[ast.stmt, ast.stmt]
+        self,
+        failing: Sequence[ast.stmt] | None,
+        chosen: Mapping[ast.stmt, ast.stmt],
+        is_partial: bool,
     ) -> list[ast.stmt]:
         """`chosen` has the finished statements that run again. With `failing` as None, the rest of
-        the innermost loop's iteration is left out."""
-        self._failing, self._chosen = failing, chosen
+        the innermost loop's iteration is left out. `is_partial` says that the failed statement gets
+        a total over a loop that was cut short."""
+        self._failing, self._chosen = failing, dict(chosen)
+        self._partial = set(effects_of(self.place.path[-1]).binds if is_partial else ())
         return self._block(0)
 
     def _block(self, depth: int) -> list[ast.stmt]:
-        place = self.place
+        place, statement = self.place, self.place.path[depth]
         again = [self._chosen[s] for s in place.before(depth) if s in self._chosen]
-        after = [s for s in place.after(depth) if not self.level.has_finished(s)]
         if depth == len(place.path) - 1:
-            return [*again, *(self._failing or ()), *after]
-        statement = place.path[depth]
+            return [*again, *(self._failing or ()), *self._after(depth)]
+        items = self._entered(statement, depth) if isinstance(statement, ast.With) else []
         is_left_out = self._failing is None and depth == place.loops[-1]
         inner = [mark(PASSED, statement)] if is_left_out else self._block(depth + 1)
         if depth in place.loops:
             inner = self._loop(depth, inner)
         elif isinstance(statement, ast.With):
-            inner = self._with(statement, inner)
+            inner = [_with_body(statement, inner)]
+            inner[0].items = items  # type: ignore[attr-defined]
         elif hasattr(statement, "finalbody"):
             inner = [_with_body(statement, inner)]
             if statement.finalbody:
                 self.loses.append(f"The `finally` block {self._at(statement)} runs a second time.")
-        return [*again, *inner, *after]
+        return [*again, *inner, *self._after(depth)]
+
+    def _after(self, depth: int) -> list[ast.stmt]:
+        """A total over part of an epoch must not choose the best model, or steer a schedule."""
+        kept = []
+        for statement in self.place.after(depth):
+            own = effects_of(statement)
+            if self.level.has_finished(statement):
+                continue
+            if not own.reads & self._partial:
+                self._partial -= own.always_binds
+            elif self._acts_on(statement):
+                shown = clip(ast.unparse(statement).partition("\n")[0].rstrip(":"), 40)
+                self.loses.append(
+                    f"They leave out `{shown}` once, as it would act on a partial total."
+                )
+                continue
+            else:
+                self._partial |= own.binds
+            kept.append(statement)
+        return kept
+
+    def _acts_on(self, statement: ast.stmt) -> bool:
+        own = effects_of(statement)
+        if isinstance(statement, ast.Expr):
+            owner = getattr(getattr(statement.value, "func", None), "value", statement)
+            return is_training_state(look_up(owner, self.level.variables))
+        return isinstance(statement, ast.If) or bool(own.binds & own.reads - self._partial)
 
     def _at(self, statement: ast.stmt) -> str:
         """By the lines of the failed run, which are those that the user sees."""
@@ -75,6 +117,7 @@ class RemainderWriter:
 
     def _loop(self, depth: int, iteration: list[ast.stmt]) -> list[ast.stmt]:
         loop: Any = self.place.path[depth]
+        self._partial.clear()  # the next iteration has totals of its own
         rest = self._rest_of(loop, depth) if isinstance(loop, ast.For) else [loop]
         if not any(map(_leaves_loop, iteration)):
             return [*iteration, *rest]
@@ -97,6 +140,10 @@ class RemainderWriter:
                 f"The run's place in {over} was lost with the error, so the steps leave out the "
                 f"items that were left for the loop {self._at(loop)}."
             )
+            updates = (
+                effects_of(s) for s in ast.walk(loop) if isinstance(s, (ast.Assign, ast.AugAssign))
+            )
+            self._partial.update(name for own in updates for name in own.binds & own.reads)
             return list(loop.orelse)
         if rest.walks_again:
             self.imports.add("itertools")
@@ -107,27 +154,55 @@ class RemainderWriter:
         result.iter = syntax.parsed_at(rest.iterable, loop.iter).value  # type: ignore[attr-defined]
         return [result]
 
-    def _with(self, statement: ast.With, inner: list[ast.stmt]) -> list[ast.stmt]:
-        result = _with_body(statement, inner)
-        result.items = list(map(self._entered_again, statement.items))
-        return [result]
+    def _entered(self, statement: ast.With, depth: int) -> list[ast.withitem]:
+        """What was made from a file that is opened again, such as a CSV writer, is made again too."""
+        items = list(map(self._entered_again, statement.items))
+        pairs = zip(statement.items, items, strict=True)
+        files = {
+            n
+            for old, new in pairs
+            if old is not new
+            for n in syntax.names_in(new.optional_vars or new)
+        }
+        for earlier in (
+            s for d in range(depth + 1, len(self.place.path)) for s in self.place.before(d)
+        ):
+            call = earlier.value if isinstance(earlier, ast.Assign) else None
+            given = (
+                [*call.args, *(k.value for k in call.keywords)]
+                if isinstance(call, ast.Call)
+                else []
+            )
+            if any(getattr(argument, "id", None) in files for argument in given):
+                self._chosen[earlier] = earlier
+        return items
 
     def _entered_again(self, item: ast.withitem) -> ast.withitem:
         """A file that was being written is opened for appending."""
         variables, call = self.level.variables, item.context_expr
         file: Any = look_up(item.optional_vars, variables) if item.optional_vars else None
-        if type(file) in (io.TextIOWrapper, io.BufferedWriter) and isinstance(call, ast.Call):
-            mode, name = getattr(file, "mode", ""), ast.unparse(item.optional_vars or call)
-            if isinstance(file.name, str) and syntax.callee(call) == "open" and mode[0] in "wax":
-                kept = (k for k in call.keywords if k.arg not in ("file", "mode"))
-                given = ", ".join([f"{name}.name", repr("a" + mode[1:]), *map(ast.unparse, kept)])
-                self.appended.add(file_words(file.name))
-                opened: Any = syntax.parsed_at(f"open({given})", call)
-                return ast.withitem(opened.value, item.optional_vars)
+        is_file = issubclass(type(file), io.IOBase) and isinstance(getattr(file, "name", None), str)
+        if is_file and item.optional_vars and (opened := _appending(call, item.optional_vars)):
+            self.appended.add(file_words(file.name))
+            return ast.withitem(opened, item.optional_vars)
         maker = look_up(call.func if isinstance(call, ast.Call) else call, variables)
         is_torchs = package_of(maker) == "torch"
         self.enters_unknown |= not (is_torchs or tqdm.makes_bar(maker) or tqdm.is_trange(maker))
         return item
+
+
+def _appending(call: ast.expr, file: ast.expr) -> ast.expr | None:
+    """For a call of any `open` that writes, the same call with the mode that appends."""
+    if not isinstance(call, ast.Call) or syntax.callee(call) != "open":
+        return None
+    given = [*call.args, *(one.value for one in call.keywords if one.arg == "mode")]
+    modes = (n for n in given if re.fullmatch(r"'[wax][bt+]*'", ast.unparse(n)))
+    if (mode := next(modes, None)) is None:
+        return None
+    opened: Any = syntax.replaced(call, mode, ast.Constant("a" + ast.literal_eval(mode)[1:]))
+    if call.args and call.args[0] is not mode:  # the path may have been made from the time of day
+        opened.args[0] = ast.Attribute(ast.Name(ast.unparse(file)), "name")
+    return syntax.parsed_at(ast.unparse(opened), call).value  # type: ignore[attr-defined]
 
 
 def _with_body(statement: Any, body: list[ast.stmt]) -> Any:

@@ -127,7 +127,8 @@ def _edited_functions(old: Unit, new: Unit) -> dict[definitions.Key, list[Defini
 
     before, edited = {(key, ast.dump(node)) for key, node in functions(old)}, {}
     for key, node in functions(new):
-        if (key, ast.dump(node)) not in before:
+        is_rest = any(syntax.callee(decorator) == "resume" for decorator in node.decorator_list)
+        if (key, ast.dump(node)) not in before and not is_rest:  # a rest is only ever continued
             edited[key] = [n for k, n in functions(new) if k == key] if key[1:] else [node]
     return edited
 

@@ -24,6 +24,9 @@ from .procedure import FAILED, NEW, PASSED, REPEATED, Piece, Procedure
 from .recomputation import Recomputation, Slicer
 from .remainder import RemainderWriter, mark
 from .swaps import Swaps, edited_statements
+from .unwinding import cleaned_up_by
+
+_STEP_AGAIN = "The trainer takes the failed step again from its start, with new random numbers."
 
 
 class Way(enum.Enum):
@@ -131,7 +134,8 @@ class StepWriter:
             return "its model has to be built or loaded again"
         if not self._levels:
             return "its place is not known"
-        return ""
+        handlers = (cleaned_up_by(level, self._run.error_type) for level in self._levels)
+        return next((f"{words} has cleaned up after it" for words in handlers if words), "")
 
     @property
     def is_inside_a_call(self) -> bool:
@@ -148,6 +152,7 @@ class StepWriter:
         writers = [RemainderWriter(level, walks_again) for level in levels]
         own_lines = self._own_lines(levels)
         inner = ""  # the name of the rest of the function that a level calls
+        is_partial = False
         for level, writer in reversed(list(zip(levels, writers, strict=True))):
             if level is levels[-1]:
                 chosen = {one.node: node for one, node in innermost.recomputation.chosen.items()}
@@ -155,7 +160,8 @@ class StepWriter:
             else:
                 first, chosen = own_lines[level], {}
                 failing = [_calling(level, levels[levels.index(level) + 1], inner)]
-            body = writer.body(failing, chosen)
+            body = writer.body(failing, chosen, is_partial)
+            is_partial = writer.returns_partial
             lines = [*(f"import {name}" for name in writer.imports), *first]
             head = [syntax.parsed_at(line, level.failing) for line in lines]
             at = level.failing
@@ -277,7 +283,8 @@ class StepWriter:
         header = f"with ipy_autograd.checkpoint_of({ast.unparse(owner)}) as {path}: pass"
         block: Any = syntax.parsed_at(header, level.failing)
         block.body = [syntax.replaced(level.failing, call, resumed)]
-        return _Innermost([block], ["import ipy_autograd"], loses=library.lost_by_resuming(trainer))
+        loses = f"{_STEP_AGAIN} {library.lost_by_resuming(trainer)}".strip()
+        return _Innermost([block], ["import ipy_autograd"], loses=loses)
 
     def _earlier_cells(self, found: Recomputation, level: Level) -> list[Piece]:
         older = (pair for pair in found.chosen.items() if pair[0].node not in level.new.finished)

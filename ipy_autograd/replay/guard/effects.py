@@ -145,7 +145,7 @@ class _Rules:
 
     def skip(self, owner: object, names: str, result: object = None) -> None:
         def skipped(original: Function, *args: object, **kwargs: object) -> object:
-            self.watchdog.diverted.append(f"what `{original.__name__}` acts on")
+            self.watchdog.diverted.append(f"what `{getattr(owner, '__name__', owner)}` acts on")
             return result
 
         self.route(owner, names, skipped)

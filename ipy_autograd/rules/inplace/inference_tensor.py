@@ -74,7 +74,9 @@ def explain(context: RunContext) -> list[Finding]:
 
 def no_grad_for_inference_mode(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     site = finding.culprit
-    kept = (held for held in documents.live.of_type(torch.Tensor) if held.path != held.root)
+    named = {one.name for one in finding.tensors}
+    tensors = documents.live.of_type(torch.Tensor)
+    kept = (held for held in tensors if held.path != held.root or held.path in named)
     places = [held.path for held in kept if torch.Tensor.is_inference(held.value)]
     live = tuple(f"{place} = {place}.clone()" for place in places[:_MAX_COPIED] if as_code(place))
     for document, _, call in paths.switches(site, documents):
