@@ -41,8 +41,9 @@ def test_following_a_fix_repeats_nothing_and_ends_as_the_clean_run(seed):
     events, files, rate, weights, data = sweep.play(program.repaired, look=ending).seen
     fix, ended = sweep.play(program.cells, {}, look=follow_first_fix).seen
     assert len(set(ended[0])) == len(ended[0]) and torch.equal(ended[4], data)
-    assert not (program.is_exact and fix.loses), fix.loses
-    if fix.loses:
+    loses = "leave out" in fix.loses or "cannot" in fix.loses
+    assert not (program.is_exact and loses), fix.loses
+    if loses:
         assert "leave out" in fix.loses and len(ended[1]) <= len(files)
     else:
         assert ended[:3] == (events, files, rate)

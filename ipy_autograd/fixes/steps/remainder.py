@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import io
-import re
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -180,10 +180,8 @@ class RemainderWriter:
     def _entered_again(self, item: ast.withitem) -> ast.withitem:
         """A file that was being written is opened for appending."""
         variables, call = self.level.variables, item.context_expr
-        file: Any = look_up(item.optional_vars, variables) if item.optional_vars else None
-        is_file = issubclass(type(file), io.IOBase) and isinstance(getattr(file, "name", None), str)
-        if is_file and item.optional_vars and (opened := _appending(call, item.optional_vars)):
-            self.appended.add(file_words(file.name))
+        if item.optional_vars and (opened := _appending(item, variables)):
+            self.appended.add(file_words(look_up(item.optional_vars, variables).name))
             return ast.withitem(opened, item.optional_vars)
         maker = look_up(call.func if isinstance(call, ast.Call) else call, variables)
         is_torchs = package_of(maker) == "torch"
@@ -191,17 +189,23 @@ class RemainderWriter:
         return item
 
 
-def _appending(call: ast.expr, file: ast.expr) -> ast.expr | None:
-    """For a call of any `open` that writes, the same call with the mode that appends."""
-    if not isinstance(call, ast.Call) or syntax.callee(call) != "open":
+def _appending(item: ast.withitem, variables: Mapping[str, object]) -> ast.expr | None:
+    """For a call of any `open` that has opened a file for writing, the same call that appends."""
+    call, target = item.context_expr, item.optional_vars
+    file: Any = look_up(target, variables) if target else None
+    is_file = issubclass(type(file), io.IOBase) and isinstance(getattr(file, "name", None), str)
+    if not (is_file and target and isinstance(call, ast.Call) and syntax.callee(call) == "open"):
         return None
-    given = [*call.args, *(one.value for one in call.keywords if one.arg == "mode")]
-    modes = (n for n in given if re.fullmatch(r"'[wax][bt+]*'", ast.unparse(n)))
-    if (mode := next(modes, None)) is None:
+    owner = look_up(call.func.value, variables) if isinstance(call.func, ast.Attribute) else io
+    takes_path = issubclass(type(owner), types.ModuleType)
+    given = (*(one.value for one in call.keywords if one.arg == "mode"), *call.args[takes_path:])
+    is_spelt_out = given and isinstance(given[0], ast.Constant)
+    mode = ast.literal_eval(given[0]) if is_spelt_out else given and getattr(file, "mode", "")
+    if not (isinstance(mode, str) and mode.startswith(("w", "a", "x"))):
         return None
-    opened: Any = syntax.replaced(call, mode, ast.Constant("a" + ast.literal_eval(mode)[1:]))
-    if call.args and call.args[0] is not mode:  # the path may have been made from the time of day
-        opened.args[0] = ast.Attribute(ast.Name(ast.unparse(file)), "name")
+    opened: Any = syntax.replaced(call, given[0], ast.Constant("a" + mode[1:]))
+    if takes_path and call.args:  # the path may have been made from the time of day
+        opened.args[0] = ast.Attribute(target, "name")
     return syntax.parsed_at(ast.unparse(opened), call).value  # type: ignore[attr-defined]
 
 
