@@ -163,7 +163,7 @@ def check():
                 "watch": run(turns, before="%autograd_watch on", after="%autograd_watch off"),
             }
             measured = ", ".join(f"{what} {ratio}" for what, ratio in figures.items())
-            row(f"Step time against plain: {name}", measured, f"watch {target}x")
+            row(f"FixStep time against plain: {name}", measured, f"watch {target}x")
 
 
 def growth():

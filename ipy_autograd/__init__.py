@@ -31,15 +31,6 @@ __all__ = [
 ]
 
 
-def _as_text(report: Report) -> str:
-    from .render.text import to_text
-
-    return to_text(report)
-
-
-Report.as_text = _as_text
-
-
 def load_ipython_extension(shell: InteractiveShell) -> None:
     from .notebook import extension
 

@@ -81,7 +81,7 @@ class CheckedRun:
             error = error.__context__ if classify(error.__context__) else None
         with contained():
             self.session.conclude(error)
-            publish(report := self.session.find_fixes())
+            publish(report := self.session.propose_fixes())
             if error is not None and classify(error) and not hasattr(error, "autograd_report"):
                 error.autograd_report = report  # type: ignore[attr-defined]
             return report

@@ -8,48 +8,18 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 
+from .capture import CapturedStep, StepCapturer
 from .code.source import Role, is_users, role_of
 from .errors import contained
 from .patches import Patches
-from .record.ledger import Mode
+from .record.evidence.ledger import Mode
 from .record.recorder import Recorder, RuleSet, current_recorder
-from .record.timeline import is_runner
 from .render.words import counted
-from .replay.frames import FrameState, frames_now
-from .replay.randomness import RandomState
-from .replay.step_inputs import CarriedValues
 from .replay.workspace import Workspace
-from .torchapi.internals import is_dense, untraced
-
-_MAX_SAVED_WEIGHTS = 1 << 30
-"""The most bytes of weights that are copied to the host when a pass goes wrong."""
-
-
-@dataclass
-class CapturedStep:
-    """The frames of one training step, kept so that the step can run again after they have gone."""
-
-    frames: list[FrameState]
-    leaves: Sequence[torch.Tensor]
-    """The leaves whose gradients the step has spoilt."""
-    random: RandomState | None
-    """The random state after the pass before, which is the nearest known to that at its start."""
-    weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
-    """The leaves with their copies, if the update that followed may have spoilt them."""
-
-    def prepare(self) -> None:
-        """Inside a transaction, go back to the state from which the step started."""
-        with torch.no_grad():
-            for leaf, values in self.weights:
-                leaf.copy_(values)
-        for leaf in self.leaves:
-            leaf.grad = None
-        if self.random is not None:
-            self.random.restore()
+from .torchapi.internals import untraced
 
 
 class Monitor:
@@ -71,8 +41,7 @@ class Monitor:
         self.is_explaining = False
         """That call is running, and may be replaying the step."""
         self._is_own = self._is_due = False
-        self._random: RandomState | None = None
-        self._carried = CarriedValues()
+        self._capturer = StepCapturer()
         self._undo = Patches()
 
     def start(self, light: bool = False) -> None:
@@ -89,7 +58,7 @@ class Monitor:
         self._undo.set(ledger, "on_incident", self._keep_scope)
         self._undo.set(ledger, "on_training_pass", self._note_pass)
         self._undo.set(recorder, "after_incident", self._tell_if_due)
-        self._undo.set(recorder, "light", light and (outer is None or outer.light))
+        self._undo.set(recorder.sampling, "is_on", light and (not outer or outer.sampling.is_on))
         self._counts, self._light_steps = self._count(), recorder.light_passes.count
         self._unseen = set(outer.unseen if outer else ())
         if outer is None:
@@ -106,7 +75,7 @@ class Monitor:
             recorder.failed_call = None
             recorder.ledger.incidents.clear()
             recorder.unseen.clear()
-        self._carried = CarriedValues()
+        self._capturer = StepCapturer()
 
     def begin_cell(self) -> None:
         if self.recorder is not None:
@@ -137,14 +106,14 @@ class Monitor:
     def lighten(self) -> None:
         """Go on as if started with `light`."""
         if self.recorder is not None and self._is_own:
-            self.recorder.light = True
+            self.recorder.sampling.is_on = True
             self.recorder.set_mode(Mode.LIGHT)
 
     def stop(self) -> None:
         """End the recording, and drop its evidence."""
         self._undo.close()
         self.recorder = self.scope = None
-        self._carried = CarriedValues()
+        self._capturer = StepCapturer()
 
     @property
     def incidents(self) -> int:
@@ -185,7 +154,7 @@ class Monitor:
     def _count(self) -> tuple[int, int, int]:
         assert self.recorder is not None
         writes = self.recorder.writes.count + self.recorder.light_writes.count
-        return self.recorder.calls, writes, self.recorder.timeline.passes
+        return self.recorder.ledger.calls, writes, self.recorder.timeline.passes
 
     def _keep_scope(self) -> None:
         if self.roots:
@@ -198,29 +167,18 @@ class Monitor:
         assert self.recorder is not None
         if self.roots and self.scope is None:
             self._keep_scope()
-        tells = self.recorder.light and self.on_wrong_pass is not None
+        recorder, capturer = self.recorder, self._capturer
+        tells = recorder.sampling.is_on and self.on_wrong_pass is not None
         if has_gone_wrong and (tells or self.keeps_steps):
-            self.step, self._is_due = self._capture(leaves), tells
-            if self.keeps_steps and sum(leaf.nbytes for leaf in leaves) <= _MAX_SAVED_WEIGHTS:
-                dense = filter(is_dense, leaves)
-                self.step.weights = [(leaf, leaf.detach().to("cpu", copy=True)) for leaf in dense]
-        elif self.keeps_steps and self.step is None and not self.recorder.light:
-            self.step = self._capture(())
+            self.step, self._is_due = capturer.capture(leaves, self.roots), tells
+            if self.keeps_steps:
+                self.step.copy_weights()
+        elif self.keeps_steps and self.step is None and not recorder.sampling.is_on:
+            self.step = capturer.capture((), self.roots)
         if tells or self.keeps_steps:
-            self._random = RandomState.of_torch()
-            if self.recorder.ledger.mode is Mode.FULL:
-                self._carried.learn(sys._getframe(), self.recorder.timeline.sources)
-            if self._carried.names:
-                self._carried.note(sys._getframe())
-
-    def _capture(self, leaves: Sequence[torch.Tensor]) -> CapturedStep:
-        def is_root(code: types.CodeType) -> bool:
-            return is_runner(code) or (id(code) in self.roots and is_users(code))
-
-        frames = frames_now(sys._getframe(), is_root, bool(leaves))
-        for frame in frames:
-            self._carried.add_to(frame)
-        return CapturedStep(frames, leaves, self._random)
+            capturer.note_pass(
+                recorder.timeline.sources if recorder.ledger.mode is Mode.FULL else None
+            )
 
     def _tell_if_due(self) -> None:
         if self._is_due and self.recorder is not None and self.on_wrong_pass is not None:

@@ -334,8 +334,8 @@ def look_up(node: ast.AST, variables: Mapping[str, object]) -> Any:
     if isinstance(node, ast.Subscript):
         owner, index = look_up(node.value, variables), node.slice
         key = index.value if isinstance(index, ast.Constant) else look_up(index, variables)
-        if type(owner) is dict and type(key) in (str, int):
-            return owner.get(key)
+        if issubclass(type(owner), dict) and type(key) in (str, int):
+            return dict.get(owner, key)
         if issubclass(type(owner), torch.nn.Module) and type(key) in (str, int):
             parts = {**vars(owner).get("_parameters", {}), **vars(owner).get("_modules", {})}
             if type(key) is int and -len(parts) <= key < len(parts):

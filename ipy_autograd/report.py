@@ -9,6 +9,8 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
+from .needs import ReplayNeeds
+
 SCHEMA = 1
 MAX_SUSPECTS = 5
 
@@ -56,6 +58,14 @@ class Site:
     @property
     def iteration(self) -> str:
         return ", ".join(f"{name}={value}" for f in self.frames for name, value in f.loop)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """The line that was seen to make a condition true, or else the lines that may have."""
+
+    site: Site | None = None
+    suspects: tuple[Site, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -171,7 +181,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Step:
+class FixStep:
     """Code to run now, in the session that failed."""
 
     source: str
@@ -187,8 +197,8 @@ class Fix:
     edits: tuple[Edit, ...]
     note: str = ""
     """What was checked, or how the maths changes."""
-    steps: tuple[Step, ...] = ()
-    """What makes the edits take effect in the session that failed, and runs its cell again."""
+    steps: tuple[FixStep, ...] = ()
+    """What makes the edits take effect in the session that failed, and continues its run."""
     loses: str = ""
     """What the steps cannot keep of the training so far."""
     stale: str = ""
@@ -248,6 +258,8 @@ class Finding:
     memory: MemoryMap | None = None
     history: tuple[Sample, ...] = ()
     """The passes that led up to it."""
+    needs: ReplayNeeds = dataclasses.field(default=ReplayNeeds(), compare=False, repr=False)
+    """What a replay must do to complete it. This is not saved."""
 
     def site(self, role: str) -> Site | None:
         return next((label.site for label in self.labels if label.role == role), None)
@@ -383,11 +395,10 @@ class Report:
         except (TypeError, AttributeError) as problem:
             raise ValueError(f"malformed ipy_autograd report: {problem}") from problem
 
-    as_text: typing.ClassVar[typing.Callable[[Report], str]]
-    """The package sets this to the text renderer."""
-
     def __str__(self) -> str:
-        return self.as_text()
+        from .render.text import to_text  # the one import that points up
+
+        return to_text(self)
 
     def __repr__(self) -> str:
         return f"<Report: {'; '.join(f.headline for f in self.findings) or 'no findings'}>"
@@ -414,7 +425,9 @@ def _migrated(data: dict[str, Any]) -> dict[str, Any]:
 
 def _dump(value: object) -> Any:
     if dataclasses.is_dataclass(value):
-        return {f.name: _dump(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {
+            f.name: _dump(getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare
+        }
     return [_dump(item) for item in value] if isinstance(value, tuple) else value
 
 

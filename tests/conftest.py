@@ -1,4 +1,5 @@
 import collections
+import functools
 import os
 
 import pytest
@@ -51,12 +52,24 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"Skipped {len(skipped)} tests in {files}: {NO_BROWSER}")
 
 
+@functools.cache
+def rotation():
+    """Each commit starts its samples elsewhere, so that every one runs sooner or later."""
+    return int(os.popen("git rev-parse HEAD").read() or "0", 16)
+
+
+@pytest.fixture
+def is_sampled(request):
+    keeps_all = request.config.getoption("--all-samples")
+    return lambda index, every: keeps_all or (index + rotation()) % every == 0
+
+
 def without_surplus_samples(items):
     """Of the parameters of a test that is marked `sampled(n)`, keep every nth."""
     counts = collections.Counter()
     for item in items:
         marker = item.get_closest_marker("sampled")
-        if marker is None or counts[item.function] % marker.args[0] == 0:
+        if marker is None or (counts[item.function] + rotation()) % marker.args[0] == 0:
             yield item
         counts[item.function] += 1
 

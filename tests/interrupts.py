@@ -13,8 +13,8 @@ from ipy_autograd import rules
 from ipy_autograd.code.source import Sources, Unit
 from ipy_autograd.record.recorder import RuleSet
 from ipy_autograd.replay.guard.callguard import CallGuard
+from ipy_autograd.replay.plans import CellPlan
 from ipy_autograd.replay.progress import FailurePoint
-from ipy_autograd.replay.running import Plan
 from ipy_autograd.replay.transaction import Replayer
 from ipy_autograd.replay.workspace import Budget, CellRun, Workspace
 from ipy_autograd.torchapi import internals, patch_points
@@ -53,7 +53,7 @@ def replay(variables, goal):
     cells = [CellRun(Unit(1, None, CELL))]
     workspace = Workspace(variables, Sources(lambda code: None), cells)
     replayer = Replayer(workspace, RuleSet(OBSERVERS, rules.classify), Budget(None, 2**30))
-    plan = Plan(cells, point=FailurePoint(True), files={"m.py": Unit(None, "m.py", "")})
+    plan = CellPlan(cells=cells, point=FailurePoint(True), files={"m.py": Unit(None, "m.py", "")})
     with mock.patch.object(CallGuard, "_on_event", interrupting):
         attempt = replayer.attempt(plan, "", lambda context: None)
     assert (attempt.stop is not None) == (goal in places), attempt.stop

@@ -10,6 +10,7 @@ import faulthandler
 import gc
 import importlib.util
 import io
+import itertools
 import os
 import platform
 import random
@@ -27,6 +28,7 @@ from ipy_autograd import last_report
 
 from .notebooks import all_cases
 
+MINUTE = 60.0
 QUIET = ("clean", "not-autograd")
 VERDICTS = ("right", "unknown", "wrong", "not applicable")
 
@@ -63,8 +65,11 @@ def _shell():
     return InteractiveShell.instance(config=config)
 
 
-def play(cells, settings=None, device=None, look=None):
-    """Without `settings`, the extension is not loaded. `look` is given the shell at the end."""
+def play(cells, settings=None, device=None, look=None, slow=False):
+    """Without `settings`, the extension is not loaded. `look` is given the shell at the end.
+
+    With `slow`, each cell seems to take a minute, which is more than a replay may spend.
+    """
     shell, shown, error, earlier = _shell(), io.StringIO(), None, last_report()
     _empty(shell)
     torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
@@ -78,9 +83,11 @@ def play(cells, settings=None, device=None, look=None):
         if device:
             undo.enter_context(torch.device(device))
         if settings is not None:
-            shell.config.AutogradCheck = Config(
-                {"time_budget": 300.0, **settings}
-            )  # it may be busy
+            budget = MINUTE - 1 if slow else 5 * MINUTE  # the machine may be busy
+            shell.config.AutogradCheck = Config({"time_budget": budget, **settings})
+            if slow:
+                clock = mock.Mock(monotonic=itertools.count(step=MINUTE).__next__)
+                undo.enter_context(mock.patch("ipy_autograd.notebook.history.time", clock))
             shell.run_line_magic("load_ext", "ipy_autograd")
             undo.callback(shell.run_line_magic, "unload_ext", "ipy_autograd")
         for number, cell in enumerate(cells, 1):
@@ -148,14 +155,15 @@ def judge(case, way, plain, run):
     return ("unknown", reason) if unknown else ("right", "")
 
 
-def check_case(case, fixes, device):
+def check_case(case, fixes, device, slow=False):
     """The worst verdict of the ways to run it, with its reason."""
     plain = play(case.cells, device=device)
     if (plain.error and plain.error[0]) != (len(case.cells) if case.raises else None):
         return "not applicable", f"without the extension: {plain.error or 'no error'}"
     found = []
     for way, cells in ways_to_run(case).items():
-        run = play(cells, {"try_fixes": fixes and (way == "hook" or not case.raises)}, device)
+        settings = {"try_fixes": fixes and (way == "hook" or not case.raises)}
+        run = play(cells, settings, device, slow=slow)
         verdict, reason = judge(case, way, plain, run)
         found.append((verdict, reason and f"{way}: {reason}"))
     return max(found, key=lambda pair: VERDICTS.index(pair[0]))
@@ -204,6 +212,7 @@ def main():
     parser.add_argument("--device", help="the default device: cuda, mps, or the simulated sim")
     parser.add_argument("--device-thread", action="store_true", help=compare_threads.__doc__)
     parser.add_argument("--fixes", action="store_true", help="try the fixes too")
+    parser.add_argument("--slow", action="store_true", help="as if each cell took a minute")
     parser.add_argument("--core", action="store_true", help="only cases that need no other library")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth case")
     options = parser.parse_args()
@@ -220,9 +229,10 @@ def main():
             continue
         if case.needs and (options.core or not all(map(importlib.util.find_spec, case.needs))):
             verdict, reason = "not applicable", f"needs {' and '.join(case.needs)}"
+        elif options.device_thread:
+            verdict, reason = compare_threads(case, options.fixes, options.device)
         else:
-            check = compare_threads if options.device_thread else check_case
-            verdict, reason = check(case, options.fixes, options.device)
+            verdict, reason = check_case(case, options.fixes, options.device, options.slow)
         counts[verdict] += 1
         if reason:
             print(f"{verdict}: {case.name}: {reason}", flush=True)

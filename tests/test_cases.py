@@ -19,7 +19,7 @@ def parameters(cases):
 
 
 @pytest.mark.parametrize("case", parameters(CASES))
-def test_in_process(case, request):
+def test_in_process(case, is_sampled):
     def untrue_pictures(shell):
         history = shell.history_manager.input_hist_raw
         if case.kind not in sweep.QUIET:
@@ -29,14 +29,20 @@ def test_in_process(case, request):
     plain = sweep.play(case.cells)
     assert bool(plain.error) == case.raises
     ways = list(sweep.ways_to_run(case).items())
-    is_sampled = request.config.getoption("--all-samples") or CASES.index(case) % 4 == 0
-    for way, cells in ways if is_sampled else ways[:1]:
+    for way, cells in ways if is_sampled(CASES.index(case), 4) else ways[:1]:
         run = sweep.play(cells, {"try_fixes": False}, look=untrue_pictures)
         assert sweep.judge(case, way, plain, run) == ("right", ""), run.printed
         assert run.seen == []
         if case.kind not in sweep.QUIET:
             (finding,) = run.report["findings"]
             assert finding["why"] and 2 <= len(finding["chain"]["nodes"]) <= 12
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("case", [c for c in CASES if not c.needs], ids=lambda case: case.name)
+def test_no_wrong_line_when_each_cell_takes_a_minute(case):
+    verdict, reason = sweep.check_case(case, fixes=False, device=None, slow=True)
+    assert verdict in ("right", "unknown"), reason
 
 
 @pytest.mark.parametrize("case", parameters(ONE_OF_EACH_KIND.values()))

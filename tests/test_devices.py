@@ -11,7 +11,7 @@ import torch
 
 from ipy_autograd.code import source
 from ipy_autograd.code.source import Role
-from ipy_autograd.record import probes
+from ipy_autograd.record.evidence import digests
 
 from .kernel import line_of
 from .notebooks import ROOT
@@ -100,7 +100,7 @@ def reads_in(steps, checked):
 
 
 def test_the_check_reads_from_the_device_at_most_three_times_a_step(monkeypatch):
-    monkeypatch.setattr(probes, "_READ_AT_ONCE", ())  # as for tensors that are not on the CPU
+    monkeypatch.setattr(digests, "_READ_AT_ONCE", ())  # as for tensors that are not on the CPU
     assert 0 < reads_in(10, True) - reads_in(10, False) <= 30
 
 

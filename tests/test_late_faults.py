@@ -94,7 +94,7 @@ FAULTS = {
         rnn, data = nn.GRU(3, 4), torch.rand(71, 5, 3)
         data[70, 2, 0] = torch.inf
         for x in data:
-            out, _ = rnn(x)  # culprit
+            out, _ = rnn(x)  # entry
             out.square().mean().backward()
         """,
     "a write between the two passes of a step": """
@@ -244,7 +244,7 @@ FAULTS = {
         for x, y in zip(inputs, targets):
             x = x - 1
             logs = x.log()
-            loss = F.mse_loss(net(logs), y)  # culprit
+            loss = F.mse_loss(net(logs), y)  # entry
             opt.zero_grad()
             loss.backward()
             opt.step()
@@ -259,7 +259,8 @@ def test_a_late_nan_is_told_once(kernel, source):
     reply = kernel.ok(source)
     (finding,) = kernel.report()["findings"]
     assert finding["kind"] == "nan-gradient", reply.text
-    assert {line_of(finding["culprit"])} == marked(source, "culprit"), reply.text
+    assert {line_of(finding["culprit"])} == (marked(source, "culprit") or {None}), reply.text
+    assert all(line.partition("  #")[0] in reply.text for line in marked(source, "entry"))
 
 
 @pytest.mark.parametrize(

@@ -77,45 +77,46 @@ for step in range(3):
 
 
 @pytest.mark.parametrize(
-    ("built", "changes", "culprit", "suspects"),
+    ("built", "changes", "culprit"),
     [
-        (ADAM, [ASSIGN, "print(model)"], ASSIGN, []),
-        ("model.to('meta')\n" + ADAM, [ASSIGN], ASSIGN, []),
-        (ADAM, ["widen(model)"], "widen(model)", []),
-        (ADAM, ["widen(model)", "count(model)"], None, ["count(model)", "widen(model)"]),
-        ("ps = list(model.parameters())\nopt = torch.optim.Adam(ps)", [ASSIGN], ASSIGN, []),
-        (ADAM, [ANEW, "model = model.float()"], ANEW, []),
-        (ADAM, [ANEW, "model = nn.DataParallel(model)"], ANEW, []),
-        (ADAM, [HEAD, "if not model:\n    model[1] = nn.Linear(3, 5)"], HEAD, []),
-        (ADAM, [f"if model:\n    {HEAD}"], HEAD, []),
-        (ADAM, [f"if model:\n    {HEAD}\nelse:\n    {ANEW_HEAD}"], None, [ANEW_HEAD, HEAD]),
-        (
-            ADAM,
-            [ASSIGN, "model = nn.Sequential(model)"],
-            None,
-            ["model = nn.Sequential(model)", ASSIGN],
-        ),
-        (ADAM.replace("model", "other"), [ANEW], ADAM.replace("model", "other"), []),
-        (ADAM.replace("model", "other"), ["count(model)"], ADAM.replace("model", "other"), []),
+        (ADAM, [ASSIGN, "print(model)"], ASSIGN),
+        ("model.to('meta')\n" + ADAM, [ASSIGN], ASSIGN),
+        (ADAM, ["widen(model)", "count(model)"], "net[1] = nn.Linear(3, 2)"),
+        ("ps = list(model.parameters())\nopt = torch.optim.Adam(ps)", [ASSIGN], ASSIGN),
+        (ADAM, [ANEW, "model = model.float()"], ANEW),
+        (ADAM, [ANEW, "model = nn.DataParallel(model)"], ANEW),
+        (ADAM, [HEAD, "if not model:\n    model[1] = nn.Linear(3, 5)"], HEAD),
+        (ADAM, [f"if model:\n    {HEAD}\nelse:\n    {ANEW_HEAD}"], HEAD),
+        (ADAM, [ASSIGN, "model = nn.Sequential(model)"], ASSIGN),
+        ("opt = torch.optim.Adam([model[0].bias, *model[1].parameters()])", [HEAD], HEAD),
+        (ADAM.replace("model", "other"), [ANEW], ADAM.replace("model", "other")),
+        (ADAM.replace("model", "other"), ["count(model)"], ADAM.replace("model", "other")),
     ],
 )
-def test_an_unrecorded_line_is_blamed_only_if_no_other_can_be_guilty(
-    kernel, built, changes, culprit, suspects
+def test_the_line_that_parted_model_and_optimizer_is_found_by_running_it(
+    kernel, built, changes, culprit
 ):
     for cell in (SWAP_SETUP, built, *changes, TRAINING):
         kernel.ok(cell)
     (finding,) = kernel.report()["findings"]
     assert finding["kind"] == "optimizer-mismatch"
-    assert line_of(finding.get("culprit")) == culprit
-    assert list(map(line_of, finding.get("suspects", ()))) == suspects
+    assert (line_of(finding["culprit"]), finding["evidence"]) == (culprit, "replayed")
 
 
-@pytest.mark.parametrize(("other", "origin"), [("SGD", ADAM), ("Adam", None)])
-def test_an_optimizer_in_a_branch_that_did_not_run_is_not_the_origin(kernel, other, origin):
-    built = f"if model:\n    {ADAM}\nelse:\n    opt = torch.optim.{other}(model.parameters(), 0.1)"
+def test_without_a_replay_the_text_gives_only_suspects(kernel):
+    kernel.ok("%config AutogradCheck.auto_replay = False")
+    for cell in (SWAP_SETUP, ADAM, ASSIGN, "print(model)", TRAINING):
+        kernel.ok(cell)
+    (finding,) = kernel.report()["findings"]
+    assert finding["culprit"] is None
+    assert line_of(finding["suspects"][0]) == ASSIGN
+
+
+def test_an_optimizer_in_a_branch_that_did_not_run_is_not_the_origin(kernel):
+    built = f"if model:\n    {ADAM}\nelse:\n    opt = torch.optim.Adam(model.parameters(), 0.1)"
     for cell in (SWAP_SETUP, built, ANEW, TRAINING):
         kernel.ok(cell)
-    assert line_of(kernel.report()["findings"][0].get("origin")) == origin
+    assert line_of(kernel.report()["findings"][0].get("origin")) == ADAM
 
 
 def test_an_idle_parameter_in_a_list_is_not_taken_for_a_replaced_one(kernel):

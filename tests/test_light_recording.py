@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ipy_autograd
-from ipy_autograd.record import health
+from ipy_autograd.record.evidence import health
 from ipy_autograd.record.recorder import current_recorder
 from ipy_autograd.torchapi import internals
 
@@ -72,7 +72,9 @@ def test_a_late_nan_is_told_at_once_and_the_run_goes_on_unchanged(
         states.append(kernel.value("repr([net.state_dict(), torch.rand(2), step])"))
     assert states[0] == states[1]
     (finding,) = kernel.report()["findings"]
-    assert line in line_of(finding["culprit"]) and said in reply.text, reply.text
+    is_made_by_an_op = "torch.nan" not in before
+    assert bool(finding["culprit"]) == is_made_by_an_op
+    assert line in (line_of(finding["culprit"]) or reply.text) and said in reply.text, reply.text
     assert finding["history"][-1]["step"] == 71 and "Backward passes" in reply.text
     kinds = [message["msg_type"] for message in reply.messages]
     assert kinds.index("display_data") < kinds.index("stream")

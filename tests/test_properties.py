@@ -148,7 +148,7 @@ def test_the_reference_agrees_with_finite_differences(body):
     """The slopes come from forward passes alone, in which autograd plays no part."""
     import torch
 
-    from ipy_autograd.fixes.reference import Meaning, as_written
+    from ipy_autograd.fixes.trials.reference import Meaning, as_written
 
     situation = "self" if "expand" in body else "multi-output"
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ipy_autograd import last_report
-from ipy_autograd.record import health
+from ipy_autograd.record.evidence import health
 from ipy_autograd.replay import verification
 from ipy_autograd.torchapi import calls, internals, schemas
 

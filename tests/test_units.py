@@ -1,18 +1,20 @@
 """The planner, the editing helpers, the ledger and the naming, without a notebook."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from ipy_autograd.code.source import Sources, Unit
-from ipy_autograd.fixes import editing
-from ipy_autograd.fixes.editing import Documents, cst
-from ipy_autograd.fixes.live import Live
+from ipy_autograd.fixes.edits import editing
+from ipy_autograd.fixes.edits.editing import Documents, cst
+from ipy_autograd.fixes.edits.live import Live
+from ipy_autograd.needs import ReplayNeeds
 from ipy_autograd.objects import Names
 from ipy_autograd.record.containment import Containment
-from ipy_autograd.record.context import ReplayNeeds
-from ipy_autograd.record.ledger import Ledger
-from ipy_autograd.record.records import TensorRecord, Write
-from ipy_autograd.record.timeline import Timeline
+from ipy_autograd.record.evidence.ledger import Ledger
+from ipy_autograd.record.evidence.records import TensorRecord, Write
+from ipy_autograd.record.evidence.timeline import Timeline
 from ipy_autograd.replay.planning import Planner
 from ipy_autograd.replay.workspace import CellRun, Workspace
 from ipy_autograd.report import Finding
@@ -31,7 +33,8 @@ CELLS = [
 def planner(**needs):
     cells = [CellRun(Unit(n, None, text), sequence_nr=10 * n) for n, text in enumerate(CELLS, 1)]
     namespace = {"torch": torch, "w": torch.ones(2), "h": torch.ones(2), "other": [1]}
-    return Planner(Workspace(namespace, Sources(), cells), ReplayNeeds(**needs))
+    run = SimpleNamespace(needs=ReplayNeeds(**needs), in_backward=True)
+    return Planner(Workspace(namespace, Sources(), cells), run)
 
 
 def test_plans_grow_from_the_cell_that_built_the_node_and_skip_bystanders():

@@ -98,7 +98,7 @@ def test_a_silent_fault_is_told_once(watched):
 
 
 def test_it_keeps_nothing_alive_and_does_not_grow(watched):
-    watched.ok(MODEL + "import weakref\nfrom ipy_autograd.record.records import Event")
+    watched.ok(MODEL + "import weakref\nfrom ipy_autograd.record.evidence.records import Event")
     count = "sum(type(o) is Event for o in gc.get_objects())"
     sizes = []
     for steps in (300, 1500):

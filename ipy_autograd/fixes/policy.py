@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from ..code.source import Unit
 from ..errors import contained
 from ..report import Finding
-from .editing import Candidate, Documents, Fixer, cst
-from .reference import Meaning
+from .edits.editing import Candidate, Documents, Fixer, cst
+from .trials.reference import Meaning
 
 
 @dataclass(frozen=True)

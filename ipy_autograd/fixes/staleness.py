@@ -13,7 +13,7 @@ from ..render.words import listed
 from ..replay.workspace import CellRun
 from ..report import Fix
 from ..torchapi import internals
-from .versions import Versions
+from .edits.versions import Versions
 
 
 def fingerprints(fixes: Iterable[Fix], namespace: Mapping[str, object]) -> dict[str, int]:

@@ -7,7 +7,7 @@ import dataclasses
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
@@ -16,9 +16,10 @@ from IPython.core.interactiveshell import InteractiveShell
 from ..code.source import Sources, top_level_steps
 from ..errors import contained
 from ..latest import publish
+from ..needs import Condition
 from ..patches import Patches, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
-from ..report import Fix, Report
+from ..report import Fix, Lines, Report
 from ..rules import classify
 from .channels import muter
 from .check_magic import is_checked, is_wrapped
@@ -298,6 +299,18 @@ class Hook:
             report = probe_line(line, self.workspace(), self._budget(None, panel))
             self._forget(is_superseded=True)
         panel.diagnosis(report)
+
+    def lines_of(self, conditions: Sequence[Condition]) -> Mapping[Condition, Lines]:
+        """The earlier lines that made some conditions true."""
+        from ..replay.conditions import lines_of
+        from ..session import standalone_replayer
+
+        workspace = self.workspace()
+        with self._working, standalone_replayer(workspace, self.budget_in_cell()) as replayer:
+            found = lines_of(conditions, workspace, replayer)
+        for sentence in replayer.harm if replayer else ():
+            print(f"autograd: {sentence}", file=sys.stderr)
+        return found
 
     def replay_last(self) -> None:
         error = getattr(sys, "last_value", None)

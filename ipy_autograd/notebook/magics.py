@@ -65,7 +65,9 @@ class AutogradMagics(Magics):
         """Say which parts of a model learn, and why not: %autograd_why [MODEL]."""
         from .why_magic import table_for
 
-        table = table_for(_argument(line), self.hook.workspace(), self.hook.parameters())
+        table = table_for(
+            _argument(line), self.hook.workspace(), self.hook.parameters(), self.hook.lines_of
+        )
         last = last_report()  # its fixes must stay at hand
         publish(
             dataclasses.replace(last, modules=table.modules, layers=table.layers)

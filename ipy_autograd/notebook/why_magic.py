@@ -9,7 +9,7 @@ import torch
 from IPython.core.error import UsageError
 
 from ..objects import Name, Names, look_up_path
-from ..record.context import RunContext
+from ..record.context import RunContext, Setting
 from ..replay.workspace import Workspace
 from ..report import Report
 from ..rules.learning import why
@@ -18,14 +18,13 @@ from ..torchapi import internals
 _WANTED = "%autograd_why takes a model (an `nn.Module`), such as `model` or `agent.actor`"
 
 
-def table_for(argument: str, workspace: Workspace, seen: why.Remembered) -> Report:
-    context = RunContext(None, None, workspace.sources, workspace.namespace)
-    context.cells = workspace.that_ran
+def table_for(argument: str, workspace: Workspace, seen: why.Remembered, ask: why.Ask) -> Report:
+    context = RunContext(Setting(workspace.sources, workspace.namespace, workspace.that_ran))
     with internals.unobserved(), contextlib.closing(context):
         models = [_named(argument, workspace.namespace)] if argument else _outermost(context.names)
         models = [model for model in models if any(True for _ in model.value.parameters())]
         if models:
-            return why.table(context, models, seen)
+            return why.table(context, models, seen, ask)
     if argument:
         raise UsageError(f"`{argument}` has no parameters. {_WANTED}")
     raise UsageError(f"there is no model among your variables. {_WANTED}")

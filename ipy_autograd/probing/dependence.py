@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..record.ledger import Ledger
-from ..record.records import Event
+from ..record.evidence.ledger import Ledger
+from ..record.evidence.records import Event
 from ..report import Dependence
 from . import locating
 from .inputs import Source

@@ -13,8 +13,8 @@ import numpy
 import torch
 
 from ..patches import Patches
-from ..record.ledger import Ledger
-from ..record.records import Event
+from ..record.evidence.ledger import Ledger
+from ..record.evidence.records import Event
 from ..replay.randomness import RandomState
 from ..torchapi import graphs, internals, patch_points
 from ..torchapi.calls import Args, Kwargs, tensors_in

@@ -5,10 +5,9 @@ from __future__ import annotations
 from ..record.context import RunContext
 from ..report import Finding
 from ..rules import with_rule_details
-from ..rules.builder import Explanation, Missing, op_words
+from ..rules.builder import Explanation, FindingBuilder, Missing, op_words
 from ..rules.gradients import bad_custom_backward
 from ..rules.learning import information_leak
-from ..rules.story import Act, Story, Value, finding_from
 from .dependence import Leak
 from .derivatives import Mismatch
 
@@ -58,18 +57,19 @@ def of_leak(context: RunContext, leak: Leak) -> Finding:
         if leak.strength >= 1
         else f", at {leak.strength:.2g} of its largest size."
     )
-    story = Story(
-        Explanation(headline, why, advice if site else ""),
-        leak.axis,
-        [
-            Value("input", f"{leak.axis} {leak.given}"),
-            Act("written", op_words(leak.cause.op) if leak.cause else "", text, site, True),
-            Value("output", f"{leak.axis} {leak.output}"),
-        ],
-        "leaks",
-        Missing("The line that lets it in is not known."),
+    words = Explanation(headline, why, advice if site else "")
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.node("tensor", "input", f"{leak.axis} {leak.given}"),
+        builder.event("written", op_words(leak.cause.op) if leak.cause else "", text, site, True),
+        builder.node("tensor", "output", f"{leak.axis} {leak.output}"),
+        breaks="leaks",
     )
-    return with_rule_details(information_leak.RULE, [finding_from(context, story)], context)[0]
+    return with_rule_details(
+        information_leak.RULE,
+        [builder.finish(words, leak.axis, Missing("The line that lets it in is not known."))],
+        context,
+    )[0]
 
 
 def of_mismatch(context: RunContext, mismatch: Mismatch) -> Finding:
@@ -77,20 +77,21 @@ def of_mismatch(context: RunContext, mismatch: Mismatch) -> Finding:
     fault, why = (text.format(number=mismatch.number) for text in _MISMATCHES[mismatch.situation])
     is_hint = mismatch.situation in _MEANT
     returned = bad_custom_backward.return_site(context, function, applied, mismatch.returned)
-    story = Story(
-        Explanation(
-            f"the gradient that `{function.__name__}.backward` gives {mismatch.argument} {fault}",
-            f"{why}."
-            if is_hint
-            else f"{why}, in three random directions, on the inputs of this call.",
-            "",
-        ),
-        "values",
-        [
-            Act("made", "applied", "the Function is applied here", applied),
-            Act("returned", "returns", "this returns that gradient", returned, True),
-        ],
-        missing=Missing("Which `return` ran is not known."),
+    words = Explanation(
+        f"the gradient that `{function.__name__}.backward` gives {mismatch.argument} {fault}",
+        f"{why}." if is_hint else f"{why}, in three random directions, on the inputs of this call.",
+        "",
     )
-    finding = finding_from(context, story, origin=applied, is_hint=is_hint)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event("made", "applied", "the Function is applied here", applied),
+        builder.event("returned", "returns", "this returns that gradient", returned, True),
+    )
+    finding = builder.finish(
+        words,
+        "values",
+        Missing("Which `return` ran is not known."),
+        origin=applied,
+        is_hint=is_hint,
+    )
     return with_rule_details(bad_custom_backward.RULE, [finding], context)[0]

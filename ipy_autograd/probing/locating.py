@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..record.ledger import Ledger
-from ..record.probes import can_be_nan
-from ..record.records import Event
+from ..record.evidence.digests import can_be_nan
+from ..record.evidence.ledger import Ledger
+from ..record.evidence.records import Event
 from ..torchapi import graphs, internals, ops
 from ..torchapi.internals import Node
 

@@ -17,11 +17,11 @@ from ..latest import publish
 from ..patches import Function, Patches
 from ..record.context import RunContext
 from ..record.environment import environment_of
-from ..record.ledger import Ledger
+from ..record.evidence.ledger import Ledger
 from ..record.recorder import RuleSet, current_recorder
 from ..render.words import counted, listed
 from ..replay.guard import effects
-from ..replay.running import Plan
+from ..replay.plans import CallPlan
 from ..replay.transaction import Replayer
 from ..replay.workspace import Budget, Workspace
 from ..report import Replay, Report
@@ -86,7 +86,7 @@ def run_probe(
         if outer is not None:  # a transaction has a recorder of its own
             outer.stop()
         attempt = replayer.attempt_as_asked(
-            Plan([], call=run, variables=variables), "Probing", run.report
+            CallPlan(call=run, variables=variables), "Probing", run.report
         )
     finally:
         if outer is not None:

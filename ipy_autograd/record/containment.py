@@ -25,7 +25,7 @@ if sys.version_info >= (3, 11):
 
 
 class Containment:
-    """Runs our steps where no mode or tracer sees them. A bug ends the recording, not the program."""
+    """Runs our own work where no mode or tracer sees them. A bug ends the recording, not the program."""
 
     fatal = False
     """A bug raises."""
@@ -35,27 +35,27 @@ class Containment:
         self.unseen: dict[str, None] = {}
         """What the recording missed, in words."""
 
-    def run(self, step: Callable[..., T], *args: object) -> T | None:
+    def run(self, work: Callable[..., T], *args: object) -> T | None:
         if not self.active:
             return None
         try:
             with unobserved():
                 if not (dispatch_modes() or is_jit_tracing()):
-                    return step(*args)
+                    return work(*args)
                 with untraced():
-                    return step(*args)
+                    return work(*args)
         except Exception as bug:
             self.give_up(bug)
             if is_device_failure(bug):  # the user's own, which their next wait may not raise again
                 raise
             return None
 
-    def clean_up(self, step: Callable[..., object], *args: object) -> None:
-        """Like `run`, for a step that is due even after a bug."""
+    def clean_up(self, work: Callable[..., object], *args: object) -> None:
+        """Like `run`, for work that is due even after a bug."""
         try:
             hidden = untraced() if dispatch_modes() else _NO_CONTEXT
             with unobserved(), hidden:
-                step(*args)
+                work(*args)
         except Exception as bug:
             self.give_up(bug)
 
@@ -76,8 +76,8 @@ class ReplayContainment(Containment):
 
     fatal = True
 
-    def run(self, step: Callable[..., T], *args: object) -> T | None:
-        return without_tracing(super().run, step, *args)
+    def run(self, work: Callable[..., T], *args: object) -> T | None:
+        return without_tracing(super().run, work, *args)
 
 
 def without_tracing(work: Callable[..., T], *args: object) -> T:

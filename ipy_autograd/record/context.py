@@ -6,7 +6,7 @@ import ast
 import functools
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -24,52 +24,48 @@ from ..code.source import (
     is_users,
     role_of,
 )
-from ..objects import Name, Names, last_attribute, look_up, parameters_of, variables_of
+from ..objects import Name, Names, look_up, parameters_of, variables_of
 from ..report import Frame, Site
 from ..torchapi import graphs, internals
 from ..torchapi.calls import tensors_in
 from ..torchapi.internals import Node
-from ..torchapi.layout import Layout, packed_parameter, sample
+from ..torchapi.layout import Layout, packed_parameter
 from ..torchapi.message import Message
+from .evidence.records import Event, StorageRecord, TensorRecord
+from .interception.full_writes import indexed
 from .observer import AnObserver
 from .recorder import FailedCall, Recorder
-from .records import Event, StorageRecord, TensorRecord
-from .write_log import indexed
 
 T = TypeVar("T")
 
 
-@dataclass
-class ReplayNeeds:
-    """Where a replay should look, and what it has to agree with. Plain data."""
+Cells = Callable[[], Iterable[tuple[Unit, ast.Module]]]
+"""Gives cells that have run, newest first, each as far as it ran."""
 
-    sequence_nrs: set[int] = field(default_factory=set)
-    """Nodes that the replay must build again."""
-    variables: set[str] = field(default_factory=set)
-    earlier: bool = False
-    """The cause is known to be older than the recording."""
-    subject: str = ""
-    """The global name of the tensor at fault, if it has one."""
-    values: tuple[float, ...] | None = None
-    """A digest of that tensor's values."""
-    written_names: set[str] = field(default_factory=set)
-    """If the culprit is a write: what the source may call its target."""
-    suspect_calls: set[str] = field(default_factory=set)
-    """What the culprit may be a call of, as "backward" or "optimizer.step"."""
-    spans_steps: bool = False
-    """The fault may need two training steps to show, as when state is carried between them."""
-    same_values_matter: bool = False
-    """The fault lies in the numbers, so a replay on other numbers shows nothing."""
-    in_backward: bool = False
-    """The error came out of the engine, which may have refused the pass before any node ran."""
-    compiled: bool = False
-    """The fault is in or around compiled code, which a replay runs eagerly and so words anew."""
-    while_compiling: bool = False
-    """The compiler raised the error, and eager code need not."""
-    layer_classes: frozenset[str] = frozenset()
-    """The names of the classes that the user's `nn.Module` objects have."""
-    modules: frozenset[str] = syntax.USUAL_MODULES
-    """The variables that hold a module, as `th` may hold torch."""
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a run took place."""
+
+    sources: Sources
+    namespace: Mapping[str, object]
+    history: Cells = tuple
+    first_message: Message | None = None
+    """The error that the user saw. In a replay, its version numbers are the ones to show."""
+    roots_of_stacks: Collection[int] = ()
+    """The ids of the code that was running when the session began. Sites start there."""
+
+
+@dataclass(frozen=True)
+class ReplayedStep:
+    """For a run that replays one training step, which may end before the optimizer's update."""
+
+    outer_frames: tuple[Frame, ...]
+    """The frames that led there."""
+    variables: Mapping[str, object]
+    """The local variables that it started from."""
+    results: Mapping[str, object]
+    """The local variables that it ended with."""
 
 
 class RunContext:
@@ -77,42 +73,35 @@ class RunContext:
 
     def __init__(
         self,
-        error: BaseException | None,
-        message: Message | None,
-        sources: Sources,
-        namespace: Mapping[str, object],
+        setting: Setting,
+        error: BaseException | None = None,
+        message: Message | None = None,
         recorder: Recorder | None = None,
-        outer_frames: tuple[Frame, ...] = (),
+        step: ReplayedStep | None = None,
     ) -> None:
-        self.error = error
-        self.message = message
-        self.sources = sources
-        self.namespace = namespace
-        self.recorder = recorder
-        self.outer_frames = outer_frames
-        """For a replay that starts inside the program, the frames that led there."""
-        self.is_step = False
-        """The run is the replay of a training step, which may end before the optimizer's step."""
-        self.outer_variables: Mapping[str, object] = {}
-        """For such a replay, the local variables that it started from."""
-        self.results: Mapping[str, object] = {}
-        """For such a replay, the local variables that it ended with."""
-        self.roots_of_stacks: Collection[int] = ()
-        """The ids of the code that was running when the session began. Sites start there."""
-        self.cells: Callable[[], Iterable[tuple[Unit, ast.Module]]] = tuple
-        """The cells that have run, newest first, each as far as it ran."""
-        self.history: Callable[[], Iterable[tuple[Unit, ast.Module]]] = tuple
-        """Like `cells`, but in a replay also those that it leaves out."""
-        self.first_message: Message | None = None
-        """In a replay, the error that the user saw, whose version numbers are the ones to show."""
-        self.needs = ReplayNeeds()
+        self.error, self.message, self.recorder, self.step = error, message, recorder, step
+        self.sources, self.namespace, self.history = (
+            setting.sources,
+            setting.namespace,
+            setting.history,
+        )
+        self.first_message, self._roots = setting.first_message, setting.roots_of_stacks
+        self._outer_frames = step.outer_frames if step else ()
         self._sites: dict[Event, Site | None] = {}
         self.traceback = error.__traceback__ if error and self.message else None
         self.frames = [entry.tb_frame for entry in entries(self.traceback)]
-        scopes = [namespace, *(f.f_globals for f in self.frames if is_users(f.f_code))]
+
+    @functools.cached_property
+    def modules(self) -> frozenset[str]:
+        """The variables that hold a module, as `th` may hold torch."""
+        scopes = [self.namespace, *(f.f_globals for f in self.frames if is_users(f.f_code))]
         items = (item for scope in scopes for item in list(scope.items()))
-        self.needs.modules |= {k for k, v in items if issubclass(type(v), types.ModuleType)}
-        self.needs.in_backward = any(map(internals.is_engine, self.frames))
+        return syntax.USUAL_MODULES | {k for k, v in items if issubclass(type(v), types.ModuleType)}
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether the error came out of the engine, which may have refused the pass at its start."""
+        return any(map(internals.is_engine, self.frames))
 
     def close(self) -> None:
         vars(self).clear()
@@ -122,7 +111,7 @@ class RunContext:
     @functools.cached_property
     def failure(self) -> Site | None:
         """Where the error was raised."""
-        frames = self.outer_frames + self._frames(self.sources.stack_of(self.traceback))
+        frames = self._outer_frames + self._frames(self.sources.stack_of(self.traceback))
         running = [f.f_locals.get("self") for f in self.frames if f.f_code is internals.MODULE_CALL]
         module = (id(running[-1]), type(running[-1])) if running else None
         return self._site(frames, module) if frames else None
@@ -132,17 +121,15 @@ class RunContext:
             frames = self._frames(event.stack, event.exact)
             if event.text and not event.stack:
                 frames = self.sources.frames_from_text(event.text)
-            site = self._site(self.outer_frames + frames, event.module) if frames else None
+            site = self._site(self._outer_frames + frames, event.module) if frames else None
             self._sites[event] = site
         return None if event is None else self._sites[event]
 
     def _frames(self, stack: Stack, exact: bool = True) -> tuple[Frame, ...]:
         """Without what lies outside the session, such as pytest."""
         users = [depth for depth, (code, *_) in enumerate(stack) if is_users(code)]
-        if users and self.roots_of_stacks:
-            roots = (
-                d for d in range(users[0], len(stack)) if id(stack[d][0]) in self.roots_of_stacks
-            )
+        if users and self._roots:
+            roots = (d for d in range(users[0], len(stack)) if id(stack[d][0]) in self._roots)
             limit = next(roots, len(stack))
             stack = stack[: max(depth for depth in users if depth <= limit) + 1]
         return self.sources.frames(stack, exact)
@@ -202,7 +189,7 @@ class RunContext:
         shown.sort(key=lambda frame: role_of(frame.f_code.co_filename) is Role.USER)
         calls = (f for f in reversed(shown) if function_name(f.f_code.co_name) != "<module>")
         scopes += [(frame.f_locals, False) for frame in calls]
-        return Names([*scopes, (self.outer_variables, False)])
+        return Names([*scopes, (self.step.variables if self.step else {}, False)])
 
     @functools.cached_property
     def optimized(self) -> dict[int, torch.Tensor]:
@@ -210,15 +197,21 @@ class RunContext:
         held = (parameters_of(name.value) for name in self.names.optimizers.values())
         return {id(tensor): tensor for tensors in held for tensor in tensors}
 
-    def _names_of(self, subject: torch.Tensor | StorageRecord | None) -> list[Name]:
+    def names_on(
+        self, subject: torch.Tensor | StorageRecord | int | None, whole: bool = False
+    ) -> list[Name]:
+        """The names on a storage, which may be given by id. Without `whole`, not those of other
+        parameters that share it."""
+        if isinstance(subject, int):
+            return self.names.on_storage(subject)
         part = subject.part if isinstance(subject, StorageRecord) else None
         if internals.is_tensor(subject) and _storage(subject) is not None:
             part = Layout.of(subject)
-        return self.names.on_storage(id(_storage(subject)), part)
+        return self.names.on_storage(id(_storage(subject)), None if whole else part)
 
     def name(self, subject: torch.Tensor | StorageRecord | None) -> str | None:
         """The most natural name for a storage, or for one of several parameters on it."""
-        names = self._names_of(subject)
+        names = self.names_on(subject)
         return self.names.shown(names[0]) if names else None
 
     def own_name(self, tensor: torch.Tensor) -> str | None:
@@ -227,7 +220,7 @@ class RunContext:
 
     def target_text(self, site: Site | None) -> str | None:
         """What the source calls the tensor that a site writes."""
-        target = syntax.written_by(node := self.syntax_at(site), self.needs.modules)
+        target = syntax.written_by(node := self.syntax_at(site), self.modules)
         if isinstance(target, ast.Subscript) and not isinstance(node, (ast.AugAssign, ast.Call)):
             target = target.value  # item assignment writes only to a tensor or an array
         while isinstance(target, ast.Subscript) and _indexes_a_tensor(target):
@@ -264,7 +257,7 @@ class RunContext:
             filename = frame.f_code.co_filename
             if role_of(filename) is not Role.NOISE:
                 if (node := self.syntax_at(self.failure)) is not None:
-                    parts = (syntax.written_by(node, self.needs.modules), *ast.walk(node))
+                    parts = (syntax.written_by(node, self.modules), *ast.walk(node))
                     variables = variables_of(frame)
                     found += [look_up(part, variables) for part in parts if part is not None]
                 break
@@ -353,52 +346,6 @@ class RunContext:
     def saved_by(self, node: Node) -> Iterable[internals.Saved]:
         event = self.event_of(node)
         return internals.saved_by(node, event is None or event.hooked)
-
-    # Hints for a replay
-
-    def follow_node(self, node: Node | None) -> None:
-        """A replay has to build this node again, and the way from it to the loss."""
-        running = [value for value in self.torch_locals() if internals.is_node(value)]
-        for step in (*graphs.path_to_root(self.graph, node), *running):
-            self.follow_number(step)
-
-    def follow_number(self, node: Node) -> None:
-        """A node that a device's thread has made is numbered there, but is newer than its inputs."""
-        numbers = [
-            n for near in graphs.walk([node], 16) if (n := internals.sequence_nr(near)) is not None
-        ]
-        self.needs.sequence_nrs.update([max(numbers)] if numbers else [])
-
-    def follow(self, subject: torch.Tensor | StorageRecord | int | None) -> None:
-        """A replay has to include what was done to this storage."""
-        key = subject if isinstance(subject, int) else id(_storage(subject))
-        names = self.names.on_storage(key)
-        self.needs.variables |= self.names.variables_reaching(name.value for name in names)
-
-    def suspect_tensor(self, tensor: torch.Tensor | None) -> None:
-        """This is the tensor at fault: a replay counts only if it finds the same one."""
-        if tensor is None or internals.storage_of(tensor) is None:
-            return
-        self.follow(tensor)
-        names = self._names_of(tensor)
-        self.needs.subject = names[0].path if names and names[0].is_global else ""
-        if not (tensor.is_complex() or tensor.is_quantized):
-            self.needs.values = tuple(sample(tensor, 1024).cpu().double().tolist())
-
-    def suspect_writes_to(self, tensor: torch.Tensor | None) -> None:
-        names = self._names_of(tensor)
-        self.needs.written_names = {"<tensor>", *(last_attribute(name.path) for name in names)}
-        for name in names:
-            owner, is_optimized, _ = name.path.partition(".param_groups[")
-            if is_optimized:
-                self.needs.suspect_calls.add(f"{owner.rpartition('.')[2]}.step")
-
-    def digest_graph(self) -> None:
-        """A replay counts only if its graph holds the same numbers."""
-        kept = [saved.tensor for node in self.running_order[-50:] for saved in self.saved_by(node)]
-        dense = [t for t in (*self.roots, *kept) if t is not None and internals.is_dense(t)]
-        sums = [t.detach().nan_to_num(1, 2, 3).sum().item() for t in dense if t.is_floating_point()]
-        self.needs.values = tuple(sums) if len(sums) > len(self.roots) else None
 
 
 def _knows_torch(frame: types.FrameType) -> bool:

@@ -13,9 +13,9 @@ import torch
 from ..patches import Function, Patches
 from ..torchapi.calls import Args, Call, Kwargs
 from ..torchapi.internals import Node
-from .health import Reading
-from .ledger import Ledger
-from .records import Event, StorageRecord, TensorRecord, Write
+from .evidence.health import Reading
+from .evidence.ledger import Ledger
+from .evidence.records import Event, StorageRecord, TensorRecord, Write
 
 AnObserver = TypeVar("AnObserver", bound="Observer")
 
@@ -143,6 +143,11 @@ class Observer:
     def after_backward(self, backward: BackwardPass) -> None:
         """The engine has just run, or failed."""
 
+    def after_light_pass(
+        self, event: Event, reading: Reading, reached: Sequence[torch.Tensor]
+    ) -> None:
+        """Light recording has measured a pass. `reached` has the tensor of each of its gradients."""
+
     def before_zero_grad(self, optimizer: torch.optim.Optimizer) -> None:
         """`zero_grad` is about to run. In a replay, `before_change` is called for each gradient instead."""
 
@@ -162,7 +167,7 @@ class Observers:
         self.all: dict[type[Observer], Observer] = {}
         for one in wanted:
             if isinstance(one, Observer):
-                self.all[type(one)] = one
+                self.all[type(one)], one.ledger = one, ledger
             else:
                 self.get(one)
 

@@ -39,38 +39,24 @@ from ..torchapi.calls import (
 )
 from ..torchapi.internals import is_compiling
 from ..torchapi.message import Message
-from . import torch_hooks
-from .backward import BackwardRecorder, NoAnomalyWarning
-from .compiled import CompiledCode
-from .containment import (
-    STEP_IN_BACKWARD,
-    Containment,
-    ReplayContainment,
-    with_tracing,
-    without_tracing,
-)
-from .ledger import Ledger, Mode
-from .light_passes import LightPasses
-from .light_writes import LightWrites
+from .containment import Containment, ReplayContainment, with_tracing, without_tracing
+from .evidence.ledger import Ledger, Mode
+from .evidence.records import Event, TensorRecord
+from .evidence.timeline import Timeline
+from .interception import torch_hooks
+from .interception.compiled import CompiledCode
+from .interception.full_passes import BackwardRecorder, NoAnomalyWarning
+from .interception.full_writes import WriteLog
+from .interception.light_passes import LightPasses
+from .interception.light_writes import LightWrites
+from .interception.optimizers import OptimizerRecorder
 from .observer import Observer, Observers, Op, PendingWrite
-from .observers.nonfinite import NonFiniteObserver
-from .optimizer_steps import StepLog
-from .records import Event, TensorRecord
-from .timeline import Timeline
-from .weak import WeakValues, expiring
-from .write_log import WriteLog
+from .sampling import Sampling
+from .weak import WeakValues
 
 __tracebackhide__ = True  # for pytest
 _GRAD = Call("autograd.grad", False, None, "", True, True)
-_STEP = Call("step", False, None, "", True, False)
-_FUSED_STEP = Call("step", False, None, "fused", True, False)
 _PARAMETER = Call("nn.Parameter", False, None, "", True, True)
-FULL_PASSES, LIGHT_PASSES = 3, 200
-"""Light recording observes this many backward passes in full, then none of this many."""
-FIRST_STEPS, FIRST_PASSES = 8, 40
-"""When training starts, it observes this many optimizer steps in full, within this many passes."""
-FULL_CALLS = 5000
-"""Light recording stops observing when this many calls go by without a backward pass."""
 OTHER_THREADS = "Writes made by other threads were not seen."
 _running: WeakValues[int, Recorder] = WeakValues()
 
@@ -80,7 +66,7 @@ class RuleSet(NamedTuple):
 
     observers: Sequence[type[Observer] | Observer]
     classify: Callable[[BaseException | None], Message | None]
-    probes_every_op: bool = False
+    digests_every_op: bool = False
     """A replay is looking for the source of a NaN."""
 
 
@@ -105,7 +91,7 @@ class Recorder(TorchFunctionMode):
         self.anomaly = torch_hooks.AnomalySwitch()
         self.timeline = Timeline(sources)
         self.ledger = Ledger(self.timeline, self.containment, mode)
-        self.ledger.probes_every_op = rules.probes_every_op
+        self.ledger.digests_every_op = rules.digests_every_op
         self._is_replay = mode is Mode.REPLAY
         self.observers = Observers(self.ledger, rules.observers)
         self.light_writes = LightWrites(self.ledger, self.is_mine)
@@ -115,24 +101,19 @@ class Recorder(TorchFunctionMode):
         the recorder for a while."""
         self.writes = WriteLog(self.ledger, self.observers)
         self.failed_call: FailedCall | None = None
-        self.calls = 0
-        self.light = False
-        """Most steps are recorded without the observers."""
-        self._window_start = 0
-        """The count of passes when the observers last came or went."""
-        self._calls_before = 0
-        """The count of calls then, or at the last pass."""
-        self._steps_to_observe = FIRST_STEPS
-        self._stepping = False
+        self.sampling = Sampling(self.ledger, self.set_mode)
         self._owes_interrupt = False
         """Python has dropped one in a finalizer of ours, so the next call raises it."""
         self._is_brief = internals.SEES_SAVED and mode is not Mode.REPLAY
         """A routine op needs no record beyond its node's event."""
         self._classify, self._lines = rules.classify, self.ledger.lines
         self._backward = BackwardRecorder(self.ledger, self.observers, self)
-        self.light_passes = LightPasses(self.ledger, self.observers.get(NonFiniteObserver))
-        self._steps = StepLog(self.ledger)
-        self.ledger.flush = self._steps.flush
+        self.light_passes = LightPasses(self.ledger, self.observers)
+        writes = self.writes, self.light_writes
+        self._optimizers = OptimizerRecorder(
+            self, self.ledger, self.observers, writes, self.sampling.after_update
+        )
+        self.ledger.flush = self._optimizers.light_updates.flush
         self._is_light = False
         """The mode is `LIGHT`. The handler asks this at every call."""
         self._is_lent = False
@@ -146,22 +127,16 @@ class Recorder(TorchFunctionMode):
         self._on_node = self.observers.calling(Observer.on_node)
         self._on_escape = self.observers.calling(Observer.on_escape)
         self._on_grad_mode = self.observers.calling(Observer.on_grad_mode)
-        self._before_zero_grad = self.observers.calling(Observer.before_zero_grad)
-        self._before_optimizer = self.observers.calling(Observer.before_step)
-        self._after_optimizer = self.observers.calling(Observer.after_step)
         self._known: dict[object, Call] = {}
         self._current: list[Any] | None = None  # op name, its event once asked for, thread
         self._patches, self._full_patches = Patches(), Patches()
         self._is_installed = False
-        self._optimizers: dict[int, object] = {}
-        """By id, those that the watch has seen step and that are alive."""
 
     def start(self) -> None:
         """After `stop`, this goes on with the same recording, in a new cell."""
         if self._is_light:
             self.set_mode(Mode.FULL)
-        self._window_start, self._calls_before = self.timeline.passes, self.calls
-        self._steps_to_observe = FIRST_STEPS
+        self.sampling.begin_cell()
         self.ledger.health.restart()
         for notify in self.observers.calling(Observer.on_start):
             notify()
@@ -186,11 +161,13 @@ class Recorder(TorchFunctionMode):
         self.light_writes.is_noting = self._is_light
         self._full_patches.close()
         if not (self._is_light or self._is_replay):  # a replay must see every write
-            self._full_patches.wrap(*patch_points.ZERO_GRAD, self._zero_grad, self.is_mine)
+            self._full_patches.wrap(
+                *patch_points.ZERO_GRAD, self._optimizers.zero_grad, self.is_mine
+            )
         if self._is_light:
             internals.remove_mode(self)
             self.light_writes.install(self._patches)
-        elif not (self._is_lent or self._stepping or self in internals.modes()):
+        elif not (self._is_lent or self._optimizers.is_stepping or self in internals.modes()):
             internals.insert_mode(self)
 
     def _return_mode(self, push: Function, mode: object) -> None:
@@ -206,7 +183,6 @@ class Recorder(TorchFunctionMode):
         patches.callback(setattr, self, "_is_installed", False)
         patches.callback(self._full_patches.close)
         patches.wrap(*patch_points.MODE_RETURNS, self._return_mode, lambda: self._is_light)
-        patches.wrap(*patch_points.SCALE_LOSS, self._scale, self.is_mine)
         torch_hooks.place_warnings(patches)
         torch_hooks.keep_interrupts(patches, lambda: setattr(self, "_owes_interrupt", True))
         torch_hooks.show_item_assignment(patches, self.is_mine)
@@ -216,21 +192,18 @@ class Recorder(TorchFunctionMode):
         patches.wrap(*patch_points.NEW_PARAMETER, self._new_parameter, self.is_mine)
         patches.wrap(*patch_points.ENTER_INFERENCE, self._enter_inference_mode, self.is_mine)
         patches.wrap(*patch_points.EXIT_INFERENCE, self._exit_inference_mode, self.is_mine)
-        kernels = patch_points.optimizer_kernels()
-        for module, name in kernels:
-            patches.wrap(module, name, self._optimizer_step, self.is_mine, packed=True)
+        kernels = self._optimizers.install(patches, self.is_mine)
         if not self.ledger.is_replay:  # a replay must see every write, and need not match exactly
             torch_hooks.spare_graph_capture(patches, self._pause_for_capture)
             torch_hooks.spare_fast_paths(self, patches, self.containment, self.is_mine)
             torch_hooks.spare_validation(self, patches)
             self._compiled.install(patches, self.is_recorded_thread, kernels)
-        torch_hooks.add_step_hooks(patches, self._before_step, self._end_step)
         for install in self.observers.calling(Observer.install):
             install(patches, self.is_mine)
 
     def set_mode(self, mode: Mode) -> None:
         """Change between light and full recording."""
-        self._window_start, self._calls_before = self.timeline.passes, self.calls
+        self.sampling.begin_window()
         if mode is self.ledger.mode or self.ledger.is_replay:
             return
         self.ledger.mode, self._is_light = mode, mode is Mode.LIGHT
@@ -239,32 +212,17 @@ class Recorder(TorchFunctionMode):
             for notify in self.observers.calling(Observer.on_light):
                 self.containment.clean_up(notify)
         else:
-            self._steps.forget_groups()
+            self._optimizers.light_updates.forget_groups()
         if self._is_installed:
             self.containment.clean_up(self._apply_mode)
 
-    def _scale(self, original: Function, scaler: object, *args: object, **kwargs: object) -> object:
-        scaled = original(scaler, *args, **kwargs)
-        self.contained(self.ledger.health.note_scale, self.contained(internals.scale_of, scaler))
-        return scaled
-
-    def _alternate(self, slack: int) -> None:
-        """Between two steps of the watch: is it time for the observers to come or go?"""
-        passes = self.timeline.passes - self._window_start - slack
-        if self._is_light:
-            if passes >= LIGHT_PASSES and not torch_hooks.is_inside_a_mode():
-                self.set_mode(Mode.FULL)
-        elif self.light and passes >= (FIRST_PASSES if self._steps_to_observe > 0 else FULL_PASSES):
-            self._steps_to_observe = 0
-            self.set_mode(Mode.LIGHT)
-
     def conclude(self) -> None:
         """Bring the ledger up to date."""
-        for step in (self._steps.flush, *self.observers.calling(Observer.conclude)):
-            self.containment.clean_up(step)
+        for work in (self.ledger.flush, *self.observers.calling(Observer.conclude)):
+            self.containment.clean_up(work)
 
     def pause(self) -> None:
-        self.containment.active = self._stepping = self._owes_interrupt = False
+        self.containment.active = self._optimizers.is_stepping = self._owes_interrupt = False
         internals.remove_mode(self)
 
     def resume(self) -> None:
@@ -375,9 +333,8 @@ class Recorder(TorchFunctionMode):
             raise KeyboardInterrupt
         if call.special and call.name in ops.BACKWARDS:
             return self._observe_backward(func, args, kwargs)
-        self.calls += 1
-        if self.light and self.calls - self._calls_before > FULL_CALLS:
-            self.set_mode(Mode.LIGHT)
+        self.ledger.calls += 1
+        if self.sampling.is_on and self.sampling.has_gone_light():
             return func(*args, **kwargs)
         pending = None
         if call.special or call.targets or (kwargs and writes_by_keyword(kwargs)):
@@ -485,7 +442,7 @@ class Recorder(TorchFunctionMode):
         if not (outputs or pending):
             return
         inputs = tensors_in(values)
-        event = made or self.timeline.now(sys._getframe(3), call.name)  # from the handler outward
+        event = made or self.timeline.now(sys._getframe(), call.name)
         if pending:
             self.writes.finish(pending, event)
             outputs += [write.tensor for write in pending if write.tensor is not result]
@@ -519,8 +476,8 @@ class Recorder(TorchFunctionMode):
             with self._compiled.left():
                 return self._run_backward(engine, args, kwargs)
         is_nested = internals.in_backward()
-        if self._stepping and not is_nested and self.is_mine():  # a step failed outside its kernel
-            self._come_back()
+        if not is_nested and self.is_mine():
+            self._optimizers.come_back()  # an update may have failed outside its kernel
         try:
             if len(args) < 5 or not self.is_mine() or internals.is_traced(self._is_replay):
                 with self._quietly():
@@ -539,9 +496,7 @@ class Recorder(TorchFunctionMode):
         if not is_nested:
             if self.ledger.incidents:
                 self.after_incident()
-            self._calls_before = self.calls
-            if not self._is_light or self.timeline.passes > self._window_start + LIGHT_PASSES:
-                self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
+            self.sampling.after_pass()
         return result
 
     def _is_users_pass(self) -> bool:
@@ -551,53 +506,6 @@ class Recorder(TorchFunctionMode):
     def _quietly(self) -> contextlib.AbstractContextManager[None]:
         is_users = self._is_light or self.anomaly.enabled
         return contextlib.nullcontext() if is_users else NoAnomalyWarning()
-
-    def _zero_grad(self, original: Function, *args: object, **kwargs: object) -> object:
-        """Dropping gradients writes nothing, so the mode need not see it."""
-        if args[1:] or kwargs:
-            return original(*args, **kwargs)
-        for notify in self._before_zero_grad:
-            self.contained(notify, *args)
-        return torch_hooks.call_without(self, original, args, kwargs)
-
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
-        """A built-in optimizer looks at its tensors hundreds of times, and the mode need not see it."""
-        if is_compiling() or self._is_light or not self.is_mine():  # dynamo guards what it reads
-            return
-        has_closure = _has_closure(args, kwargs)
-        if internals.in_backward():
-            self.unseen[STEP_IN_BACKWARD] = None
-        for notify in self._before_optimizer:
-            self.contained(notify, optimizer, has_closure)
-        if internals.writes_only_in_kernel(optimizer) and not (
-            self.ledger.is_replay or has_closure
-        ):
-            self._stepping |= internals.remove_mode(self)
-
-    def _end_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Kwargs) -> None:
-        if is_compiling():
-            return
-        is_waiting = self._is_light and self.timeline.passes < self._window_start + LIGHT_PASSES
-        if (is_waiting and id(optimizer) in self._optimizers) or not self.is_mine():
-            return
-        if self._stepping:
-            self._come_back()
-        if not self._is_light:
-            for notify in self._after_optimizer:
-                self.contained(notify, optimizer, _has_closure(args, kwargs))
-        if self.light and id(optimizer) not in self._optimizers:
-            self._optimizers[id(optimizer)] = expiring(optimizer, self._optimizers, id(optimizer))
-            if self._is_light:  # another model starts to train, so its first steps are observed
-                self._window_start -= LIGHT_PASSES
-            self._steps_to_observe = FIRST_STEPS
-        self._steps_to_observe -= 1
-        self._alternate(0)
-
-    def _come_back(self) -> None:
-        if self._stepping:
-            self._stepping = False
-            if not self._is_light:
-                internals.insert_mode(self)
 
     def _enter_inference_mode(self, original: Function, block: torch.inference_mode) -> object:
         """Noted first: an interrupt between the switch and the block would leave the mode on."""
@@ -629,55 +537,6 @@ class Recorder(TorchFunctionMode):
         if data.requires_grad:
             record.flagged.op = _PARAMETER.name
             self._tell(Op(_PARAMETER, (), {}, [data], [parameter], record.flagged))
-
-    def _optimizer_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
-        """Record the update of a built-in optimizer as one write, not as hundreds of ops."""
-        if torch.is_grad_enabled() or not args or internals.in_transform():  # it is in the graph
-            return kernel(*args, **kwargs)
-        if not self._is_light:
-            return self._full_step(kernel, args, kwargs)
-        before = self.contained(internals.versions, args[0])
-        try:
-            self.light_writes.is_noting = False
-            return kernel(*args, **kwargs)
-        finally:
-            self.light_writes.is_noting = self._is_light
-            if before:
-                self.contained(self._steps.add, args[0], before, _caller_of_step())
-
-    def _full_step(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
-        call = _FUSED_STEP if kwargs.get("fused") else _STEP
-        if self.ledger.is_replay:
-            self.contained(self._note_change, call, tensors_in((*args, *kwargs.values())), ())
-        self.calls += 1
-        pending = self.contained(self.writes.begin, call, list(args[0]), (), {})
-        result = self._run_kernel(kernel, args, kwargs)
-        if pending:
-            self.contained(self._after_step, pending)
-        return result
-
-    def _run_kernel(self, kernel: Function, args: Args, kwargs: Kwargs) -> object:
-        try:
-            return torch_hooks.call_without(self, kernel, args, kwargs)
-        except BaseException:
-            self._come_back()  # the optimizer will call no hook
-            raise
-
-    def _after_step(self, pending: list[PendingWrite]) -> None:
-        self.writes.finish(pending, self.timeline.now(sys._getframe(), "step"))
-
-
-def _has_closure(args: Args, kwargs: Kwargs) -> bool:
-    return any(map(callable, (*args[1:], *kwargs.values())))
-
-
-def _caller_of_step() -> types.FrameType | None:
-    """For the wrapper of a kernel: a frame with no more than torch's `step` between the two."""
-    try:
-        outer = sys._getframe(5)
-    except ValueError:  # the kernel was called by hand
-        return sys._getframe(3)
-    return outer.f_back if outer.f_code is internals.STEP_WRAPPER else sys._getframe(3)
 
 
 def _caller() -> types.FrameType | None:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from ..code.index import Scope
 from ..code.source import Sources
-from ..record.context import ReplayNeeds, RunContext
+from ..needs import ReplayNeeds
+from ..record.context import RunContext
 from ..report import Error, Finding, Site
-from .rivals import RanLine, branches_within, rivals
+from .rivals import RanLine, Spelling, branches_within, rivals
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class RunSummary:
     gist: str
     failure: Site | None
     findings: tuple[Finding, ...]
-    needs: ReplayNeeds
+    in_backward: bool
+    """The error came out of the engine."""
+    spelling: Spelling
     reached: Mapping[int, bool]
     """See `Ledger.reached`."""
 
@@ -32,11 +35,16 @@ class RunSummary:
             text = context.message.text if context.message else repr(context.error.args[:1])[1:-2]
             error = Error(type(context.error).__name__, text)
         gist = context.message.gist if context.message else ""
-        if findings and not context.needs.layer_classes:
-            layers = (type(name.value).__mro__ for name in context.names.modules.values())
-            context.needs.layer_classes = frozenset(k.__name__ for mro in layers for k in mro)
-        reached = context.recorder.ledger.reached if context.recorder and error else {}
-        return cls(error, gist, context.failure, findings, context.needs, dict(reached))
+        modules = context.names.modules.values() if findings else ()
+        layers = frozenset(kind.__name__ for name in modules for kind in type(name.value).__mro__)
+        reached = dict(context.recorder.ledger.reached if context.recorder and error else {})
+        spelling = Spelling(context.modules, layers)
+        return cls(error, gist, context.failure, findings, context.in_backward, spelling, reached)
+
+    @property
+    def needs(self) -> ReplayNeeds:
+        """A replay is run for the first finding."""
+        return self.findings[0].needs if self.findings else ReplayNeeds()
 
 
 def disagreement(first: RunSummary, replay: RunSummary) -> str | None:
@@ -97,11 +105,9 @@ def doubts(
     """None if the failed run must have passed a site of the replay too; else where it may have been."""
     if site is None or _same_line(site, first.failure):
         return None
-    needs = ReplayNeeds(layer_classes=first.needs.layer_classes)
-    if site is replay.findings[0].culprit:
-        needs = first.needs
+    needs = first.needs if site is replay.findings[0].culprit else ReplayNeeds()
     same = same_values(first.needs, replay.needs)
-    others = rivals(site, scopes, ran, needs, same, sources)
+    others = rivals(site, scopes, ran, needs, first.spelling, same, sources)
     return others if others or (not same and branches_within(site.user_frame, sources)) else None
 
 

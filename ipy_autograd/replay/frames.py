@@ -19,7 +19,7 @@ import torch
 
 from ..code.source import Role, entries, role_of
 from ..objects import has_history, locals_of, tensors_near
-from ..record.probes import can_be_nan, is_finite
+from ..record.evidence.digests import can_be_nan, is_finite
 from ..torchapi import internals
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

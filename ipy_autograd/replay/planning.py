@@ -14,9 +14,9 @@ import torch
 from ..code import syntax
 from ..code.index import Scope, scope_at, scopes_in
 from ..code.source import Unit
-from ..record.context import ReplayNeeds
 from ..torchapi import internals
-from .running import Plan
+from .agreement import RunSummary
+from .plans import CellPlan
 from .step import TrainingStep
 from .usage import Usage, is_definition, size_of, usage_of
 from .workspace import CellRun, Workspace
@@ -28,11 +28,13 @@ _LARGE = 256 << 20
 class Planner:
     """Cells are known by their index in the history. The last one is the failing cell."""
 
-    def __init__(self, workspace: Workspace, needs: ReplayNeeds) -> None:
+    def __init__(self, workspace: Workspace, run: RunSummary) -> None:
         self.cells = workspace.cells
         self.sources = workspace.sources
         self.namespace = workspace.namespace
-        self.needs = needs
+        self.needs, self.in_backward = run.needs, run.in_backward
+        self.variables = set(run.needs.variables)
+        """Those that the fault involves. Each replay may add to them."""
         self.has_session = workspace.is_interactive
         self.last = len(self.cells) - 1
         self._sizes: dict[int, Counter[torch.device]] = {}
@@ -44,8 +46,8 @@ class Planner:
             self._usages[unit.text] = usage_of(unit, self.namespace)
         return self._usages[unit.text]
 
-    def plans(self) -> Iterator[Plan]:
-        """Each includes the one before. `needs` may grow between one and the next."""
+    def plans(self) -> Iterator[CellPlan]:
+        """Each includes the one before. `variables` may grow between one and the next."""
         tried: list[set[int]] = []
         for choose in (self._involved, self._with_makers, self._with_makers, self._closure):
             chosen = choose(tried[-1] if tried else {self.last})
@@ -121,14 +123,14 @@ class Planner:
 
     def starts_earlier(self) -> bool:
         """Whether the needs point at anything from before the failing cell."""
-        uses_older = bool(self.needs.variables & self.usage(self.last).reads)
+        uses_older = bool(self.variables & self.usage(self.last).reads)
         return self.is_built_earlier() or self.needs.earlier or uses_older
 
-    def _plan(self, chosen: set[int]) -> Plan:
+    def _plan(self, chosen: set[int]) -> CellPlan:
         whole = self._closure(chosen, at_any_size=True) == chosen
         closed = whole and all(self.cells[index].random for index in chosen)
         cells = [self.cells[index] for index in sorted(chosen)]
-        return Plan(cells, closed, self._size_of([cell.number for cell in cells]))
+        return CellPlan(cells=cells, closed=closed, size=self._size_of([c.number for c in cells]))
 
     def _size_of(self, numbers: Collection[int]) -> Counter[torch.device]:
         chosen = (i for i, cell in enumerate(self.cells[:-1]) if cell.number in numbers)
@@ -173,14 +175,14 @@ class Planner:
     def _bridged(self, chosen: set[int]) -> set[int]:
         """Add the cells in between that pass the story on."""
         between = [i for i in range(min(chosen), self.last) if i in chosen or self._usable(i)]
-        touched = set(self.needs.variables)
+        touched = set(self.variables)
         downstream = set()
         for index in between:
             usage = self.usage(index)
             if index in chosen or touched & (usage.reads | usage.binds):
                 downstream.add(index)
                 touched |= usage.affects
-        needed = set(self.needs.variables | self.usage(self.last).reads)
+        needed = set(self.variables | self.usage(self.last).reads)
         chosen = set(chosen)
         for index in reversed(between):
             usage = self.usage(index)
@@ -202,11 +204,7 @@ class Planner:
         for index in chosen:
             later = {n for i in range(index, self.last + 1) for n in self.usage(i).binds}
             for name in self.usage(index).reads:
-                if (
-                    name in later
-                    or name in self.needs.variables
-                    or _in_graph(self.namespace.get(name))
-                ):
+                if name in later or name in self.variables or _in_graph(self.namespace.get(name)):
                     makers.add(self._binder(name, index))
         return self._bridged(chosen | {index for index in makers if index is not None})
 

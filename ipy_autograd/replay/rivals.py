@@ -11,11 +11,12 @@ import ast
 import dis
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from ..code import syntax
 from ..code.index import Scope
 from ..code.source import Sources, Unit
-from ..record.context import ReplayNeeds
+from ..needs import ReplayNeeds
 from ..report import Frame, Site
 
 _BRANCH_WITH_BODY = re.compile(r"(if|elif|else|case|while|for|except)\b.*:\s*[^\s#]")
@@ -24,11 +25,21 @@ RanLine = tuple[Unit, int]
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 
 
+class Spelling(NamedTuple):
+    """What the names in the user's text stand for."""
+
+    modules: frozenset[str]
+    """The variables that hold a module, as `th` may hold torch."""
+    layer_classes: frozenset[str]
+    """The names of the classes that the user's `nn.Module` objects have."""
+
+
 def rivals(
     site: Site,
     scopes: list[Scope],
     ran: Collection[RanLine],
     needs: ReplayNeeds,
+    spelling: Spelling,
     same_values: bool,
     sources: Sources,
 ) -> list[Site]:
@@ -43,7 +54,7 @@ def rivals(
     # By text, because a cell that was run twice has each of its lines twice.
     seen = {(u.file, u.line(number).strip()) for u, number in ran}
     seen = {line for line in seen if not _BRANCH_WITH_BODY.match(line[1])}
-    names = needs.written_names | {syntax.root_name(syntax.written_by(act, needs.modules)) or ""}
+    names = needs.written_names | {syntax.root_name(syntax.written_by(act, spelling.modules)) or ""}
     is_write = bool(needs.written_names) or syntax.written_by(act) is not None
     results = _assigned(syntax.path_to(unit.tree, frame.line)[-1])
     found = []
@@ -56,13 +67,13 @@ def rivals(
             and (scope.unit.file, scope.unit.line(node.lineno).strip()) not in seen
         ]
         if not _can_have_run(
-            scope, needs, len(unrun) < sum(hasattr(n, "lineno") for n in scope.nodes)
+            scope, spelling, len(unrun) < sum(hasattr(n, "lineno") for n in scope.nodes)
         ):
             continue
         aliases = _aliases(scope, names) if is_write else set()
         for node in unrun:
             is_alike = not same_values or _op(node) == _op(act)
-            if is_write and _may_write(node, aliases, needs):
+            if is_write and _may_write(node, aliases, spelling):
                 is_rival = is_alike or not syntax.written_by(act)
             elif _calls(node, needs.suspect_calls):
                 is_rival = is_alike
@@ -77,12 +88,12 @@ def rivals(
     return _distinct(found)
 
 
-def _can_have_run(scope: Scope, needs: ReplayNeeds, was_entered: bool) -> bool:
+def _can_have_run(scope: Scope, spelling: Spelling, was_entered: bool) -> bool:
     """A model's file defines many layers. The failed run used only those that have an instance."""
     owner, is_method, method = scope.name.partition(".")
     if was_entered or not is_method or scope.unit.file is None:
         return True
-    return method != "__init__" and (method != "forward" or owner in needs.layer_classes)
+    return method != "__init__" and (method != "forward" or owner in spelling.layer_classes)
 
 
 def branches_within(frame: Frame, sources: Sources) -> bool:
@@ -98,14 +109,16 @@ def branches_within(frame: Frame, sources: Sources) -> bool:
     return code is not None and any("_IF_" in i.opname for i in dis.get_instructions(code))
 
 
-def suspects(scopes: list[Scope], needs: ReplayNeeds, sources: Sources) -> list[Site]:
+def suspects(
+    scopes: list[Scope], needs: ReplayNeeds, spelling: Spelling, sources: Sources
+) -> list[Site]:
     """With no run to go by: every line that may be the culprit, judging by its text."""
     found = []
     for scope in scopes:
         aliases = _aliases(scope, needs.written_names)
         for node in scope.nodes:
             writes = needs.written_names and (
-                _may_write(node, aliases, needs) or _sets_inplace(node)
+                _may_write(node, aliases, spelling) or _sets_inplace(node)
             )
             if writes or _calls(node, needs.suspect_calls):
                 found.append(scope.site(node, sources))
@@ -154,8 +167,8 @@ def _aliases(scope: Scope, names: Collection[str]) -> set[str]:
     return found
 
 
-def _may_write(node: ast.AST, aliases: set[str], needs: ReplayNeeds) -> bool:
-    target = syntax.written_by(node, needs.modules)
+def _may_write(node: ast.AST, aliases: set[str], spelling: Spelling) -> bool:
+    target = syntax.written_by(node, spelling.modules)
     if target is None or isinstance(node, ast.Assign) or syntax.callee(node) == "requires_grad_":
         return False  # an assignment is met again as its subscript
     return _base_name(target) in aliases

@@ -1,4 +1,4 @@
-"""A plan, and running it. IPython's own `run_cell` would disturb the history and the reply."""
+"""Runs a plan. IPython's own `run_cell` would disturb the history and the reply."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ import shlex
 import sys
 import tokenize
 import types
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -23,50 +22,13 @@ import torch
 from .. import resuming, swapping
 from ..code import syntax
 from ..code.source import Sources, Unit
-from ..patches import Function, Patches, nothing
+from ..patches import Function, Patches
 from ..record.lines import LineTracer, Listener
 from ..torchapi import internals
-from .frames import FrameState
-from .progress import FailurePoint, Progress
-from .step import TrainingStep
+from .plans import CallPlan, CellPlan, Plan, SkippedStatement, StepPlan
+from .progress import Progress
 from .step_inputs import has_same_results
 from .workspace import CellRun
-
-
-@dataclass
-class Plan:
-    """What one transaction runs: whole cells, a training step of the last cell, or a probe's call."""
-
-    cells: list[CellRun]
-    closed: bool = False
-    """The cells make everything that they use, so they start from the same values as before."""
-    size: Mapping[torch.device, int] = field(default_factory=dict)
-    """By device, the bytes of today's variables that the earlier cells would make a second time."""
-    step: TrainingStep | None = None
-    """If given, it runs after the cells, which then only prepare it."""
-    call: Callable[[dict[str, object]], object] | None = None
-    """If given, it runs last. It must reach the user's objects only through `variables`."""
-    variables: dict[str, object] = field(default_factory=dict)
-    prepare: Callable[[], None] = nothing
-    """This runs first, to put the session back into the state in which the step once started."""
-    resume: Callable[[Patches], None] = nothing
-    """This undoes, for the length of the run, what the step's trainer did when it stopped."""
-    point: FailurePoint | None = None
-    """For a trial, where the last cell fails unedited."""
-    horizon: int | None = None
-    """For a trial with no such point, how many backward passes to make before it ends."""
-    files: Mapping[str, Unit] = field(default_factory=dict)
-    """By path, the text to use in place of each of these files."""
-    resumed: Sequence[FrameState] = ()
-    """The failed calls that the cells go on with."""
-
-    @property
-    def seconds(self) -> float:
-        return sum(cell.seconds for cell in self.cells)
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return tuple(cell.number for cell in self.cells)
 
 
 def compile_unit(unit: Unit, sources: Sources, tree: ast.Module | None = None) -> types.CodeType:
@@ -110,11 +72,19 @@ class CompiledPlan:
         self.plan = plan
         self.namespace = namespace
         self.sources = sources
+        self.point = plan.point if isinstance(plan, CellPlan) else None
         self.codes = [self._compile(cell) for cell in plan.cells]
-        self.step = plan.step.compiled(sources) if plan.step else plan.call
-        self.inputs = plan.step.inputs if plan.step else dict(plan.variables)
-        """The step's variables. The snapshot may put stand-ins in here."""
-        self.resumed = [dict(frame.variables) for frame in plan.resumed]
+        self.call: Callable[[dict[str, object]], object] | None = None
+        """What runs after the cells."""
+        self.inputs: dict[str, object] = {}
+        """The variables that it is given. The snapshot may put stand-ins in here."""
+        if isinstance(plan, StepPlan):
+            self.call, self.inputs = plan.step.compiled(sources), plan.step.inputs
+        elif isinstance(plan, CallPlan):
+            self.call, self.inputs = plan.call, dict(plan.variables)
+        calls = plan.resumed if isinstance(plan, CellPlan) else ()
+        self.resumed = [(frame, dict(frame.variables)) for frame in calls]
+        """Each failed call that the cells go on with, and their own copy of its variables."""
         self.files = {path: _compile_file(unit, sources) for path, unit in plan.files.items()}
         self.has_same_results = True
         """The step has computed what its first run did, as far as that is known."""
@@ -125,7 +95,7 @@ class CompiledPlan:
 
     def _compile(self, cell: CellRun) -> types.CodeType:
         """Only as far as it ran, unless a trial is to get past that."""
-        is_whole = cell is self.plan.cells[-1] and self.plan.point
+        is_whole = cell is self.plan.cells[-1] and self.point
         tree = cell.part or (cell.unit.tree if is_whole else cell.tree_that_ran(self.sources))
         return compile_unit(cell.unit, self.sources, tree)
 
@@ -147,27 +117,30 @@ class CompiledPlan:
                 undo.wrap(swapping, "source_of_file", self._swapped_code, lambda: True)
             undo.set(resuming, "failed_call", self._failed_call)
             self.namespace[syntax.MAGIC_CALL] = self._magic
-            self.plan.resume(undo)
-            self.plan.prepare()
+            if isinstance(self.plan, StepPlan):
+                self.plan.resume(undo)
+                self.plan.prepare()
             for cell, code in zip(self.plan.cells, self.codes, strict=True):
                 is_last = cell is self.plan.cells[-1]
                 self._start(cell)
-                if is_last and self.plan.point is not None:
-                    progress.start(self.plan.point, self.sources, undo, lines)
+                if is_last and self.point is not None:
+                    progress.start(self.point, self.sources, undo, lines)
                 try:
                     self._run_cell(code)
+                except SkippedStatement:
+                    pass
                 except Exception:
                     if is_last or not cell.failed:
                         raise
-            if self.step is not None:
-                results: Any = run_from_here(self.step, self.inputs)
-                if self.plan.step is not None:
+            if self.call is not None:
+                results: Any = run_from_here(self.call, self.inputs)
+                if isinstance(self.plan, StepPlan):
                     self.results = results if self.plan.step.frame.is_function else {}
                     with internals.unobserved():
                         self.has_same_results = has_same_results(self.plan.step, results)
 
     def _failed_call(self, name: str, line: int) -> tuple[dict[str, object], dict[str, object]]:
-        calls = zip(self.plan.resumed, self.resumed, strict=True)
+        calls = self.resumed
         return next(
             (f.globals, own) for f, own in calls if (f.code.co_name, f.line) == (name, line)
         )
@@ -187,10 +160,6 @@ class CompiledPlan:
     def lines_run(self) -> set[tuple[Unit, int]]:
         found = ((self.sources.locate(code), line) for (_, line), code in self._lines.items())
         return {(unit, line + shift) for (unit, shift), line in found}
-
-    def that_ran(self) -> list[tuple[Unit, ast.Module]]:
-        """Newest first."""
-        return [(cell.unit, cell.unit.tree) for cell in self.plan.cells[::-1] if cell.unit.tree]
 
     def close(self) -> None:
         self._loop.discard()

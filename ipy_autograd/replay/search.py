@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from ..patches import nothing
 from ..record.context import RunContext
@@ -14,9 +15,9 @@ from ..report import Finding, Replay
 from .agreement import RunSummary, disagreement, doubts, same_values
 from .guard import effects
 from .planning import Planner
-from .running import Plan
+from .plans import CellPlan, Plan, StepPlan
 from .step_inputs import watch_for_changes
-from .transaction import Replayer
+from .transaction import Attempt, Replayer
 
 _WORTH_AN_ORIGIN = 1.0
 """Once the culprit is known, cells that ran longer than this many seconds are not replayed."""
@@ -44,16 +45,16 @@ class ReplaySearch:
     ) -> None:
         self.first, self.findings, self.planner = first, findings, planner
         self.replayer, self.budget, self.summarise = replayer, replayer.budget, summarise
-        self.step: Plan | None = None
+        self.met_by_step: StepPlan | None = None
         """The step that met the fault again, on which fixes can be tried."""
-        self.cells: list[Plan] = []
+        self.met_by_cells: list[CellPlan] = []
         """The whole cells that did, the fewest first."""
         self.reached: Mapping[int, bool] = {}
         """See `Ledger.reached`."""
         self.iteration = ""
         """The loop counts at which the accepted replay failed."""
 
-    def run(self, steps: Iterable[Plan], recorded: bool, only_steps: bool = False) -> Replay:
+    def run(self, steps: Iterable[StepPlan], recorded: bool, only_steps: bool = False) -> Replay:
         """`recorded` says that the failing cell was recorded in full, so that it alone adds nothing."""
         if (reason := effects.obstacle()) is not None:
             return Replay("skipped", f"{reason}. Use %%autograd_check instead")
@@ -68,13 +69,13 @@ class ReplaySearch:
             is_costly = plan.seconds > _WORTH_AN_ORIGIN or self._has_replayed_a_trainer()
             if has_culprit and self.budget.seconds is not None and is_costly:
                 break
-            if has_culprit and plan.step and not plan.step.prepares_batch:
+            if has_culprit and isinstance(plan, StepPlan) and not plan.step.prepares_batch:
                 continue
             result = self._replay(plan)
             if result.status == "reproduced":
                 success = result
             else:
-                (of_steps if plan.step else of_cells).append(result)
+                (of_steps if isinstance(plan, StepPlan) else of_cells).append(result)
             if not self.budget.covers(0) or (success and not self.findings[0].incomplete):
                 break
         setbacks = of_cells + of_steps
@@ -91,9 +92,9 @@ class ReplaySearch:
 
     def _has_replayed_a_trainer(self) -> bool:
         """Whether the step that met the fault is a library's, whose whole cell would start it again."""
-        return bool(self.step and self.step.step and self.step.step.unit.library)
+        return bool(self.met_by_step and self.met_by_step.step.unit.library)
 
-    def _plans(self, steps: Iterable[Plan], recorded: bool) -> Iterator[Plan]:
+    def _plans(self, steps: Iterable[StepPlan], recorded: bool) -> Iterator[Plan]:
         """A graph that was built across cells needs those cells, so they come first."""
         planner = self.planner
         plans = planner.plans() if planner.cells[-1].unit.tree else ()
@@ -101,16 +102,18 @@ class ReplaySearch:
         return itertools.chain(*((cells, steps) if planner.is_built_earlier() else (steps, cells)))
 
     def _replay(self, plan: Plan) -> Replay:
-        first, sources = self.first, self.planner.sources
         cells = plan.numbers or tuple(cell.number for cell in self.planner.cells[-1:])
         if not self.budget.covers(plan.seconds):
             estimate = f"about {max(plan.seconds, 1):.0f} s"
             offer = "run it and try the fixes"
             excuse = f"it would take {estimate}, more than the time budget"
             return Replay("skipped", excuse, cells, offer=offer)
-        started = time.monotonic()
-        doing = f"Replaying {plan.step.description if plan.step else cells_text(plan.numbers)}"
-        has_changed = watch_for_changes(plan.step.batch if plan.step else [])
+        step = plan.step if isinstance(plan, StepPlan) else None
+        started, doing = (
+            time.monotonic(),
+            f"Replaying {step.description if step else cells_text(cells)}",
+        )
+        has_changed = watch_for_changes(step.batch if step else [])
         attempt = self.replayer.attempt_as_asked(
             plan, doing, lambda context: (has_changed(), self.summarise(context))
         )
@@ -119,54 +122,73 @@ class ReplaySearch:
             return Replay("stopped", stop.reason, cells, seconds, _OFFERS.get(stop.cause, ""))
         assert attempt.seen is not None
         changes_batch, seen = attempt.seen
-        if changes_batch:
-            return Replay("not-reproduced", _CHANGES_BATCH, cells, seconds)
-        if reason := disagreement(first, seen):
+        reason = (
+            _CHANGES_BATCH if changes_batch else self._why_it_does_not_count(plan, attempt, seen)
+        )
+        if not reason:
+            finding, reason = self._certain_part(plan, attempt, seen)
+        if not reason and step and step.prepares_batch and finding.incomplete:
+            reason = "it found nothing in the batch's preparation"
+        if reason:
             return Replay("not-reproduced", reason, cells, seconds)
-        findings, same = list(seen.findings), same_values(first.needs, seen.needs)
-        is_exact = plan.closed and not attempt.read_files and (same or first.needs.values is None)
-        is_repeated = plan.prepare is not nothing and attempt.has_same_results
-        if first.needs.same_values_matter and not (same or plan.closed or is_repeated):
-            return Replay(
-                "not-reproduced", "it met a NaN too, but on other numbers", cells, seconds
-            )
-        if plan.step is not None:
+        self._accept(plan, seen, finding)
+        return Replay("reproduced", step.description if step else "", cells, seconds)
+
+    def _why_it_does_not_count(self, plan: Plan, attempt: Attempt[Any], seen: RunSummary) -> str:
+        if reason := disagreement(self.first, seen):
+            return reason
+        if isinstance(plan, StepPlan):
+            is_repeated = plan.prepare is not nothing and attempt.has_same_results
+        else:
+            is_repeated = isinstance(plan, CellPlan) and plan.closed
+        is_same = is_repeated or same_values(self.first.needs, seen.needs)
+        if self.first.needs.same_values_matter and not is_same:
+            return "it met a NaN too, but on other numbers"
+        return ""
+
+    def _certain_part(
+        self, plan: Plan, attempt: Attempt[Any], seen: RunSummary
+    ) -> tuple[Finding, str]:
+        """The replay's finding, without an origin that the failed run need not have passed. If that
+        holds for its culprit, also the reason why it does not count."""
+        first, finding = self.first, seen.findings[0]
+        is_same = first.needs.values is None or same_values(first.needs, seen.needs)
+        if isinstance(plan, CellPlan) and plan.closed and is_same and not attempt.read_files:
+            return finding, ""
+        if isinstance(plan, StepPlan):
             scopes = self.planner.scopes_of_step(plan.step, attempt.reachable)
         else:
-            scopes = [] if is_exact else self.planner.scopes(cells, {u for u, _ in attempt.ran})
-        seen_already = first.findings[0].evidence == "recorded" and first.findings[0].culprit
-        if not is_exact:
-            for role in ("origin",) if seen_already else ("culprit", "origin"):
-                site = getattr(findings[0], role)
-                if (others := doubts(site, first, seen, scopes, attempt.ran, sources)) is None:
-                    continue
-                fork = f"line {site.user_frame.line} did it this time, but {_ANOTHER_WAY}"
-                if role == "culprit":
-                    suspects = dataclasses.replace(self.findings[0], suspects=(site, *others[:4]))
-                    self.findings = (suspects, *self.findings[1:])
-                    return Replay("not-reproduced", fork, cells, seconds)
-                unknown = f"The first marked line is not certain: {fork}."
-                findings[0] = dataclasses.replace(
-                    findings[0], origin=None, unknown=unknown, incomplete=True
-                )
-        if plan.step and plan.step.prepares_batch and findings[0].incomplete:
-            return Replay("not-reproduced", "it found nothing in the batch's preparation", cells)
-        first.needs.variables |= seen.needs.variables
+            scopes = self.planner.scopes(plan.numbers, {unit for unit, _ in attempt.ran})
+        was_recorded = first.findings[0].evidence == "recorded" and first.findings[0].culprit
+        for site in (finding.origin,) if was_recorded else (finding.culprit, finding.origin):
+            others = doubts(site, first, seen, scopes, attempt.ran, self.planner.sources)
+            if site is None or others is None:
+                continue
+            fork = f"line {site.user_frame.line} did it this time, but {_ANOTHER_WAY}"
+            if site is finding.culprit and not was_recorded:
+                suspects = dataclasses.replace(self.findings[0], suspects=(site, *others[:4]))
+                self.findings = (suspects, *self.findings[1:])
+                return finding, fork
+            unknown = f"The first marked line is not certain: {fork}."
+            finding = dataclasses.replace(finding, origin=None, unknown=unknown, incomplete=True)
+        return finding, ""
+
+    def _accept(self, plan: Plan, seen: RunSummary, finding: Finding) -> None:
+        """Take the replay's word on the fault that it was run for, and on nothing else."""
+        self.planner.variables |= seen.needs.variables
         self.iteration = seen.failure.iteration if seen.failure else ""
-        # Take the replay's word on the fault that it was run for, and on nothing else.
-        adds_nothing = plan.step and first.error is None and findings[0].culprit is None
-        if _known_sites(findings[0]) >= _known_sites(self.findings[0]) and not adds_nothing:
-            kind = self.findings[0].kind
-            findings[0] = dataclasses.replace(findings[0], history=self.findings[0].history)
-            rest = (finding for finding in self.findings if finding.kind != kind)
-            self.findings = (*(finding for finding in findings if finding.kind == kind), *rest)
-        if plan.step and seen.findings[0].culprit:
-            earlier = None if plan.step.prepares_batch else self.step
-            self.step = earlier or plan
-        if seen.findings[0].culprit and not plan.step:
-            self.cells.append(plan)
         self.reached = self.reached or seen.reached
-        return Replay("reproduced", plan.step.description if plan.step else "", cells, seconds)
+        is_step, known = isinstance(plan, StepPlan), self.findings[0]
+        marks_more = finding.culprit or len(finding.labels) > len(known.labels)
+        adds_nothing = is_step and self.first.error is None and not marks_more
+        if _known_sites(finding) >= _known_sites(known) and not adds_nothing:
+            own = (dataclasses.replace(finding, history=known.history), *seen.findings[1:])
+            rest = (other for other in self.findings if other.kind != known.kind)
+            self.findings = (*(one for one in own if one.kind == known.kind), *rest)
+        if isinstance(plan, StepPlan) and seen.findings[0].culprit:
+            self.met_by_step = (None if plan.step.prepares_batch else self.met_by_step) or plan
+        elif isinstance(plan, CellPlan) and seen.findings[0].culprit:
+            self.met_by_cells.append(plan)
 
 
 def _known_sites(finding: Finding) -> tuple[bool, bool]:

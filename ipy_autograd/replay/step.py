@@ -20,9 +20,9 @@ from typing import Any, cast
 from ..code import syntax
 from ..code.index import scope_at
 from ..code.source import Sources, Unit, function_name, line_after_edit
+from ..needs import ReplayNeeds
 from ..objects import look_up
 from ..patches import Function
-from ..record.context import ReplayNeeds
 from .frames import FrameState
 from .step_slice import StepSlice, StepSpec
 

@@ -20,21 +20,23 @@ from ..code import syntax
 from ..code.source import Role, Unit, modules_from, role_of
 from ..errors import is_out_of_memory
 from ..patches import Function, Patches, nothing
-from ..record.context import RunContext
-from ..record.ledger import Mode
+from ..record.context import ReplayedStep, RunContext, Setting
+from ..record.evidence.ledger import Mode
 from ..record.observer import Observer
 from ..record.recorder import Recorder, RuleSet
 from ..render.words import counted
 from ..report import Frame, Site
 from ..torchapi import internals, patch_points
+from ..torchapi.message import Message
 from . import devices
 from .changes import RunAccess, TrialObserver
 from .garbage import Heap
 from .guard import effects, muting, overlay
 from .guard.assertions import DeviceAssertions
 from .guard.callguard import CallGuard
+from .plans import CellPlan, Plan, StepPlan
 from .progress import Progress
-from .running import CompiledPlan, Plan
+from .running import CompiledPlan
 from .snapshot import arrays, bulk, data_parallel, process, restoring
 from .snapshot.budget import MemoryBudget
 from .snapshot.library_state import LibraryState
@@ -88,8 +90,12 @@ class Ending:
 class Replayer:
     """Makes the attempts of one request, and keeps count of their harm."""
 
-    def __init__(self, workspace: Workspace, rules: RuleSet, budget: Budget) -> None:
+    def __init__(
+        self, workspace: Workspace, rules: RuleSet, budget: Budget, message: Message | None = None
+    ) -> None:
+        """`message` is that of the error that the user saw."""
         self.workspace, self.rules, self.budget = workspace, rules, budget
+        self.setting = Setting(workspace.sources, workspace.namespace, workspace.that_ran, message)
         self.harm: dict[str, None] = {}
         """What may have changed, in sentences."""
         self.verifier = Verifier()
@@ -104,7 +110,7 @@ class Replayer:
         """Whether an attempt leaves a value unsaved, behind a tripwire."""
         if self._needed is None or id(value) in self._needed:
             return False
-        return bulk.is_bulk(value, bool(plan.step or plan.call))
+        return bulk.is_bulk(value, not isinstance(plan, CellPlan))
 
     def attempt(
         self,
@@ -123,7 +129,7 @@ class Replayer:
         result = Transaction(self, plan, watchdog, observers() if observers else ()).run(
             setup, observe
         )
-        run = "trial of a fix" if observers else "replay"
+        run = "trial of a fix" if observers and plan.is_diagnosed else "replay"
         damage = [f"After the {run}, {what}." for what in result.damage]
         if len(damage) > 3:
             damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
@@ -178,13 +184,13 @@ class Transaction:
             TensorState,
             DeviceAssertions,
             self.progress,
-            *replayer.rules.observers,
+            *(replayer.rules.observers if plan.is_diagnosed else ()),
             *observers,
         ]
         rules = replayer.rules._replace(observers=every)
         self.recorder = Recorder(workspace.sources, rules, Mode.REPLAY)
         self.tensors = self.recorder.observers.get(TensorState)
-        max_passes = plan.horizon or (_MAX_PASSES if plan.step else None)
+        max_passes = plan.horizon or (_MAX_PASSES if isinstance(plan, StepPlan) else None)
         self.tensors.attach(watchdog, self.budget, self.state.branch(), max_passes)
         self.calls = CallGuard(watchdog, self.libraries, self.tensors)
         self.observers = observers
@@ -242,7 +248,8 @@ class Transaction:
 
     def _prepare(self, open_files: list[Any]) -> None:
         snapshot, patches, watchdog = self.snapshot, self.patches, self.watchdog
-        for device, size in self.program.plan.size.items():
+        plan = self.program.plan
+        for device, size in plan.size.items() if isinstance(plan, CellPlan) else ():
             self.budget.spend(size, device, "making its variables again")
         with internals.unobserved():
             self._take()
@@ -294,18 +301,17 @@ class Transaction:
 
     def _take(self) -> None:
         snapshot, plan = self.snapshot, self.program.plan
-        snapshot.restartable.update(map(id, plan.step.batch_sources if plan.step else ()))
-        for code in (compile("", "", "exec"), *self.program.codes):
+        if isinstance(plan, StepPlan):
+            snapshot.restartable.update(map(id, plan.step.batch_sources))
+            snapshot.add(self.program.call, "the training step")
+        reached = " and ".join(plan.reaches) if isinstance(plan, CellPlan) else ""
+        for code in (compile(reached, "", "exec"), *self.program.codes):
             snapshot.add_code(code, self.workspace.namespace)
-            for frame in plan.resumed:
+            for frame, _ in self.program.resumed:
                 snapshot.add_code(code, frame.globals)
-        for variables in self.program.resumed:
+        for _, variables in self.program.resumed:
             snapshot.add_variables(variables)
-        for root in (
-            *internals.global_tables(),
-            decimal.getcontext(),
-            plan.step and self.program.step,
-        ):
+        for root in (*internals.global_tables(), decimal.getcontext()):
             snapshot.add(root, "torch's settings")
         snapshot.add_variables(self.program.inputs)
         if any(cell.unit.text.count("%run") for cell in plan.cells):
@@ -326,13 +332,13 @@ class Transaction:
             sys.settrace(None)
         self.recorder.start()
         try:
-            with setup(), calls.watching():
+            with setup(), calls.watching(sys._getframe()):
                 error = watchdog.run(lambda: self.program.run(lines, self.progress, self._at_mark))
         finally:
             self.recorder.pause()
         if is_out_of_memory(error):
             watchdog.note_out_of_memory()
-        stop, step = watchdog.stop, self.program.plan.step
+        stop, plan, step = watchdog.stop, self.program.plan, None
         with watchdog.released():
             message = self.replayer.rules.classify(error)
         is_other_error = isinstance(error, Exception) and not message
@@ -345,17 +351,12 @@ class Transaction:
             frames = workspace.sources.frames(workspace.sources.stack_of(error.__traceback__))
             result.ended = Ending(action, frames, not stop)
         raised = None if result.ended else error
+        if isinstance(plan, StepPlan):
+            inputs = self.program.inputs if plan.step.frame.is_function else {}
+            step = ReplayedStep(plan.step.outer_frames, inputs, self.program.results)
         context = RunContext(
-            raised,
-            message if raised else None,
-            workspace.sources,
-            workspace.namespace,
-            self.recorder,
-            step.outer_frames if step else (),
+            self.replayer.setting, raised, message if raised else None, self.recorder, step
         )
-        context.is_step = step is not None
-        if step is not None and step.frame.is_function:
-            context.outer_variables, context.results = self.program.inputs, self.program.results
         try:
             if isinstance(error, TypeError) and self.snapshot.deferred and not context.message:
                 watchdog.abort("native code may have refused a tripwire", "bulk")
@@ -364,7 +365,6 @@ class Transaction:
             if stop is None or result.ended:
                 with watchdog.released():
                     self.recorder.conclude()
-                    context.cells = workspace.that_ran if step else self.program.that_ran
                     result.seen = observe(context)
         finally:
             context.close()
@@ -377,7 +377,7 @@ class Transaction:
                 self.objects.run(keep=True)
             self.watchdog.stop, stop = None, self.watchdog.stop
             self.recorder.resume()
-            with self.calls.watching():
+            with self.calls.watching(sys._getframe()):
                 self._drop_garbage()
             self.watchdog.stop = stop or self.watchdog.stop
         finally:
@@ -387,7 +387,7 @@ class Transaction:
             self.recorder.close()
             for part in (self.tensors, self.snapshot, self.libraries):
                 part.release()
-            with self.calls.watching():
+            with self.calls.watching(sys._getframe()):
                 self._drop_garbage()
 
     def _restore(self) -> None:

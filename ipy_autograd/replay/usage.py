@@ -55,7 +55,7 @@ def usage_of(unit: Unit, namespace: Mapping[str, object]) -> Usage:
             changes.update(filter(None, [syntax.root_name(node)]))
         elif isinstance(node, ast.Call) and _may_change_things(node, namespace):
             called.update(syntax.names_in(node))
-    reached = _reached(called, namespace)
+    reached = globals_behind(called, namespace)
     changes |= called | reached
     for _ in range(3):  # a write through `part = table[:2]` reaches `table`
         for node in syntax.walk_scope(tree):
@@ -68,7 +68,7 @@ def usage_of(unit: Unit, namespace: Mapping[str, object]) -> Usage:
                 if any(changes.intersection(syntax.bound_by(target)) for target in targets):
                     changes.update(filter(None, [syntax.root_name(value)]))
     direct = syntax.reads_before_binding(tree.body)
-    reads = direct | (_reached(direct | called, namespace) - binds)
+    reads = direct | (globals_behind(direct | called, namespace) - binds)
     data = {name for name in changes if not is_definition(namespace.get(name, len))}
     return Usage(frozenset(reads), frozenset(binds), frozenset(data))
 
@@ -118,7 +118,7 @@ def _may_change_things(call: ast.Call, namespace: Mapping[str, object]) -> bool:
     return not (tensor_method or name in _HARMLESS_METHODS)
 
 
-def _reached(names: set[str], namespace: Mapping[str, Any]) -> set[str]:
+def globals_behind(names: set[str], namespace: Mapping[str, Any]) -> set[str]:
     """The globals that the functions, classes and objects behind these names use."""
     found: set[str] = set()
     pending = [namespace[name] for name in names if name in namespace]

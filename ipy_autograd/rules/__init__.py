@@ -8,10 +8,12 @@ import importlib
 import pkgutil
 import re
 import sys
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import contained
-from ..report import Finding
+from ..needs import Condition, ReplayNeeds
+from ..report import Finding, Lines
 from ..torchapi.message import Message
 
 if TYPE_CHECKING:
@@ -80,6 +82,27 @@ def survey(context: RunContext) -> Survey:
                     found += [
                         f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told
                     ]
+    return sorted_out(explained, found)
+
+
+def answered(finding: Finding, lines: Mapping[Condition, Lines]) -> Finding:
+    """The finding again, with the answers to its question."""
+    assert finding.needs.question is not None
+    told = finding.needs.question.answered(lines)
+    is_open = not all(one.site for one in lines.values())
+    return dataclasses.replace(
+        told,
+        kind=finding.kind,
+        lesson=finding.lesson,
+        evidence="replayed" if told.culprit and not finding.culprit else finding.evidence,
+        incomplete=False,
+        needs=finding.needs if is_open else ReplayNeeds(),
+    )
+
+
+def sorted_out(explained: Sequence[Finding], found: list[Finding]) -> Survey:
+    """`explained` are the findings behind an error, and `found` the silent ones."""
+    rules = by_kind()
     kinds = {finding.kind for finding in found if not finding.is_hint}
     found = [finding for finding in found if kinds.isdisjoint(rules[finding.kind].follows_from)]
     found = [finding for finding in found if not (finding.is_hint and _is_a_librarys(finding))]

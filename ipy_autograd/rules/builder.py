@@ -12,7 +12,7 @@ import torch
 
 from ..code.source import unit_name
 from ..record.context import RunContext
-from ..record.records import Event, StorageRecord, TensorRecord
+from ..record.evidence.records import Event, StorageRecord, TensorRecord
 from ..render.words import code_at
 from ..report import Edge, Finding, Frame, Graph, Label, Node, Site, TensorFacts
 from ..torchapi import internals
@@ -44,6 +44,9 @@ class Missing(NamedTuple):
 
     culprit: str | None
     origin: str | None = None
+
+
+_NOTHING_MISSING = Missing(None)
 
 
 def filled(texts: Iterable[str], **words: object) -> list[str]:
@@ -178,6 +181,12 @@ class FindingBuilder:
         for source, target in itertools.pairwise(node for node in nodes if node is not None):
             self.link(source, target)
 
+    def chain(self, *nodes: str | None, breaks: str = "") -> None:
+        """Like `sequence`. The last arrow is drawn as broken, with the text `breaks`."""
+        *first, last = filter(None, nodes)
+        self.sequence(*first)
+        self.link(first[-1] if first else None, last, breaks, broken=True)
+
     def views(
         self, start: str, records: list[TensorRecord], texts: dict[TensorRecord, str] | None = None
     ) -> str:
@@ -206,13 +215,15 @@ class FindingBuilder:
     def finish(
         self,
         words: Explanation,
-        situation: str,
-        missing: Missing,
+        situation: str = "",
+        missing: Missing = _NOTHING_MISSING,
         *,
-        culprit: Site | None,
         origin: Site | None = None,
         **more: Any,
     ) -> Finding:
+        """`more` sets the other fields. The culprit is by default the line of the primary label."""
+        primary = next((label.site for label in self.labels if label.primary), None)
+        culprit = more.pop("culprit", primary)
         unknown = missing.culprit if culprit is None else None
         unknown = missing.origin if unknown is None and origin is None else unknown
         guilty = [n.id for n in self._nodes if n.label is not None and self.labels[n.label].primary]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy
 
 from ..record.context import RunContext
-from ..record.health import Series
+from ..record.evidence.health import Series
 from ..render.words import code_at, counted
 from ..report import Edge, Graph, Label, MemoryMap, Node, Region, Sample
 from ..torchapi import graphs, internals

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
-import math
 import operator
 import os
 import re
@@ -70,6 +68,8 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 unobserved = _C.DisableTorchFunction
 """A context in which no function mode and no subclass sees what we do."""
+observed = _C._EnableTorchFunction
+"""A context that undoes `unobserved`."""
 push_mode = _C._push_on_torch_function_stack
 is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -204,7 +204,6 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 identity: Callable[[torch.Tensor | torch.UntypedStorage], int] = operator.attrgetter("_cdata")
-_flatten = _C._nn.flatten_dense_tensors
 
 
 outside_transforms: Callable[[], contextlib.AbstractContextManager[object]] = _C._DisableFuncTorch
@@ -234,38 +233,14 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [next(found[tensor.dtype]) for tensor in tensors]
 
 
-def joint_norm(leaves: Iterable[torch.Tensor], limit: int) -> float:
-    """The norm of all their gradients together. It is infinite if they have too many elements, and
-    may overflow where they do not."""
-    gradients = []
-    for leaf in leaves:
-        gradients.append(leaf.grad)
-    flat = _flatten(gradients)
-    if flat.numel() > limit:
-        return math.inf
-    if flat.dtype is torch.float32:
-        return math.sqrt(flat.dot(flat).item())  # which takes a third of the time
-    return torch.linalg.vector_norm(flat).item()
-
-
 def scale_of(scaler: Any) -> torch.Tensor | None:
     """The factor by which a `GradScaler` multiplies the loss, on the device."""
     return scaler._scale if scaler.is_enabled() else None
 
 
-def may_be_scaled(loss: torch.Tensor) -> bool:
-    """Whether its last op can have been a `GradScaler`'s, which is a multiplication."""
-    node = grad_fn(loss)
+def may_scale(node: Node | None) -> bool:
+    """Whether it can be the op of a loss scaler, which is a multiplication."""
     return node is not None and (is_compiled(node) or node.name() == "MulBackward0")
-
-
-def all_scales() -> list[torch.Tensor]:
-    """Those of every `GradScaler` that has scaled a loss. It searches the whole heap."""
-    kinds: list[type] = [torch.amp.GradScaler]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    scalers = (one for one in gc.get_referrers(*kinds) if type(one) in kinds)
-    return [scale for one in scalers if (scale := vars(one).get("_scale")) is not None]
 
 
 def unscales_in_step(optimizer: object) -> bool:
@@ -628,7 +603,6 @@ BATCH_NORM = torch.nn.modules.batchnorm._NormBase
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 SINGLE_PROCESS_ITERATOR = torch.utils.data.dataloader._SingleProcessDataLoaderIter
 MODULE_CALL = torch.nn.Module.__call__.__code__
-STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 BACKWARD_FRAMES = {"backward": "tensors", "grad": "outputs"}
 """The functions of `torch.autograd` that run a backward pass, and their names for its roots."""
 

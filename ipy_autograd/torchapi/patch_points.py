@@ -46,7 +46,7 @@ SET_ANOMALY, IS_ANOMALY, IS_ANOMALY_NAN = _points(
 ENTER_INFERENCE, EXIT_INFERENCE = _points(torch.inference_mode, "__enter__ __exit__")
 NEW_OPTIMIZER, ZERO_GRAD = _points(torch.optim.Optimizer, "__init__ zero_grad")
 (NEW_SCHEDULER,) = _points(torch.optim.lr_scheduler.LRScheduler, "__init__")
-(SCALE_LOSS,) = _points(torch.amp.GradScaler, "scale")
+SCALE_LOSS, UPDATE_SCALE = _points(torch.amp.GradScaler, "scale update")
 (CUSTOM_BACKWARD,) = _points(torch.autograd.function.BackwardCFunction, "apply")
 PUSH_SAVED_HOOKS, POP_SAVED_HOOKS = _points(
     _C._autograd, "_push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks"

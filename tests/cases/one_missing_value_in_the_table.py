@@ -1,5 +1,5 @@
 # kind: nan-gradient
-# about: row 37 of the data holds a NaN; the culprit is where it enters the graph
+# about: row 37 of the data holds a NaN; no op of the graph made it, so no line is blamed
 # check: model.weight
 # silent: yes
 # %%
@@ -12,7 +12,7 @@ table = torch.rand(64, 4)
 table[37, 2] = float("nan")
 # %%
 for rows in table.split(8):
-    loss = model(rows).square().mean()  #@ culprit
+    loss = model(rows).square().mean()
     opt.zero_grad()
     loss.backward()
     opt.step()

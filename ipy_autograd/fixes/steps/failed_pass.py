@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ...objects import Name, parameters_of
-from ...record.probes import norms
+from ...record.evidence.digests import norms
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
-from ..live import Live, as_code
+from ..edits.live import Live, as_code
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from ...code.source import Sources, Unit, unit_name
 from ...replay.frames import frames_of_error, roots_of_failed_pass
 from ...replay.workspace import CellRun
 from ...report import Finding, Site
-from ..editing import Candidate
-from ..versions import Versions, carried
+from ..edits.editing import Candidate
+from ..edits.versions import Versions, carried
 from .failed_pass import FailedPass
 from .position import Level, Position
 from .recomputation import Finished

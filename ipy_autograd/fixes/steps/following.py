@@ -17,12 +17,12 @@ from ...patches import Patches
 from ...record.observer import BackwardPass
 from ...render.words import joined
 from ...replay.changes import Change, Moment, TrialObserver
-from ...replay.running import Plan
+from ...replay.plans import CellPlan
 from ...replay.snapshot.tensors import is_alias_node
 from ...report import Frame
 from ...torchapi import internals
-from ..checksums import Checksum, checksum, distance, of_numbers
-from ..runner import Runner, TrialRun
+from ..trials.checksums import Checksum, checksum, distance, of_numbers
+from ..trials.runner import Runner, TrialRun
 from .failed_run import FailedRun
 from .procedure import FAILED, PASSED, REPEATED, WALKED, Procedure
 from .writing import StepWriter, Way
@@ -94,7 +94,7 @@ class Follower:
 
     def _run(self, procedure: Procedure, writer: StepWriter) -> tuple[TrialRun | None, _Measure]:
         cells = [piece.as_cell() for piece in procedure.pieces]
-        plan = Plan(cells, files=writer.swaps.files, resumed=procedure.resumed)
+        plan = CellPlan(cells=cells, files=writer.swaps.files, resumed=procedure.resumed)
         measures = []
 
         def measure() -> list[TrialObserver]:

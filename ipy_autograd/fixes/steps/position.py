@@ -14,7 +14,7 @@ from ...objects import look_up
 from ...replay.frames import FrameState
 from ...replay.step_slice import differentiates
 from ...report import Frame
-from ..live import Live
+from ..edits.live import Live
 
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 

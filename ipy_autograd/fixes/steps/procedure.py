@@ -12,7 +12,7 @@ from ...code import syntax
 from ...code.source import Unit
 from ...replay.frames import FrameState
 from ...replay.workspace import CellRun
-from ...report import Step
+from ...report import FixStep
 
 _MARK = re.compile(rf"(?m)^ *{syntax.MARK}\(.*\n?")
 _MAGIC = re.compile(rf"(?m){syntax.MAGIC_CALL}\((['\"].*)\)$")
@@ -67,8 +67,8 @@ class Procedure:
     """The iterables that it takes from their start again, and that may come in another order."""
 
     @property
-    def steps(self) -> tuple[Step, ...]:
-        return tuple(Step(piece.source, piece.note) for piece in self.pieces if piece.source)
+    def steps(self) -> tuple[FixStep, ...]:
+        return tuple(FixStep(piece.source, piece.note) for piece in self.pieces if piece.source)
 
     def losing(self, *sentences: str) -> Procedure:
         return dataclasses.replace(self, loses=(*self.loses, *filter(None, sentences)))

@@ -23,7 +23,7 @@ from ...code.source import Unit, is_users
 from ...objects import has_history, is_training_state, look_up, tensors_near
 from ...patches import package_of
 from ...torchapi import internals
-from ..live import Live
+from ..edits.live import Live
 
 
 @dataclass(frozen=True, eq=False)

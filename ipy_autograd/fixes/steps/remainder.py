@@ -34,7 +34,7 @@ class RemainderWriter:
         self.level, self.place, self._walks_again = level, level.new, walks_again
         self.loses: list[str] = []
         self.appended: set[str] = set()
-        self.probes: list[ast.stmt] = []
+        self.walks: list[ast.stmt] = []
         """For the trial only, as marks: the statements that take one item from each such iterable."""
         self.enters_unknown = False
         """It enters a context manager again that is neither torch's, a file, nor a progress bar."""
@@ -147,8 +147,8 @@ class RemainderWriter:
             return list(loop.orelse)
         if rest.walks_again:
             self.imports.add("itertools")
-            probe = f"{syntax.MARK}([next(iter({ast.unparse(loop.iter)}), 0), {NEW!r}][1])"
-            self.probes += [mark(WALKED, loop), syntax.parsed_at(probe, loop.iter)]
+            walk = f"{syntax.MARK}([next(iter({ast.unparse(loop.iter)}), 0), {NEW!r}][1])"
+            self.walks += [mark(WALKED, loop), syntax.parsed_at(walk, loop.iter)]
             self.shuffled += [over] if rest.may_shuffle else []
         result = copy.copy(loop)
         result.iter = syntax.parsed_at(rest.iterable, loop.iter).value  # type: ignore[attr-defined]
@@ -200,7 +200,9 @@ def _appending(item: ast.withitem, variables: Mapping[str, object]) -> ast.expr 
     takes_path = issubclass(type(owner), types.ModuleType)
     given = (*(one.value for one in call.keywords if one.arg == "mode"), *call.args[takes_path:])
     is_spelt_out = given and isinstance(given[0], ast.Constant)
-    mode = ast.literal_eval(given[0]) if is_spelt_out else given and getattr(file, "mode", "")
+    mode: object = (
+        ast.literal_eval(given[0]) if is_spelt_out else bool(given) and getattr(file, "mode", "")
+    )
     if not (isinstance(mode, str) and mode.startswith(("w", "a", "x"))):
         return None
     opened: Any = syntax.replaced(call, given[0], ast.Constant("a" + mode[1:]))

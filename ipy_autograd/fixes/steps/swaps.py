@@ -15,8 +15,8 @@ from ...code import definitions, syntax
 from ...code.definitions import Definition
 from ...code.source import Unit, modules_from
 from ...render.words import listed
-from ..editing import Candidate
-from ..live import Live
+from ..edits.editing import Candidate
+from ..edits.live import Live
 from .procedure import Piece
 
 _DECORATOR = "ipy_autograd.update_code"

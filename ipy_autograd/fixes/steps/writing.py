@@ -165,7 +165,7 @@ class StepWriter:
             lines = [*(f"import {name}" for name in writer.imports), *first]
             head = [syntax.parsed_at(line, level.failing) for line in lines]
             at = level.failing
-            body = [mark(NEW, at), *head, *writer.probes, mark(REPEATED, at), *body]
+            body = [mark(NEW, at), *head, *writer.walks, mark(REPEATED, at), *body]
             piece, inner = self._piece(level, body, inner)
             pieces.append(piece)
             loses += writer.loses

@@ -12,10 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ...patches import Function, Patches
 from ...torchapi import internals, patch_points
-from ..ledger import Ledger
+from ..evidence.ledger import Ledger
+from ..evidence.records import Event
 from ..observer import Observer, Observers
-from ..records import Event
 from ..weak import WeakValues, expiring
+from .updates import rates_of
 
 
 class AssemblyObserver(Observer):
@@ -25,10 +26,12 @@ class AssemblyObserver(Observer):
         self.ledger = ledger
         self.built: dict[int, Event] = {}
         """For each optimizer and each learning-rate schedule."""
+        self.first_rates: dict[int, list[float | None]] = {}
+        """For each optimizer, the learning rates with which it was built."""
         self.schedules: WeakValues[int, LRScheduler] = WeakValues()
         self.replaced: dict[int, dict[str, Event]] = {}
         """For each module, its attributes that were given a new module or parameter."""
-        self._expiries: dict[int, object] = {}
+        self._expiries: dict[int, list[object]] = {}
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
         def register(owner: torch.nn.Module, name: str, new: object) -> None:
@@ -52,6 +55,9 @@ class AssemblyObserver(Observer):
         self._forget_at_death(optimizer, self.built)
         if isinstance(optimizer, LRScheduler):
             self.schedules[id(optimizer)] = optimizer
+        else:
+            self.first_rates[id(optimizer)] = rates_of(optimizer)
+            self._forget_at_death(optimizer, self.first_rates)
 
     def _note_attribute(self, owner: torch.nn.Module, name: str, new: object) -> None:
         tables = (vars(owner).get(table, {}) for table in internals.MODULE_TABLES)
@@ -64,4 +70,5 @@ class AssemblyObserver(Observer):
 
     def _forget_at_death(self, owner: object, table: dict[int, Any]) -> None:
         key = id(owner)
-        self._expiries[key] = expiring(owner, table, key), expiring(owner, self._expiries, key)
+        known = self._expiries.setdefault(key, [expiring(owner, self._expiries, key)])
+        known.append(expiring(owner, table, key))

@@ -20,9 +20,9 @@ from ...patches import Function, Patches
 from ...torchapi import graphs, internals, ops, patch_points
 from ...torchapi.calls import Args, tensors_in
 from ...torchapi.internals import Node
-from ..ledger import Ledger
+from ..evidence.ledger import Ledger
+from ..evidence.records import Cut, Event
 from ..observer import Observer, Observers, Op
-from ..records import Cut, Event
 
 _MAX_CUTS, _MAX_ESCAPES, _MAX_NUMBERS = 8, 16, 256
 _ROUND_DIGITS = 4

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
-from ..ledger import Ledger
+from ..evidence.ledger import Ledger
+from ..evidence.records import Cut, Event
 from ..observer import BackwardPass, Observer, Observers
-from ..records import Cut, Event
 from .cuts import CutObserver, mark
 
 _PASSES = 12

@@ -10,9 +10,9 @@ import torch
 
 from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
-from ..ledger import Ledger
+from ..evidence.ledger import Ledger
+from ..evidence.records import Event
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..records import Event
 
 _PASSES = 12
 _LOOKED_AT = (

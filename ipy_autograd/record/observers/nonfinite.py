@@ -18,17 +18,25 @@ from ...torchapi import graphs, internals, ops
 from ...torchapi.calls import Args, Call
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
-from ..health import Reading, Series
-from ..ledger import Ledger
-from ..nan_tracing import NanSource, NanTracer, NodeProbe
+from ..evidence.digests import (
+    Digest,
+    OpDigest,
+    OpDigests,
+    can_be_nan,
+    digest,
+    is_finite,
+    is_finite_on_host,
+)
+from ..evidence.health import Reading, Series
+from ..evidence.ledger import Ledger
+from ..evidence.records import DataLook, Event, StorageRecord
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..probes import Digest, Probe, Probes, can_be_nan, digest, is_finite, is_finite_on_host
-from ..records import DataLook, Event, StorageRecord
+from .nan_tracing import NanSource, NanTracer, NodeDigests
 
 _MAX_SOURCES = 8
 _GREATEST = torch.finfo(torch.bfloat16).max
 _MAX_WHOLE = 1 << 24
-"""The most elements of a data set that are probed at once, in place of each batch."""
+"""The most elements of a data set that are digested at once, in place of each batch."""
 _SKIPS_BY_NAN, _SKIPS_BY_OVERFLOW = 3, 24
 """A scaler that is finding its scale skips fewer steps in a row than this."""
 
@@ -50,10 +58,10 @@ class BadGradient:
 
 @dataclass
 class _Hooks:
-    """The probes of one backward pass."""
+    """The digests of one backward pass."""
 
     handles: list[RemovableHandle] = field(default_factory=list)
-    probes: dict[Node, NodeProbe] = field(default_factory=dict)
+    digests: dict[Node, NodeDigests] = field(default_factory=dict)
     inner_sources: dict[Node | None, NanSource] = field(default_factory=dict)
     """What passes inside this one have found, by the node that ran each, such as a reentrant
     checkpoint's. The key is None where the NaN has reached a weight."""
@@ -61,33 +69,33 @@ class _Hooks:
     hosts: set[int | None] = field(default_factory=set)
     """The sequence numbers of the nodes that ran a `backward` that was not finite. They only hand
     on what it gave."""
-    inputs: dict[int, Probe] = field(default_factory=dict)
-    """The forward probes that those passes have read, the finite ones included."""
+    inputs: dict[int, OpDigest] = field(default_factory=dict)
+    """The forward digests that those passes have read, the finite ones included."""
 
     def inner_source(self) -> NanSource | None:
         """The first whose NaN got out. A custom backward may clean up after its own pass."""
         for node, source in self.inner_sources.items():
-            probe = None if node is None else self.probes.get(node)
-            gradients = [*probe.received, *probe.given] if probe else []
+            kept = None if node is None else self.digests.get(node)
+            gradients = [*kept.received, *kept.given] if kept else []
             if node is None or any(one and not one.is_finite for one in gradients):
                 return source
         return None
 
 
 class NonFiniteObserver(Observer):
-    """Probes the ops that can make a NaN, and the data that enters the graph."""
+    """Digests the ops that can make a NaN, and the data that enters the graph."""
 
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger = ledger
         self.latest: NanSource | None = None
         """What is behind the pass that anomaly mode has stopped."""
-        self._probes = Probes()
-        self._limit = 1 << 16 if ledger.probes_every_op else 512
+        self._digests = OpDigests()
+        self._limit = 1 << 16 if ledger.digests_every_op else 512
         self._masks = False
         self._has_other_scaler = False
         """The ops of a scaler have run whose scaling of the loss was not seen."""
         self._has_marked = False
-        """Some tensor without history has a probe behind it, which ops must pass on."""
+        """Some tensor without history has a digest behind it, which ops must pass on."""
         self._skipping: BadGradient | None = None
         self._clean_since: int | None = None
         self._overwritten: Digest | None = None
@@ -95,11 +103,11 @@ class NonFiniteObserver(Observer):
         self._passes: list[_Hooks | None] = []
 
     def on_light(self) -> None:
-        self._probes.pending.clear()
+        self._digests.pending.clear()
         self._clean_since = self._skipping = None
 
-    def _is_probed(self, call: Call, result: torch.Tensor) -> bool:
-        if call.is_nan_free and not self.ledger.probes_every_op:
+    def _is_digested(self, call: Call, result: torch.Tensor) -> bool:
+        if call.is_nan_free and not self.ledger.digests_every_op:
             if not self._masks and result.dtype is not torch.float16:
                 return False
             name = call.name.rstrip("_")
@@ -110,13 +118,13 @@ class NonFiniteObserver(Observer):
 
     def before_change(self, call: Call, targets: list[torch.Tensor], args: Args) -> None:
         is_scalers = call.name.startswith(internals.SCALER_PREFIX)
-        if is_scalers and not (self._has_other_scaler or self.ledger.health.knows_scaler):
+        if is_scalers and not (self._has_other_scaler or self.ledger.health.scaling.has_scaler):
             self._has_other_scaler = True
             if (incident := self.ledger.incidents.get(BadGradient)) and incident.leaves:
                 del self.ledger.incidents[BadGradient]  # the scaler is about to skip that step
         target = targets[0]
-        is_wanted = args and self._is_probed(call, target) and not internals.in_transform()
-        if is_wanted and call.name == "__setitem__":  # a probe reads a whole buffer for each row
+        is_wanted = args and self._is_digested(call, target) and not internals.in_transform()
+        if is_wanted and call.name == "__setitem__":  # a digest reads a whole buffer for each row
             is_wanted = not _stays_finite(target, args[-1])
         self._overwritten = (
             digest(target, self._limit) if is_wanted and can_be_nan(target) else None
@@ -127,10 +135,10 @@ class NonFiniteObserver(Observer):
             return
         call, output = op.call, op.outputs[0]
         is_assignment = op.wrote and call.name == "__setitem__"
-        is_probed = (
-            self._overwritten is not None if is_assignment else self._is_probed(call, output)
+        is_digested = (
+            self._overwritten is not None if is_assignment else self._is_digested(call, output)
         )
-        if not (is_probed or self._has_marked):
+        if not (is_digested or self._has_marked):
             return
         if not op.wrote and internals.base_of(output) is not None:
             if call.name == "__getitem__":
@@ -138,60 +146,60 @@ class NonFiniteObserver(Observer):
             data = (tensor for tensor in op.inputs if not tensor.requires_grad)
             if self.ledger.find(output) in map(self.ledger.find, data):
                 return
-        if is_probed and not internals.in_transform() and is_finite_on_host(output):
+        if is_digested and not internals.in_transform() and is_finite_on_host(output):
             self._mark(op.outputs if self._has_marked else (), ())
         else:
-            self._follow(op, [t for t in op.inputs if not t.requires_grad], is_probed)
+            self._follow(op, [t for t in op.inputs if not t.requires_grad], is_digested)
 
     def after_tracked_op(self, op: Op) -> None:
         if op.call.special or not op.outputs or internals.in_transform():
             return
-        is_probed, data = self._is_probed(op.call, op.outputs[0]), []
-        self.ledger.health.has_float16 |= op.outputs[0].dtype is torch.float16
+        is_digested, data = self._is_digested(op.call, op.outputs[0]), []
+        self.ledger.health.scaling.has_float16 |= op.outputs[0].dtype is torch.float16
         for tensor in op.inputs:
             if not tensor.requires_grad and not (
                 self._is_known_finite(tensor, op.event) or is_finite_on_host(tensor)
             ):
                 data.append(tensor)
-        if is_probed or data:
-            self._follow(op, data, is_probed)
+        if is_digested or data:
+            self._follow(op, data, is_digested)
 
-    def _follow(self, op: Op, data: list[torch.Tensor], is_probed: bool) -> None:
-        """Probe an op, and its operands that have no history and may not be finite."""
+    def _follow(self, op: Op, data: list[torch.Tensor], is_digested: bool) -> None:
+        """Digest an op, and its operands that have no history and may not be finite."""
         if internals.in_transform() or BadGradient in self.ledger.incidents:
             return
         call, output = op.call, op.outputs[0]
         is_view = not op.wrote and internals.base_of(output) is not None
-        is_probed = is_probed and can_be_nan(output) and (not is_view or not call.is_nan_free)
-        inputs = self._inputs(op) if is_probed else {}
+        is_digested = is_digested and can_be_nan(output) and (not is_view or not call.is_nan_free)
+        inputs = self._inputs(op) if is_digested else {}
         sources: tuple[int, ...] = ()
         for tensor in data:
             memory = self.ledger.memory(tensor) if can_be_nan(tensor) else None
             if memory is None or (tensor is output and id(tensor) not in inputs):
-                sources += memory.probes if memory else ()
-            elif op.has_node or (is_probed and not memory.probes):
+                sources += memory.digests if memory else ()
+            elif op.has_node or (is_digested and not memory.digests):
                 values = inputs.get(id(tensor)) or digest(tensor, self._limit)
                 where = memory, Layout.of(tensor)
-                probe = Probe(op.event, call.name, values, (), memory.probes, where)
-                sources += (self._probes.add(probe),)
+                kept = OpDigest(op.event, call.name, values, (), memory.digests, where)
+                sources += (self._digests.add(kept),)
             else:
-                sources += memory.probes
+                sources += memory.digests
         if op.has_node:
-            op.event.data_probes = sources
-        if is_probed:
-            op.event.probe = self._probe(op, list(inputs.values()), sources)
-            sources = (op.event.probe,)
+            op.event.data_digests = sources
+        if is_digested:
+            op.event.digest = self._add_digest(op, list(inputs.values()), sources)
+            sources = (op.event.digest,)
         if sources:
             self._mark(op.outputs, sources[-_MAX_SOURCES:])
 
     def _mark(self, outputs: Sequence[torch.Tensor], sources: tuple[int, ...]) -> None:
         for output in outputs:
             if not output.requires_grad and (memory := self.ledger.find(output)):
-                memory.probes = sources
+                memory.digests = sources
                 self._has_marked |= bool(sources) and output.is_floating_point()
 
     def _is_known_finite(self, tensor: torch.Tensor, event: Event) -> bool:
-        """Data that outlasts a step, or that batches are sliced from, gets one probe as a whole."""
+        """Data that outlasts a step, or that batches are sliced from, gets one digest as a whole."""
         memory, base = self.ledger.find(tensor), internals.base_of(tensor)
         if memory is None or not tensor.untyped_storage().resizable():  # numpy may write to it
             return False
@@ -203,7 +211,7 @@ class NonFiniteObserver(Observer):
             look.passes = None
             is_plain = can_be_nan(whole) and whole.dtype is tensor.dtype and whole.is_contiguous()
             if is_plain and whole.numel() <= _MAX_WHOLE:
-                self._probes.add(Probe(event, "", digest(whole, 0), look=look))
+                self._digests.add(OpDigest(event, "", digest(whole, 0), look=look))
         return look.is_finite
 
     def _inputs(self, op: Op) -> dict[int, Digest]:
@@ -218,13 +226,13 @@ class NonFiniteObserver(Observer):
                 found[id(tensor)] = digest(tensor, self._limit)
         return found
 
-    def _probe(self, op: Op, inputs: list[Digest], sources: tuple[int, ...]) -> int:
+    def _add_digest(self, op: Op, inputs: list[Digest], sources: tuple[int, ...]) -> int:
         asked = False
         for value in (*op.args, *op.kwargs.values()):
             if type(value) is float and not math.isfinite(value):
                 asked = self._masks = True
         output = digest(op.outputs[0], self._limit)
-        probe = Probe(op.event, op.call.name, output, inputs, sources, None, asked)
+        kept = OpDigest(op.event, op.call.name, output, inputs, sources, None, asked)
         if (
             op.call.name in ops.TAKES_LABELS
             and len(op.inputs) > 1
@@ -232,8 +240,8 @@ class NonFiniteObserver(Observer):
             and op.inputs[1].numel()
         ):
             ignored = op.kwargs.get("ignore_index", -100)
-            probe.ignored = ignored, op.inputs[1].eq(cast(int, ignored)).all()
-        return self._probes.add(probe)
+            kept.ignored = ignored, op.inputs[1].eq(cast(int, ignored)).all()
+        return self._digests.add(kept)
 
     def before_backward(self, backward: BackwardPass) -> None:
         """Hook the nodes that can make a NaN, unless the first bad gradient is known already."""
@@ -246,7 +254,7 @@ class NonFiniteObserver(Observer):
         for kind, node in backward.kinds.items():
             if kind not in nan_free:
                 nan_free[kind] = (
-                    graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.probes_every_op
+                    graphs.op_name(node) in ops.NAN_FREE_NODES and not self.ledger.digests_every_op
                 )
         if not (all(map(nan_free.get, backward.kinds)) or internals.compiles_backward()):
             for node in backward.nodes:
@@ -261,10 +269,10 @@ class NonFiniteObserver(Observer):
         given: Sequence[torch.Tensor],
         received: Sequence[torch.Tensor],
     ) -> None:
-        """The nodes that run before the first that may give a bad gradient need no probe."""
-        if not hooks.probes and all(one is None or is_finite_on_host(one) for one in given):
+        """The nodes that run before the first that may give a bad gradient need no digest."""
+        if not hooks.digests and all(one is None or is_finite_on_host(one) for one in given):
             return
-        hooks.probes[node] = NodeProbe(
+        hooks.digests[node] = NodeDigests(
             [digest(one, self._limit) for one in received if can_be_nan(one)],
             [digest(one, self._limit) if can_be_nan(one) else None for one in given],
         )
@@ -280,13 +288,13 @@ class NonFiniteObserver(Observer):
             elif torch.is_anomaly_enabled():
                 failed = self.ledger.timeline.token.failed
                 goals = {node for node, event in backward.nodes.items() if event is failed}
-                inputs = self._probes.pending
-                self._probes.read()
+                inputs = self._digests.pending
+                self._digests.read()
                 self.latest = self._in_gradients(backward, hooks, goals, inputs)
         finally:
             for handle in hooks.handles:
                 handle.remove()
-            hooks.probes.clear()
+            hooks.digests.clear()
             hooks.inner_sources.clear()
 
     def _pass_outward(self, backward: BackwardPass, hooks: _Hooks, outer: _Hooks | None) -> None:
@@ -294,15 +302,15 @@ class NonFiniteObserver(Observer):
         if outer is None or backward.reading is None:
             return
         if backward.reading.is_finite and not hooks.inner_weights:
-            self._drop_probes(backward)
+            self._drop_digests(backward)
             return
         spoilt = map(internals.leaf_of, backward.spoilt if backward.accumulates else ())
         weights = [self.ledger.memory(leaf) for leaf in spoilt if isinstance(leaf, Parameter)]
         outer.inner_weights += weights + hooks.inner_weights
         if backward.accumulates and (host := internals.running_node()) is not None:
             outer.hosts.add(internals.sequence_nr(host))
-        outer.inputs.update(hooks.inputs | self._probes.pending)
-        self._probes.read()
+        outer.inputs.update(hooks.inputs | self._digests.pending)
+        self._digests.read()
         leaves = (leaf for leaf in map(internals.leaf_of, backward.graph) if leaf is not None)
         if all(isinstance(leaf, Parameter) or is_finite(leaf) for leaf in leaves):
             goals = set(backward.spoilt)
@@ -313,9 +321,9 @@ class NonFiniteObserver(Observer):
                 node = None if weights or hooks.inner_weights else internals.running_node()
                 outer.inner_sources.setdefault(node, source)
 
-    def _drop_probes(self, backward: BackwardPass) -> None:
-        if self._probes.pending and not backward.retains:
-            self._probes.drop(event.probe for event in backward.nodes.values() if event)
+    def _drop_digests(self, backward: BackwardPass) -> None:
+        if self._digests.pending and not backward.retains:
+            self._digests.drop(event.digest for event in backward.nodes.values() if event)
 
     def _judge(self, backward: BackwardPass, hooks: _Hooks) -> None:
         reading = backward.reading
@@ -325,15 +333,15 @@ class NonFiniteObserver(Observer):
             self._clean_since, self._skipping = backward.event.clock, None
             if reading.series:
                 reading.series.clean_since, reading.series.skipped = backward.event.clock, 0
-            self._drop_probes(backward)
-            if self._probes.has_looks:
-                self._probes.read()
-            self._probes.forget_old()
+            self._drop_digests(backward)
+            if self._digests.has_looks:
+                self._digests.read()
+            self._digests.forget_old()
             return
         if reading.series and reading.series.is_quiet:
             return
-        inputs, bad = hooks.inputs | self._probes.pending, backward.spoilt
-        self._probes.read()
+        inputs, bad = hooks.inputs | self._digests.pending, backward.spoilt
+        self._digests.read()
         incident = self._skipping
         if incident is None or incident.nan_source is None or incident.nan_source.is_half:
             source = None
@@ -351,14 +359,14 @@ class NonFiniteObserver(Observer):
         self._clean_since = None
         weights = [t for t in map(internals.leaf_of, backward.receivers) if t is not None]
         is_spoilt = bad or hooks.inner_weights
-        incident.skipped = self._count_skip(reading.series, weights) if is_spoilt else 0
+        incident.skipped = self._count_skip(reading, weights) if is_spoilt else 0
         if incident.skipped:
             self._skipping, source = incident, incident.nan_source
             by_scale = reading.is_loss_finite and (source is None or source.phase == "unknown")
             by_scale |= source is not None and source.phase == "backward" and source.is_half
             scalings = map(backward.nodes.get, filter(None, map(graphs.node_of, backward.roots)))
             by_scale |= source is not None and source.is_half and source.event in scalings
-            self._probes.forget_old()
+            self._digests.forget_old()
             is_patient = by_scale or not self.ledger.is_replay
             if is_patient and incident.skipped < (
                 _SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN
@@ -373,40 +381,43 @@ class NonFiniteObserver(Observer):
             incident.skipped, self._skipping = 0, None
             self._add(incident)
 
-    def _count_skip(self, series: Series | None, leaves: Sequence[torch.Tensor]) -> int:
-        """How many steps in a row a `GradScaler` has skipped with this one, or 0 if none will.
+    def _count_skip(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> int:
+        """How many steps in a row a loss scaler has skipped with this one, or 0 if none will.
 
         With gradient accumulation, one overflow stays in the gradients for many passes.
         """
-        health = self.ledger.health
-        step = health.scaler_step(series) if series else None
-        if series is None or not (
-            step is not None or self._has_other_scaler or health.is_scaled_by_hand
-        ):
+        scaling, series = self.ledger.health.scaling, reading.series
+        step = scaling.step
+        is_by_other_means = scaling.is_by_other_means and not reading.is_loss_nan
+        if series is None or not (step is not None or self._has_other_scaler or is_by_other_means):
             return 0
         is_new = step is None or step != series.scaler_step or not series.skipped
         weights = (leaf for leaf in leaves if isinstance(leaf, Parameter))
-        if (series.skipped or health.scale is None) and not all(map(is_finite, weights)):
+        if (series.skipped or scaling.scale is None) and not all(map(is_finite, weights)):
             return 0  # the step before was not skipped
         series.skipped, series.scaler_step = series.skipped + is_new, step
         return series.skipped
 
     def _add(self, incident: BadGradient) -> None:
         self.ledger.health.mark_reported(incident.series)
-        self.ledger.add_incident(BadGradient, incident)
+        self.ledger.add_incident(BadGradient, incident, is_urgent=True)
 
-    def note_unobserved(self, reading: Reading, leaves: Sequence[torch.Tensor]) -> bool:
-        """Light recording has met a pass that is not finite. Returns whether that is an incident.
-
-        `leaves` has the tensor to which each gradient of the reading belongs.
-        """
+    def after_light_pass(
+        self, event: Event, reading: Reading, leaves: Sequence[torch.Tensor]
+    ) -> None:
         series = reading.series
-        if (series and series.is_quiet) or BadGradient in self.ledger.incidents:
-            return False
-        skipped = self._count_skip(series, leaves) if reading.bad else 0
-        by_scale = reading.is_loss_finite or self.ledger.health.is_scaled_by_hand
+        if series and reading.is_finite:
+            series.clean_since, series.skipped = event.clock, 0
+        if (
+            reading.is_finite
+            or (series and series.is_quiet)
+            or BadGradient in self.ledger.incidents
+        ):
+            return
+        skipped = self._count_skip(reading, leaves) if reading.bad else 0
+        by_scale = reading.is_loss_finite or self.ledger.health.scaling.is_by_other_means
         if 0 < skipped < (_SKIPS_BY_OVERFLOW if by_scale else _SKIPS_BY_NAN):
-            return False
+            return
         event = self.ledger.timeline.now(sys._getframe(), "backward")
         memories = [self.ledger.memory(leaves[index]) for index in reading.bad]
         self.ledger.flush()
@@ -417,25 +428,24 @@ class NonFiniteObserver(Observer):
         source = next((tracer.in_leaf(leaf) for leaf in weights if not is_finite(leaf)), None)
         is_only_in_loss = bool(reading.norms) and not memories
         self._add(BadGradient(source, event, memories, is_only_in_loss, skipped, series))
-        return True
 
     def _tracer(self) -> NanTracer:
         self.ledger.flush()
-        return NanTracer(self.ledger, self._probes.bad, self._clean_since)
+        return NanTracer(self.ledger, self._digests.bad, self._clean_since)
 
     def _in_gradients(
-        self, backward: BackwardPass, hooks: _Hooks, goals: set[Node], inputs: dict[int, Probe]
+        self, backward: BackwardPass, hooks: _Hooks, goals: set[Node], inputs: dict[int, OpDigest]
     ) -> NanSource | None:
         tracer = self._tracer()
-        source = tracer.backward(hooks.probes, goals, inputs)
+        source = tracer.backward(hooks.digests, goals, inputs)
         if source and source.phase == "backward" and source.sequence_nr in hooks.hosts:
             return None
         return source or tracer.anywhere(backward.nodes)
 
     def source_of(self, tensor: torch.Tensor) -> NanSource | None:
-        self._probes.read()
+        self._digests.read()
         memory = self.ledger.find(tensor)
-        return self._tracer().forward([internals.grad_fn(tensor)], memory.probes if memory else ())
+        return self._tracer().forward([internals.grad_fn(tensor)], memory.digests if memory else ())
 
 
 def _stays_finite(target: torch.Tensor, value: object) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..records import Event
+from ..evidence.records import Event
 
 _MAX_OPEN = 64
 

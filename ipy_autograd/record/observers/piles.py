@@ -17,9 +17,9 @@ from ... import objects
 from ...code.source import is_users
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
-from ..ledger import Ledger
+from ..evidence.ledger import Ledger
+from ..evidence.records import Event
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..records import Event
 
 LEAST_GRAPHS = 5
 _FIRST_LOOK = 16

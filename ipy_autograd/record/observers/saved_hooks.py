@@ -13,9 +13,9 @@ import torch
 from ...patches import Function, Patches
 from ...torchapi import internals, patch_points
 from ...torchapi.calls import Args, Call, tensors_in
-from ..ledger import Ledger, Mode
+from ..evidence.ledger import Ledger, Mode
+from ..evidence.records import Event, StorageRecord
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..records import Event, StorageRecord
 from .silent_writes import SilentWriteObserver
 
 _MAX_TRACE = 20_000

@@ -18,9 +18,9 @@ from ...patches import Patches
 from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call
 from ...torchapi.layout import Layout, differing, sample
-from ..ledger import Ledger, Mode
+from ..evidence.ledger import Ledger, Mode
+from ..evidence.records import Event, StorageRecord, TensorRecord, Write
 from ..observer import BackwardPass, Observer, Observers, Op, PendingWrite
-from ..records import Event, StorageRecord, TensorRecord, Write
 from ..weak import WeakValues
 from .silent_writes import SAMPLE, SilentWriteObserver
 

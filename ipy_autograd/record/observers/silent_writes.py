@@ -11,8 +11,8 @@ from ...torchapi import graphs, internals, ops
 from ...torchapi.calls import Args, Call, Kwargs, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, differing, sample
+from ..evidence.records import Event, StorageRecord, TensorRecord, Write
 from ..observer import BackwardPass, Observer, PendingWrite
-from ..records import Event, StorageRecord, TensorRecord, Write
 
 SAMPLE = 1 << 14
 """A write of up to this many elements is compared exactly; a larger one by a sample."""

@@ -15,10 +15,10 @@ from ...objects import attributes, parameters_of
 from ...patches import Patches
 from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call, tensors_in
-from ..ledger import Ledger
+from ..evidence.digests import can_be_nan, norms
+from ..evidence.ledger import Ledger
+from ..evidence.records import Event, StorageRecord
 from ..observer import BackwardPass, Observer, Observers, Op
-from ..probes import can_be_nan, norms
-from ..records import Event, StorageRecord
 from ..weak import expiring
 from .cuts import mark_of
 from .dead_ends import DeadEndObserver
@@ -181,7 +181,7 @@ class TrainingObserver(Observer):
         self._begin()
         self._in_step, self.passes = False, self.passes + 1
         get_zeros, reached = self.dead_ends.look(backward), []
-        is_scaled = self.ledger.health.scale is not None
+        is_scaled = self.ledger.health.scaling.scale is not None
         for node in backward.receivers:
             if (leaf := internals.leaf_of(node)) is None or (log := self.log(leaf)) is None:
                 continue

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from ...objects import attributes, parameters_of
 from ...torchapi.layout import spread
-from ..ledger import Ledger
+from ..evidence.digests import can_be_nan
+from ..evidence.ledger import Ledger
 from ..observer import Observer, Observers
-from ..probes import can_be_nan
 from .training import LeafLog, OptimizerLog, TrainingObserver, Unsettled
 
 _SAMPLE = 256

@@ -12,10 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
-from ..ledger import Ledger
+from ..evidence.digests import can_be_nan, norms
+from ..evidence.ledger import Ledger
+from ..evidence.records import Event
 from ..observer import BackwardPass, Observer, Observers
-from ..probes import can_be_nan, norms
-from ..records import Event
 from .training import LeafLog, TrainingObserver
 
 LATE_ZEROS = 20

@@ -73,9 +73,10 @@ class CallGuard:
         self.past_failure, self._limit = True, Trust.CORE
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, boundary: types.FrameType) -> Iterator[None]:
+        """`boundary` is the frame that runs the block."""
         self.past_failure, self._limit = False, Trust.PYTHON
-        tracer, self._boundary = sys.gettrace(), sys._getframe(2)
+        tracer, self._boundary = sys.gettrace(), boundary
         self.watchdog.before_raising = self._rearm_soon
         try:
             with _monitored(self._on_any_call):

@@ -68,9 +68,9 @@ class TensorState(Observer):
         """How many of those `protect_all` has copied."""
         self.max_passes = max_passes
         self._alias_nodes: set[Node | None] = set()
-        self._version_steps = undo.branch()
+        self._version_undo = undo.branch()
         self._undo = undo.branch()
-        self._value_steps = undo.branch()
+        self._value_undo = undo.branch()
         self._old_storages: dict[int, object] = {}
         self._copies: dict[int, tuple[torch.UntypedStorage, torch.Tensor]] = {}
         self._versions: dict[int, torch.Tensor] = {}
@@ -247,7 +247,7 @@ class TensorState(Observer):
         if version is not None and internals.identity(tensor) not in self._versions:
             self._versions[internals.identity(tensor)] = tensor
             what = f"the version of {_describe(tensor)}"
-            self._version_steps.add(
+            self._version_undo.add(
                 what, self._restore_version, tensor.detach(), version, internals.identity(tensor)
             )
 
@@ -255,7 +255,7 @@ class TensorState(Observer):
         if id(storage) not in self._copies:
             what = f"the values of {_describe(tensor)}"
             self._copies[id(storage)] = storage, self.budget.copy(storage)
-            self._value_steps.add(what, _restore_values, *self._copies[id(storage)])
+            self._value_undo.add(what, _restore_values, *self._copies[id(storage)])
 
     def changed_storages(self) -> Iterator[int]:
         """The ids of the older storages that hold other values than they did."""

@@ -1,10 +1,10 @@
-"""The assignments and calls in the user's code, for faults whose line may be older than any recording."""
+"""The assignments and calls in the user's text. They give labels and suspects, and no culprit."""
 
 from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -27,42 +27,12 @@ class Line(NamedTuple):
     def site(self, context: RunContext) -> Site:
         return Site((context.sources.frame_at(self.unit, self.node, self.function),))
 
-    def is_on(self, context: RunContext, site: Site | None) -> bool:
-        """Whether it was running at a site."""
-        frames = (f for f in (site.frames if site else ()) if syntax.covers(self.node, f.line))
-        return self.unit in map(context.sources.unit_of, frames)
-
-
-def has_run(line: Line, known: Line | None = None) -> bool:
-    """Whether a statement is in no branch, other than those of one that is known to have run."""
-    number = getattr(line.node, "lineno", 0)
-    other = getattr(known.node, "lineno", 0) if known and known.unit == line.unit else 0
-    return all(
-        any(syntax.covers(statement, other) for statement in block)
-        for outer in (syntax.path_to(line.unit.tree, number) if line.unit.tree else ())
-        if isinstance(outer, (ast.If, ast.Try, ast.Match))
-        for block in syntax.blocks(outer)
-        if any(syntax.covers(statement, number) for statement in block)
-    )
-
 
 def units_of(context: RunContext, site: Site | None) -> list[tuple[Unit, ast.Module]]:
     """The cells, newest first, and then the user's files that a site passes through."""
     frames = (frame for frame in (site.frames if site else ()) if frame.file and not frame.library)
     files = dict.fromkeys(map(context.sources.unit_of, frames))
-    return [
-        *context.cells(),
-        *context.history(),
-        *((unit, unit.tree) for unit in files if unit.tree),
-    ]
-
-
-def top_level(context: RunContext) -> Iterator[Line]:
-    """The cells' statements outside functions, newest first."""
-    for unit, tree in context.cells():
-        statements = [node for node in syntax.walk_scope(tree) if isinstance(node, ast.stmt)]
-        for node in sorted(statements, key=lambda node: -node.lineno):
-            yield Line(unit, node)
+    return [*context.history(), *((unit, unit.tree) for unit in files if unit.tree)]
 
 
 def targets(node: ast.AST) -> list[ast.expr]:
@@ -72,14 +42,6 @@ def targets(node: ast.AST) -> list[ast.expr]:
     for target in found:
         found += target.elts if isinstance(target, (ast.Tuple, ast.List)) else ()
     return [target for target in found if not isinstance(target, (ast.Tuple, ast.List))]
-
-
-def subjects(node: ast.AST) -> set[str]:
-    """The variables that a statement assigns to, or whose method it calls for its effect."""
-    value = node.value if isinstance(node, ast.Expr) else None
-    while isinstance(value, (ast.Call, ast.Attribute)):
-        value = value.func if isinstance(value, ast.Call) else value.value
-    return set(filter(None, map(syntax.root_name, [*targets(node), value])))
 
 
 def in_methods(context: RunContext, kind: type, names: Collection[str] = ()) -> list[Line]:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from ...code import syntax
 from ...code.source import Role, role_of
 from ...libraries import huggingface, pytorch_lightning
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
+from ...record.evidence.records import Cut
 from ...record.observers.cuts import mark_of
-from ...record.records import Cut
 from ...report import Site
 from ...torchapi import internals, ops
+from .. import needs_for
 from ..builder import filled, op_words, with_frame
 from . import flow
 
@@ -120,6 +122,7 @@ _FLAT = {
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "sign"), "rounded"),
 }
 _MOST_ROUND_TRIPS = 3
+_CUTTING = needs_for.calls_of(*ops.CUTTING_CALLS)
 GRAD_MODE_OFF = ("mode", "library-mode", "called-back", "inference", "lightning")
 FROZEN = ("frozen", "adapter", "inactive-adapter")
 
@@ -136,6 +139,7 @@ class CutBlame:
     unknown: str = "The line that cut the path is not known."
     suspects: tuple[Site, ...] = ()
     """If several lines cut it."""
+    needs: ReplayNeeds = _CUTTING
 
     @property
     def label(self) -> str:
@@ -147,7 +151,6 @@ class CutBlame:
 
 def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -> CutBlame:
     """The cut to blame, if just one line can be. With `behind`, only cuts that this mark fed."""
-    context.needs.suspect_calls |= ops.CUTTING_CALLS
     cuts = [cut for cut in resolved(context, cuts) if behind is None or behind in cut.upstream]
     wanted = set(map(mark_of, context.inputs or context.optimized.values()))
     cuts = [cut for cut in cuts if not wanted.isdisjoint(cut.upstream)] or cuts
@@ -158,9 +161,8 @@ def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -
     cuts = cuts if may_be_swapped else others or cuts
     for keep in (lambda cut: cut.kind != "frozen", lambda cut: not cut.discrete):
         cuts = [cut for cut in cuts if keep(cut)] or cuts
-    for cut in cuts:
-        context.needs.earlier |= cut.kind == "mode" and cut.event is None
-        context.follow(cut.subject)
+    needs = _CUTTING | needs_for.storages(context, *(cut.subject for cut in cuts))
+    needs |= ReplayNeeds(earlier=any(cut.kind == "mode" and cut.event is None for cut in cuts))
     sites = [_site(context, cut) for cut in cuts]
     places = {site and site.user_frame.place: site for site in sites}
     if len(places) > 1:
@@ -169,6 +171,7 @@ def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -
             why="Everything that it was computed from has been cut off from the graph.",
             unknown="Several lines cut it, and any may be meant to.",
             suspects=tuple(filter(None, places.values())),
+            needs=needs,
         )
     if not cuts:
         return CutBlame(None)
@@ -178,7 +181,9 @@ def judge(context: RunContext, cuts: Iterable[Cut], behind: int | None = None) -
     words = {"op": op, "package": site and site.frames[-1].package}
     words["distribution"] = cut.distribution and cut.distribution[0]
     why, advice = filled(_EXPLANATIONS[situation], **words)
-    return CutBlame(site, situation, "compare" if situation == "compared" else op, why, advice)
+    return CutBlame(
+        site, situation, "compare" if situation == "compared" else op, why, advice, needs=needs
+    )
 
 
 def _situation(context: RunContext, cut: Cut, op: str, site: Site | None) -> str:

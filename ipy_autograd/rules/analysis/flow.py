@@ -13,7 +13,7 @@ from ...code.index import scope_at
 from ...code.slicing import value_slice
 from ...code.source import Sources, is_users
 from ...record.context import RunContext
-from ...record.records import Cut, Event
+from ...record.evidence.records import Cut, Event
 from ...report import Frame
 
 

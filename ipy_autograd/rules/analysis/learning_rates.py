@@ -1,34 +1,29 @@
-"""The lines that built an optimizer and its schedule."""
+"""What built an optimizer, and what set its learning rate."""
 
 from __future__ import annotations
 
-import ast
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from ...code import syntax
-from ...code.index import scopes_in
-from ...objects import attributes, look_up
+from ...needs import Condition
+from ...objects import attributes
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.updates import rates_of
 from ...report import Site
-from . import assignments
-from .assignments import Line
+from .. import needs_for
+
+_SETS_A_RATE = r"\blr\b|load_state_dict|LR\(|sched"
 
 
-def builder_of(context: RunContext, optimizer: object) -> Line | Site | None:
-    """The assignment that made an optimizer or a schedule, or else the recorded call that built it."""
+def builder_of(context: RunContext, optimizer: object) -> Site | Condition | None:
+    """The recorded line that built an optimizer or a schedule, or else the question for it."""
     assembly = context.observed(AssemblyObserver)
-    site = context.site(assembly.built.get(id(optimizer))) if assembly else None
-
-    def fits(line: Line) -> bool:
-        value = getattr(line.node, "value", None)
-        maker = look_up(value.func, context.namespace) if isinstance(value, ast.Call) else None
-        is_other = isinstance(maker, type) and maker is not type(optimizer)
-        targets = (look_up(t, context.namespace) for t in assignments.targets(line.node))
-        return not is_other and any(target is optimizer for target in targets)
-
-    lines = list(filter(fits, assignments.top_level(context))) if optimizer else []
-    lines = [line for line in lines if line.is_on(context, site)] or lines
-    return lines[0] if lines and (not lines[1:] or assignments.has_run(lines[0])) else site
+    if site := context.site(assembly.built.get(id(optimizer)) if assembly else None):
+        return site
+    names = (*context.names.optimizers.values(), *context.names.schedulers)
+    name = next((name for name in names if name.value is optimizer), None)
+    return needs_for.condition(context, name, lambda *_: True, type(optimizer).__name__)
 
 
 def schedules_of(context: RunContext, optimizer: object) -> list[object]:
@@ -40,42 +35,40 @@ def schedules_of(context: RunContext, optimizer: object) -> list[object]:
     return [one for one in known if attributes(one).get("optimizer") is optimizer]
 
 
-def setter(context: RunContext, optimizer: object, by_schedule: bool = False) -> Site | None:
-    """The line that set an optimizer's learning rate, if just one line can have."""
-    schedules = schedules_of(context, optimizer) if by_schedule else [optimizer]
-    if len(schedules) != 1 or hand_setters(context):
+def setter(
+    context: RunContext, optimizer: object, groups: Collection[int]
+) -> Site | Condition | None:
+    """What gave some parameter groups the rates that they have now, or that their schedule scales."""
+    assembly, wanted = context.observed(AssemblyObserver), _own_rates(optimizer, groups)
+    first = assembly.first_rates.get(id(optimizer)) if assembly else None
+    if first is not None and wanted == [rate for at, rate in enumerate(first) if at in groups]:
+        return builder_of(context, optimizer)
+
+    def has_them(subject: object, variables: Mapping[str, object]) -> bool:
+        return _own_rates(subject, groups) == wanted
+
+    name = context.names.optimizers.get(id(optimizer))
+    return needs_for.condition(context, name, has_them, _SETS_A_RATE)
+
+
+def _own_rates(optimizer: object, groups: Collection[int]) -> list[Any]:
+    """A schedule keeps the rate that it scales. A rate of zero stays zero, whatever that one is."""
+    pairs = zip(attributes(optimizer).get("param_groups", ()), rates_of(optimizer), strict=True)
+    rates = (rate and float(group.get("initial_lr") or rate) for group, rate in pairs)
+    return [rate for at, rate in enumerate(rates) if at in groups]
+
+
+def scheduler(context: RunContext, optimizer: object) -> Site | Condition | None:
+    """What built the one schedule whose latest rates are those of an optimizer."""
+    schedules = schedules_of(context, optimizer)
+    if len(schedules) != 1 or attributes(schedules[0]).get("_last_lr") != rates_of(optimizer):
         return None
     built = builder_of(context, schedules[0])
-    return built.site(context) if isinstance(built, Line) else built
+    if isinstance(built, Site) or "_schedulers" in attributes(schedules[0]):
+        return built
 
+    def is_scheduled(subject: object, variables: Mapping[str, object]) -> bool:
+        return any("initial_lr" in group for group in attributes(subject).get("param_groups", ()))
 
-def hand_setters(context: RunContext) -> list[Line]:
-    """The user's assignments to a group's `"lr"`."""
-    return [
-        Line(unit, node, scope.name)
-        for unit, tree in assignments.units_of(context, None)
-        if "lr" in unit.text
-        for scope in scopes_in(unit, tree)
-        for node in scope.nodes
-        if isinstance(node, (ast.Assign, ast.AugAssign))
-        and ast.unparse(syntax.written_by(node) or ast.Pass()).endswith("['lr']")
-    ]
-
-
-def is_never_zero(context: RunContext, built: Line | Site | None) -> bool:
-    """Whether the statement that built an optimizer gave all of it a rate that is plainly not zero."""
-    call = getattr(built.node, "value", None) if isinstance(built, Line) else None
-    if (
-        not isinstance(call, ast.Call)
-        or not call.args
-        or syntax.callee(call.args[0]) != "parameters"
-    ):
-        return False
-    given = [*call.args[1:2], *(k.value for k in call.keywords if k.arg in ("lr", None))]
-    rates = (
-        getattr(one, "value", None)
-        if isinstance(one, ast.Constant)
-        else look_up(one, context.namespace)
-        for one in given
-    )
-    return all(type(rate) in (int, float) and rate for rate in rates)
+    name = context.names.optimizers.get(id(optimizer))
+    return needs_for.condition(context, name, is_scheduled, _SETS_A_RATE)

@@ -10,10 +10,10 @@ import torch
 from ...objects import parameters_of
 from ...record.containment import COMPILED_CODE, STEP_IN_BACKWARD
 from ...record.context import RunContext
+from ...record.evidence.records import Cut
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...record.observers.updates import UpdateObserver
-from ...record.records import Cut
 from ...render.words import NOTHING_LEARNED, counted
 from . import cutting
 
@@ -110,7 +110,7 @@ def summary(context: RunContext) -> str:
     if not learned:
         text = f"{NOTHING_LEARNED}, over {counted(steps, 'step')}."
     if learned < len(held):
-        text += " `%autograd_why` shows the others." if any(True for _ in context.cells()) else ""
+        text += " `%autograd_why` shows the others." if any(True for _ in context.history()) else ""
     if hidden:
         text += f" {not_seen}"
     if steps < 3:

@@ -14,13 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ...code import syntax
 from ...code.source import is_users
 from ...fixes.policy import FixPolicy
+from ...needs import ReplayNeeds
 from ...objects import look_up, variables_of
 from ...patches import Function, Patches
 from ...record.context import RunContext
-from ...record.ledger import Ledger, Mode
+from ...record.evidence.ledger import Ledger, Mode
+from ...record.evidence.records import Event
 from ...record.observer import BackwardPass, Observer, Observers
 from ...record.observers.cuts import CutObserver, mark_of
-from ...record.records import Event
 from ...render.words import listed
 from ...report import MAX_SUSPECTS, Finding, Site
 from ...torchapi import graphs, internals, ops, patch_points
@@ -134,14 +135,16 @@ def explain(context: RunContext) -> list[Finding]:
     refused = builder.event("needed", "DDP", "DDP notices it here", context.failure)
     builder.link(leaf, cause)
     builder.link(cause, refused, "no gradient" if is_unused else "two gradients", broken=True)
+    is_recordable = blame.situation in ("left-out", "checkpoint")
     rebuild = "This DDP object is now stuck in that iteration: wrap the model in a new one."
     return [
         builder.finish(
             Explanation(f"{subject} {outcome}", why, advice),
             blame.situation,
-            Missing(None),
+            Missing("The line that did this was not seen." if is_recordable else None),
             culprit=blame.site,
             suspects=blame.suspects,
+            needs=ReplayNeeds(spans_steps=is_unused),
             notes=[rebuild],
         )
     ]
@@ -175,7 +178,7 @@ def _unused(context: RunContext, model: nn.Module, parameters: list[torch.Tensor
     if observer and observer.loss and wanted & observer.returned:
         return _Blame("left-out", context.site(observer.loss))
     if not (observer and observer.loss) and (site := _loss_without(context, wanted)):
-        return _Blame("left-out", site)
+        return _Blame("left-out", None, (site,))
     owner, path = model, next(n for n, p in model.named_parameters() if p is parameters[0])
     for attribute in path.split("."):
         part = getattr(owner, attribute)
@@ -239,16 +242,14 @@ def _twice(context: RunContext, parameter: torch.Tensor) -> _Blame:
 
 
 def _checkpoint(context: RunContext, nodes: Iterable[Node]) -> _Blame:
-    """The call that made these nodes, or without a recording the one call that can have."""
+    """The call that made these nodes, or without a recording the calls that can have."""
     sites = [site for node in nodes if (site := context.site(context.event_of(node)))]
     lines = () if sites else assignments.calls(context, context.failure)
-    sites += [line.site(context) for line in lines if _may_checkpoint_reentrantly(line.node)]
-    distinct = tuple({site.frames[-1].place: site for site in sites}.values())
-    return (
-        _Blame("checkpoint", distinct[0])
-        if len(distinct) == 1
-        else _Blame("checkpoint", None, distinct[:MAX_SUSPECTS])
-    )
+    suspects = [line.site(context) for line in lines if _may_checkpoint_reentrantly(line.node)]
+    distinct = tuple({site.frames[-1].place: site for site in sites or suspects}.values())
+    if sites and len(distinct) == 1:
+        return _Blame("checkpoint", distinct[0])
+    return _Blame("checkpoint", None, distinct[:MAX_SUSPECTS])
 
 
 def _may_checkpoint_reentrantly(call: ast.AST) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ...fixes.editing import (
+from ...fixes.edits.editing import (
     Candidate,
     Document,
     Documents,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ...fixes.editing import Candidate, Documents, cst, expression, method_name
+from ...fixes.edits.editing import Candidate, Documents, cst, expression, method_name
 from ...report import Finding
 from . import paths
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...code import syntax
 from ...code.syntax import is_inplace_name
-from ...fixes.editing import (
+from ...fixes.edits.editing import (
     Candidate,
     Changes,
     Document,

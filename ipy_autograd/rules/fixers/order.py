@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...code.slicing import backward_slice, forward_slice
-from ...fixes.editing import Candidate, Document, Documents, cst, keyword, without_argument
+from ...fixes.edits.editing import Candidate, Document, Documents, cst, keyword, without_argument
 from ...report import Finding, Site
 
 

@@ -11,7 +11,7 @@ import torch
 from ...code import syntax
 from ...code.index import scope_at
 from ...code.slicing import forward_slice
-from ...fixes.editing import (
+from ...fixes.edits.editing import (
     Candidate,
     Document,
     Documents,

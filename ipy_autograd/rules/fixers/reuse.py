@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ...fixes.editing import Candidate, Document, Documents, Fixer, cst, expression
+from ...fixes.edits.editing import Candidate, Document, Documents, Fixer, cst, expression
 from ...objects import has_history, last_attribute
 from ...report import Finding, Frame
 from ..analysis import loops

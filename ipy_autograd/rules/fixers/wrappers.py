@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ...fixes.editing import Candidate, Document, Documents, cst, expression, with_keyword
+from ...fixes.edits.editing import Candidate, Document, Documents, cst, expression, with_keyword
 from ...report import Finding
 from .paths import checkpoint_without_reentry, keep_the_path
 

@@ -9,7 +9,7 @@ from typing import TypeGuard
 import torch
 
 from ...code.syntax import is_inplace_name
-from ...fixes.editing import (
+from ...fixes.edits.editing import (
     Candidate,
     Document,
     Documents,

@@ -12,14 +12,14 @@ from typing import Any
 
 from ...code import syntax
 from ...code.source import entries, is_users
-from ...fixes.editing import Candidate, Documents, cst, method_name
+from ...fixes.edits.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
 from ...patches import Function, Patches
 from ...record.context import RunContext
 from ...record.observer import Observer
 from ...report import Facts, Finding, Site
 from ...torchapi import internals, patch_points
-from .. import pictures
+from .. import needs_for, pictures
 from ..analysis import assignments, gradchecks
 from ..builder import Explanation, FindingBuilder, Missing, with_frame
 from ..rule import Rule
@@ -92,7 +92,6 @@ def explain(context: RunContext) -> list[Finding]:
     named = [node for node in custom if node.name() == message.function or not message.function]
     node = named[0] if len({type(node) for node in named}) == 1 else None
     function = internals.custom_function(node)
-    context.follow_node(node or next(iter(custom), None))
     origin = context.site(context.event_of(node)) if context.failed_nodes or is_check else None
     last = observer.last_return if (observer := context.observed(ReturnObserver)) else None
     culprit, suspects = return_site(context, function, context.failure, last), list[Site]()
@@ -130,6 +129,7 @@ def explain(context: RunContext) -> list[Finding]:
             suspects=tuple(suspects),
             facts=Facts(count=int(counts[1]) - int(counts[2]) if counts else 0),
             backward=pictures.backward_graph(context, node, "made", 0 if origin else None),
+            needs=needs_for.paths_to(context, node or next(iter(custom), None)),
         )
     ]
 

@@ -11,15 +11,16 @@ import torch
 
 from ...code import syntax
 from ...code.source import Role, entries, failing_node, role_of
-from ...fixes.editing import Candidate, Documents, cst, expression, wrapped
+from ...fixes.edits.editing import Candidate, Documents, cst, expression, wrapped
 from ...fixes.policy import FixPolicy
 from ...objects import look_up, variables_of
 from ...record.context import RunContext
+from ...record.evidence.records import Cut, Event
 from ...record.observers.cuts import CutObserver, mark_of
 from ...record.observers.training import TrainingObserver
-from ...record.records import Cut, Event
 from ...report import Facts, Finding, Site
 from ...torchapi import internals
+from .. import needs_for
 from ..analysis import cutting, training_logs
 from ..builder import (
     Explanation,
@@ -145,8 +146,8 @@ def explain(context: RunContext) -> list[Finding]:
     if isinstance(tensor, torch.nn.Parameter):
         name = context.name(tensor) or name
     blame = _blame(context, read)
-    context.suspect_tensor(tensor)
-    context.follow_node(internals.grad_fn(tensor))
+    needs = blame.needs | needs_for.fault_in(context, tensor)
+    needs |= needs_for.paths_to(context, internals.grad_fn(tensor))
     text, why, advice = filled(_EXPLANATIONS.get(blame.situation, ("", "", "")), name=name)
     builder = FindingBuilder(context)
     cause = (
@@ -166,6 +167,7 @@ def explain(context: RunContext) -> list[Finding]:
             suspects=blame.suspects,
             facts=Facts(names=(read.code,)),
             tensors=(facts_of(name, tensor),),
+            needs=needs,
         )
     ]
 

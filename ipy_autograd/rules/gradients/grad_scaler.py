@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, method_name, only
+from ...fixes.edits.editing import Candidate, Documents, cst, method_name, only
 from ...fixes.policy import FixPolicy
+from ...needs import ReplayNeeds
 from ...objects import parameters_of
 from ...record.context import RunContext
+from ...record.evidence.records import Event
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.dtypes import DtypeObserver
 from ...record.observers.training import OptimizerLog, TrainingObserver
-from ...record.records import Event
 from ...render.words import listed
-from ...report import Finding, Site
+from ...report import Finding
+from .. import needs_for
 from ..analysis import training_logs
-from ..builder import Explanation, Missing
+from ..builder import Explanation, FindingBuilder, Missing
 from ..fixers import paths
 from ..learning import missing_gradient, optimizer_mismatch, step_order
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
 
 _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `update`."
 _EXPLANATIONS = {
@@ -63,28 +63,34 @@ def explain(context: RunContext) -> list[Finding]:
     held = (v for v in context.torch_locals() if issubclass(type(v), torch.optim.Optimizer))
     parameters = parameters_of(optimizer := next(held, None))
     words, culprit, text, note = _EXPLANATIONS[situation], context.failure, "", ""
+    needs = ReplayNeeds()
     if situation == "half":
         parameters = [p for p in parameters if p.requires_grad and p.dtype == torch.float16]
         names = [name for p in parameters if (name := context.name(p))]
         note = f"In float16: {listed(names, len(parameters))}." if names else ""
-        culprit, text = _conversion(context, parameters), "they become float16 here"
+        first = next(iter(parameters), None)
+        memory, text = context.memory(first), "they become float16 here"
+        culprit = context.site(memory.converted if memory else None)
+        needs = needs_for.calls_of("half") | needs_for.fault_in(context, first)
     elif situation == "no-gradients":
-        for parameter in parameters[:1]:
-            context.follow(parameter)
+        needs = needs_for.storages(context, *parameters[:1])
         if cause := optimizer and _why_no_gradients(context, optimizer):
-            return [dataclasses.replace(cause, headline=f"{words.headline}: {cause.headline}")]
+            return [needs_for.prefixed(f"{words.headline}: ", cause, needs)]
         culprit = None
     elif situation == "not-scaled":
         latest = context.recorder and context.recorder.timeline.backward
         culprit, text = context.site(latest or None), "this loss is not scaled"
-        context.needs.suspect_calls = {"backward"}
+        needs = needs_for.calls_of("backward")
 
     is_failing_line = culprit is context.failure
-    chain: list[Act | Value] = [Value("scaler")]
-    chain += [] if is_failing_line else [Act("made", "cause", text, culprit, True)]
-    chain.append(Act("needed", "refused", "refused here", context.failure, is_failing_line))
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.node("tensor", "scaler"),
+        None if is_failing_line else builder.event("made", "cause", text, culprit, True),
+        builder.event("needed", "refused", "refused here", context.failure, is_failing_line),
+    )
     missing = Missing("The line that is to blame is not known.")
-    return [finding_from(context, Story(words, situation, chain, "", missing), notes=[note])]
+    return [builder.finish(words, situation, missing, notes=[note], needs=needs)]
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -101,48 +107,43 @@ def _unscaled_twice(context: RunContext, first: Event, second: Event) -> Finding
     is_first = (
         getattr(first.entry, "co_name", "") == "unscale_" != getattr(second.entry, "co_name", "")
     )
-    story = Story(
-        Explanation(
-            "`GradScaler` unscales the same gradients twice",
-            "It remembers what it has unscaled by the optimizer object, and these two calls were "
-            "given different objects. The gradients end up too small by the factor of the scale.",
-            "Give `unscale_` and `step` the same optimizer, not a wrapper and the optimizer inside it.",
-        ),
-        "twice",
-        [
-            Act("made", "unscale", "this divides them by the scale", context.site(first), is_first),
-            Act("needed", "unscale", "this divides them again", context.site(second), not is_first),
-        ],
-        "too small",
+    words = Explanation(
+        "`GradScaler` unscales the same gradients twice",
+        "It remembers what it has unscaled by the optimizer object, and these two calls were "
+        "given different objects. The gradients end up too small by the factor of the scale.",
+        "Give `unscale_` and `step` the same optimizer, not a wrapper and the optimizer inside it.",
     )
-    return finding_from(context, story)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event(
+            "made", "unscale", "this divides them by the scale", context.site(first), is_first
+        ),
+        builder.event(
+            "needed", "unscale", "this divides them again", context.site(second), not is_first
+        ),
+        breaks="too small",
+    )
+    return builder.finish(words, "twice")
 
 
 def _never_unscaled(context: RunContext, steps: OptimizerLog) -> Finding:
-    story = Story(
-        Explanation(
-            "the optimizer applies gradients that `GradScaler` has not unscaled",
-            "The loss was multiplied by the scale, so the gradients are too large by that factor, and "
-            "a step with an overflow is not skipped.",
-            "Call `scaler.step(optimizer)` and then `scaler.update()`.",
-        ),
-        "never-unscaled",
-        [
-            Act(
-                "made", "backward", "this computes scaled gradients", context.site(steps.scaled_at)
-            ),
-            Act("needed", "step", "this applies them as they are", context.site(steps.step), True),
-        ],
-        "too large",
+    words = Explanation(
+        "the optimizer applies gradients that `GradScaler` has not unscaled",
+        "The loss was multiplied by the scale, so the gradients are too large by that factor, and "
+        "a step with an overflow is not skipped.",
+        "Call `scaler.step(optimizer)` and then `scaler.update()`.",
     )
-    return finding_from(context, story)
-
-
-def _conversion(context: RunContext, parameters: list[torch.Tensor]) -> Site | None:
-    context.needs.suspect_calls = {"half"}
-    context.suspect_tensor(next(iter(parameters), None))
-    memory = context.memory(next(iter(parameters), None))
-    return context.site(memory.converted if memory else None)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event(
+            "made", "backward", "this computes scaled gradients", context.site(steps.scaled_at)
+        ),
+        builder.event(
+            "needed", "step", "this applies them as they are", context.site(steps.step), True
+        ),
+        breaks="too large",
+    )
+    return builder.finish(words, "never-unscaled")
 
 
 def _why_no_gradients(context: RunContext, optimizer: torch.optim.Optimizer) -> Finding | None:
@@ -152,7 +153,7 @@ def _why_no_gradients(context: RunContext, optimizer: torch.optim.Optimizer) -> 
     training.count_step(optimizer, context.frames[-1])
     for rule in (step_order, missing_gradient, optimizer_mismatch):
         for finding in rule.findings(context, training):
-            if finding.culprit and not finding.is_hint:
+            if (finding.culprit or finding.needs.question) and not finding.is_hint:
                 return finding
     return None
 

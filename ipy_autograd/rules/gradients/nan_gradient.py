@@ -9,16 +9,17 @@ import torch
 
 from ...code.source import entries, failing_node, is_ours, is_torch
 from ...fixes.policy import FixPolicy
+from ...needs import ReplayNeeds
 from ...objects import attributes, look_up, variables_of
 from ...record.context import RunContext
-from ...record.nan_tracing import NanSource
+from ...record.evidence.digests import first_bad_index, has_nan, is_finite
+from ...record.observers.nan_tracing import NanSource
 from ...record.observers.nonfinite import BadGradient, NonFiniteObserver
-from ...record.probes import first_bad_index, has_nan, is_finite
 from ...render.words import listed
 from ...report import Facts, Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
-from .. import pictures
+from .. import needs_for, pictures
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words, quoted
 from ..fixers import nans
 from ..rule import Rule
@@ -91,17 +92,16 @@ def _refused(error: BaseException) -> torch.Tensor | None:
 def explain(context: RunContext) -> list[Finding]:
     assert context.message is not None
     observer = context.observed(NonFiniteObserver)
-    context.needs.same_values_matter = True
     if context.message.situation:
         return [_surfaced(context, observer)]
     source = observer.latest if observer else None
     named = [node for node in context.running_order if node.name() == context.message.function]
     node = next(iter(context.failed_nodes or named), None)
+    needs = needs_for.same_graph(context)
     if source is None or source.event is None:
-        for suspect in (node, *context.running_order[-1:]):
-            context.follow_node(suspect)
-    context.digest_graph()
-    return [_finding(context, source, context.failure, "it reaches the gradients here", [], node)]
+        needs |= needs_for.paths_to(context, node, *context.running_order[-1:])
+    reached = "it reaches the gradients here"
+    return [_finding(context, source, context.failure, reached, [], node, needs)]
 
 
 def _surfaced(context: RunContext, observer: NonFiniteObserver | None) -> Finding:
@@ -119,23 +119,23 @@ def _surfaced(context: RunContext, observer: NonFiniteObserver | None) -> Findin
         source = bad.nan_source
     elif observer and tensor is not None and not bad:
         source = observer.source_of(tensor)
-    for leaf in spoilt:
-        context.follow(leaf)
+    needs = needs_for.storages(context, *spoilt)
     if tensor is not None and not spoilt:
-        context.follow_node(internals.grad_fn(tensor))
-        context.suspect_tensor(tensor)
+        needs = needs_for.paths_to(context, internals.grad_fn(tensor))
+        needs |= needs_for.fault_in(context, tensor)
     names = [name for leaf in spoilt if (name := context.name(leaf))]
     lost = f"NaN is now in {listed(names)}: go back to earlier weights." if names else ""
-    return _finding(context, source, context.failure, "the NaN is refused here", [lost], None)
+    return _finding(
+        context, source, context.failure, "the NaN is refused here", [lost], None, needs
+    )
 
 
 def detect(context: RunContext) -> list[Finding]:
     bad = next(iter(context.incidents(BadGradient)), None)
     if bad is None:
         return []
-    context.needs.same_values_matter |= context.message is None
-    if bad.nan_source and bad.nan_source.event is None and context.message is None:
-        context.needs.sequence_nrs.update(filter(None, [bad.nan_source.sequence_nr]))
+    number = bad.nan_source.sequence_nr if bad.nan_source and not bad.nan_source.event else None
+    needs = ReplayNeeds(frozenset(filter(None, [number])))
     names = sorted(name for memory in bad.leaves if (name := context.name(memory)))
     notes = [f"Gradients hit: {listed(names)}." if names else ""]
     if bad.skipped and context.recorder and context.recorder.ledger.is_replay:
@@ -148,7 +148,7 @@ def detect(context: RunContext) -> list[Finding]:
     text = "it reaches the gradients here"
     if bad.is_only_in_loss:
         text = "the loss is not finite here, but the gradients are still finite"
-    finding = _finding(context, bad.nan_source, context.site(bad.needed), text, notes, None)
+    finding = _finding(context, bad.nan_source, context.site(bad.needed), text, notes, None, needs)
     return [dataclasses.replace(finding, history=pictures.history(bad.series))]
 
 
@@ -159,7 +159,10 @@ def _finding(
     reached: str,
     notes: list[str],
     node: Node | None,
+    needs: ReplayNeeds,
 ) -> Finding:
+    if source is not None and _is_replays_own(context, source):
+        source = None
     site = context.site(source.event) if source else None
     op = op_words(source.op).rstrip("_") if source else ""
     builder = FindingBuilder(context)
@@ -180,7 +183,8 @@ def _finding(
             "tensor", subject or "input", "holds it" if source.phase == "data" else ""
         )
         title = "bad data enters" if source.phase == "data" else op
-        cause = builder.event("nan", title, text, site, True, details=[("values", source.values)])
+        is_cause, details = source.phase != "data", [("values", source.values)]
+        cause = builder.event("nan", title, text, site, is_cause, details=details)
         builder.link(start, cause)
         unknown = f"The line of that `{op}` ran before the recording."
         advice = next((text for ops, text in _ADVICE.items() if op in ops and is_made), "")
@@ -194,6 +198,8 @@ def _finding(
             )
         if source.phase == "data":
             advice = "Drop or fill in the non-finite values where the data is loaded or prepared."
+            unknown, site = "The line that made it is not known.", None
+            needs |= needs_for.storages(context, source.memory)
         elif source.ignored_label is not None:
             why = (
                 f"Every label in this batch is {source.ignored_label}, which the loss ignores. "
@@ -209,11 +215,11 @@ def _finding(
     blamed = next(
         (n for n in context.graph if source and context.event_of(n) is source.event), None
     )
-    blamed = blamed if site and source and source.phase != "data" else None
+    blamed = blamed if site else None
     if blamed and node is not None and context.event_of(node) is not context.event_of(blamed):
         name = graphs.op_name(node)
         notes = [*notes, f"Anomaly mode names `{name}`, which is only where it turned into NaN."]
-    finding = builder.finish(
+    return builder.finish(
         Explanation(headline, why, advice),
         op,
         Missing(unknown),
@@ -221,10 +227,15 @@ def _finding(
         notes=notes,
         facts=_facts(source),
         backward=pictures.backward_graph(context, blamed, "nan", 0),
+        needs=needs | ReplayNeeds(same_values_matter=True),
     )
-    # A step starts from its batch, so a longer replay may find the op that spoilt the batch.
-    came_with_batch = context.is_step and source is not None and source.phase == "data"
-    return dataclasses.replace(finding, incomplete=finding.incomplete or came_with_batch)
+
+
+def _is_replays_own(context: RunContext, source: NanSource) -> bool:
+    """A step starts from the model's state after the bad pass, which that pass may have spoilt."""
+    modules = context.names.modules.values() if context.step and source.phase == "data" else ()
+    state = (value for module in modules for value in attributes(module.value).values())
+    return any(internals.is_tensor(one) and context.memory(one) is source.memory for one in state)
 
 
 def _facts(source: NanSource | None) -> Facts:

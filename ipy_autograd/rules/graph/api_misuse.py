@@ -12,12 +12,14 @@ import torch
 from ...code import syntax
 from ...code.source import entries, is_torch, is_users
 from ...fixes.policy import FixPolicy
+from ...needs import ReplayNeeds
 from ...objects import look_up
 from ...record.context import RunContext
 from ...record.observers.dtypes import DtypeObserver
 from ...report import MAX_SUSPECTS, Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
+from .. import needs_for
 from ..analysis import assignments, gradchecks
 from ..builder import (
     Explanation,
@@ -73,11 +75,11 @@ def explain(context: RunContext) -> list[Finding]:
     if situation == "captured" and _is_in_batch_norm(context):
         situation = "batch-norm"
     tensor = _subject(context, situation)
-    blame = _blame(context, situation, None if tensor is None else internals.grad_fn(tensor))
+    maker = None if tensor is None else internals.grad_fn(tensor)
+    blame, needs = _blame(context, situation, maker), _needs(context, situation, maker)
     if REFUSALS[situation].guilty is Guilty.OPERAND:
         record = None if tensor is None else context.record(tensor)
         blame = _Blame(context.site(record.lineage()[0].event if record else None))
-    context.suspect_tensor(tensor)
     name = None if tensor is None else context.own_name(tensor)
     named = _OP.search(text)
     op = graphs.op_name(blame.node) if blame.node else ""
@@ -117,6 +119,7 @@ def explain(context: RunContext) -> list[Finding]:
             culprit=culprit,
             suspects=blame.suspects,
             tensors=() if tensor is None else (facts_of(name, tensor),),
+            needs=needs_for.fault_in(context, tensor) | needs,
         )
     ]
 
@@ -127,20 +130,23 @@ def _is_in_batch_norm(context: RunContext) -> bool:
     return bool(modules) and issubclass(type(modules[-1]), internals.BATCH_NORM)
 
 
+def _needs(context: RunContext, situation: str, maker: Node | None) -> ReplayNeeds:
+    order, guilty = context.running_order, REFUSALS[situation].guilty
+    nodes = {Guilty.NODE: (*order[:1], *order[-1:]), Guilty.MAKER: (maker,)}.get(guilty)
+    return needs_for.paths_to(context, *nodes) if nodes else ReplayNeeds()
+
+
 def _blame(context: RunContext, situation: str, maker: Node | None) -> _Blame:
     assert context.message is not None
     guilty = REFUSALS[situation].guilty
-    if guilty is Guilty.NODE and (context.needs.in_backward or context.roots):
+    if guilty is Guilty.NODE and (context.in_backward or context.roots):
         failed = next(iter(context.failed_nodes), None)
         node = internals.forward_node(failed) or failed
-        for suspect in (*context.running_order[:1], *context.running_order[-1:]):
-            context.follow_node(suspect)
         if situation == "in-backward" and _is_in_users_backward(context):
             return _Blame(context.failure, "its backward is what runs below", node)
         event = context.event_of(node) or context.failed_event
         return _Blame(context.site(event), "the backward of this is what fails", node)
     if guilty is Guilty.MAKER:
-        context.follow_node(maker)
         return _Blame(context.site(context.event_of(maker)), node=maker)
     if guilty is Guilty.COMPILATION:
         return _compilation(context)
@@ -191,7 +197,9 @@ def _compilation(context: RunContext) -> _Blame:
             )  # compiled frames have no lines
             return _Blame(Site(site.frames[: count or 1]), "compiled code is called here")
     sites = [line.site(context) for line in assignments.compilations(context)]
-    if len(sites) == 1:
+    if (
+        len(sites) == 1
+    ):  # the error proves that compiled code ran, and a replay would run it eagerly
         return _Blame(sites[0], "it is compiled here")
     return _Blame(None, suspects=tuple(sites[:MAX_SUSPECTS]))
 

@@ -9,16 +9,17 @@ from typing import cast
 import torch
 
 from ...code import syntax
-from ...fixes.editing import Candidate, Documents, method_name
+from ...fixes.edits.editing import Candidate, Documents, method_name
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
+from ...record.evidence.records import Event
 from ...record.observer import BackwardPass, Observer
-from ...record.records import Event
 from ...report import Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
-from .. import pictures
+from .. import needs_for, pictures
 from ..analysis import assignments, crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words
 from ..fixers import reuse
@@ -101,9 +102,6 @@ def explain(context: RunContext) -> list[Finding]:
             situation = "graph-outside-loop" if _updated_since(context, freed) else "two-backwards"
         if _updated_since(context, freed) and not _is_running_value(context, freed):
             situation, carriers = _by_what_learns(context, freed, repeated) or (situation, carriers)
-    _note_replay_needs(context, node if context.recorder else None)
-    context.needs.spans_steps = True
-    context.needs.suspect_calls = {"backward", "grad", "manual_backward"}
 
     builder = FindingBuilder(context)
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
@@ -143,6 +141,7 @@ def explain(context: RunContext) -> list[Finding]:
             origin=origin,
             carriers=carriers,
             backward=pictures.backward_graph(context, node, "saved", 0 if origin else None),
+            needs=_needs(context, node if context.recorder else None),
         )
     ]
 
@@ -207,8 +206,10 @@ def _freed_node(context: RunContext) -> tuple[Node | None, Event | None]:
         event = node.metadata.get(_FREED_BY)
         if event not in (None, current) and event.owner is context.recorder.timeline.token:
             return node, event
-    freed = (node for node in context.running_order if _is_freed(context, node))
-    hit = next(iter(context.failed_nodes or freed), None)
+    # The failed pass has itself freed the nodes that ran, and a recorded one would have been named.
+    freed = [node for node in context.running_order if _is_freed(context, node)]
+    older = [node for node in freed if not context.event_of(node)]
+    hit = next(iter(context.failed_nodes or older or freed), None)
     made = None if hit is None else internals.sequence_nr(hit)
     passes = context.recorder.timeline.light_passes.values()
     later = [event for event in passes if made is not None and event.sequence_nr > made]
@@ -233,17 +234,18 @@ def _updated_since(context: RunContext, freed: Event) -> bool:
     return any(crossings.is_updated(context, leaf, freed.clock) for leaf in leaves)
 
 
-def _note_replay_needs(context: RunContext, node: Node | None) -> None:
+def _needs(context: RunContext, node: Node | None) -> ReplayNeeds:
     """Without a recording, any freed node may be the one, and any tracked variable its loss."""
     freed = [node] if node else [n for n in context.running_order if _is_freed(context, n)]
-    for one in (*freed[:1], *freed[-1:], *context.running_order[:1]):
-        context.follow_node(one)
     tracked = [name for name in context.names.tensors if internals.grad_fn(name.value) is not None]
-    context.needs.variables |= {
+    variables = frozenset(
         name.root
         for name in tracked[:64]
         if name.is_global and not context.graph.keys().isdisjoint(_inner_nodes(name.value))
-    }
+    )
+    needs = needs_for.paths_to(context, *freed[:1], *freed[-1:], *context.running_order[:1])
+    needs |= needs_for.calls_of("backward", "grad", "manual_backward")
+    return needs | ReplayNeeds(variables=variables, spans_steps=True)
 
 
 def _inner_nodes(tensor: torch.Tensor) -> list[object]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator
 
 from ...code import syntax
-from ...fixes.editing import Candidate, Documents, cst, expression
+from ...fixes.edits.editing import Candidate, Documents, cst, expression
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.saved_hooks import Divergence, Region, SavedHooksObserver
 from ...render.words import listed
 from ...report import Facts, Finding, Site
+from .. import needs_for
 from ..builder import Explanation, FindingBuilder, Missing
 from ..rule import Rule
 
@@ -38,15 +40,12 @@ def explain(context: RunContext) -> list[Finding]:
     culprit, text = _divergence(context, region) if region else (None, "")
     if context.message and context.message.situation == "selective":
         culprit, text = context.failure, "this runs an op that the first run did not"
-    for node in (
-        *context.failed_nodes[:1],
-        *context.running_order[:1],
-        *context.running_order[-1:],
-    ):
-        context.follow_node(node)
+    order = context.running_order
+    needs = needs_for.paths_to(context, *context.failed_nodes[:1], *order[:1], *order[-1:])
     backward = context.recorder and context.site(context.recorder.timeline.backward)
     needed = backward if culprit is context.failure else context.failure
-    return [_finding(context, origin, needed or None, culprit, text, "")]
+    finding = _finding(context, origin, needed or None, culprit, text, "")
+    return [dataclasses.replace(finding, needs=needs)]
 
 
 def detect(context: RunContext) -> list[Finding]:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import ast
-import types
 
 import torch
 
-from ...code.index import scope_at, scopes_in
-from ...code.source import is_users
 from ...fixes.policy import FixPolicy
-from ...objects import is_training_state, look_up
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
+from ...record.evidence.records import Cut
 from ...record.observers.cuts import CutObserver
-from ...record.records import Cut
 from ...report import Facts, Finding, Site
 from ...torchapi import internals
 from ...torchapi.calls import tensors_in
+from .. import needs_for
 from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
@@ -56,15 +54,16 @@ def explain(context: RunContext) -> list[Finding]:
         verdict = cutting.CutBlame(context.site(record.constant), "constant", "", *_CONSTANT)
         text = "the loss is made here, as a new constant"
     name = None if tensor is None else context.own_name(tensor)
-    context.suspect_tensor(tensor)
+    needs = verdict.needs | needs_for.fault_in(context, tensor)
     if is_input and not is_hooked and tensor is not None and context.recorder and not cuts:
-        if site := _binding(context, tensor, name):
+        record = context.record(tensor)
+        if site := context.site(record.event if record else None):
             return [_never_required(context, tensor, name, site)]
-        context.needs.earlier = True
+        needs |= ReplayNeeds(earlier=True)
     if is_nested:
-        context.follow_node(None)
+        needs |= needs_for.paths_to(context)
     if verdict.site is None:
-        _follow_arguments(context)
+        needs |= _arguments(context)
     role = "tensor" if is_hooked else "input" if is_input else "loss" if is_loss else "output"
     builder = FindingBuilder(context)
     source = builder.node("tensor", "parameters", "where gradients should go")
@@ -92,6 +91,7 @@ def explain(context: RunContext) -> list[Finding]:
             culprit=verdict.site,
             suspects=verdict.suspects,
             tensors=() if tensor is None else (facts_of(name, tensor),),
+            needs=needs,
         )
     ]
 
@@ -119,35 +119,12 @@ def _never_required(
     )
 
 
-def _is_users_function(value: object) -> bool:
-    return type(value) is types.FunctionType and is_users(value.__code__)
-
-
-def _binding(context: RunContext, tensor: torch.Tensor, name: str | None) -> Site | None:
-    """The recorded line that made a tensor, or else the only line that binds it to plain data."""
-    record = context.record(tensor)
-    if site := context.site(record.event if record else None):
-        return site
-    frame = context.failure.user_frame if context.failure else None
-    scopes = [scope_at(context.sources.unit_of(frame), frame.line)] if frame else []
-    if not any(name in scope.parameters or name in scope.assignments for scope in scopes):
-        scopes = [next(scopes_in(unit, tree)) for unit, tree in context.history()]
-    found = [(scope, one) for scope in scopes for one in scope.assignments.get(name or "", ())]
-    if len(found) != 1:
-        return None
-    scope, assignment = found[0]
-    used = (look_up(node, context.namespace) for node in ast.walk(assignment.value))
-    if any(is_training_state(value) or _is_users_function(value) for value in used):
-        return None  # it may have been cut there
-    return scope.site(assignment.value, context.sources)
-
-
-def _follow_arguments(context: RunContext) -> None:
+def _arguments(context: RunContext) -> ReplayNeeds:
     """The cut may lie behind any variable of the failing call."""
     frames = context.failure.frames if context.failure else ()
     node = context.sources.node_at(frames[0]) if frames else None
     names = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)} if node else set()
-    context.needs.variables |= names & {name.root for name in context.names.tensors}
+    return ReplayNeeds(variables=frozenset(names & {name.root for name in context.names.tensors}))
 
 
 RULE = Rule(

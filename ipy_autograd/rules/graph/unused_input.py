@@ -6,12 +6,12 @@ import torch
 
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
+from ...record.evidence.records import Cut
 from ...record.observers.cuts import CutObserver, mark_of
-from ...record.records import Cut
 from ...report import Finding, Site
 from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
-from .. import pictures
+from .. import needs_for, pictures
 from ..analysis import cutting
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, op_words, quoted
 from ..fixers import paths
@@ -27,10 +27,9 @@ def explain(context: RunContext) -> list[Finding]:
     unused = [t for t in context.inputs if not graphs.nodes_for(context.graph, [t])]
     tensor = unused[0] if unused else None
     verdict = _verdict(context, tensor) if tensor is not None else cutting.CutBlame(None)
-    context.suspect_tensor(tensor)
-    for node in (*context.running_order[:1], *graphs.walk(context.graph, 2000)):
-        context.follow_number(node)
-    context.follow_node(None if tensor is None else internals.grad_fn(tensor))
+    needs = verdict.needs | needs_for.fault_in(context, tensor)
+    needs |= needs_for.building((*context.running_order[:1], *graphs.walk(context.graph, 2000)))
+    needs |= needs_for.paths_to(context, None if tensor is None else internals.grad_fn(tensor))
     name = None if tensor is None else context.own_name(tensor)
 
     builder = FindingBuilder(context)
@@ -70,6 +69,7 @@ def explain(context: RunContext) -> list[Finding]:
             suspects=verdict.suspects,
             tensors=() if tensor is None else (facts_of(name, tensor),),
             backward=pictures.backward_graph(context, next(iter(context.graph), None), "op", None),
+            needs=needs,
         )
     ]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...fixes.editing import (
+from ...fixes.edits.editing import (
     Candidate,
     Document,
     Documents,
@@ -19,14 +19,14 @@ from ...fixes.editing import (
     only,
 )
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
 from ...record.context import RunContext
-from ...record.records import Event, TensorRecord, Write
+from ...record.evidence.records import Event, TensorRecord, Write
 from ...report import Finding, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
-from .. import pictures
+from .. import needs_for, pictures
 from ..analysis import configuration
 from ..builder import (
     Explanation,
@@ -67,7 +67,7 @@ _EXPLANATIONS = {
         "a replica's view of a parameter",
         "The first replica's weights are views of the real ones, made by Broadcast. The usual write "
         "is an optimizer step inside the replicated call.",
-        "Step outside the replicated call, replicate again after the step, or use "
+        "FixStep outside the replicated call, replicate again after the step, or use "
         "DistributedDataParallel.",
     ),
     "no-grad": (
@@ -104,10 +104,9 @@ def explain(context: RunContext) -> list[Finding]:
     if is_stale and memory and version is not None:
         write = memory.first_write_from(version, made.clock if made else -1)
     culprit = context.site(write.event if write else None) if is_stale else context.failure
-    context.suspect_tensor(view)
-    context.follow_node(node)
+    needs = needs_for.fault_in(context, view) | needs_for.paths_to(context, node)
     if is_stale:
-        context.suspect_writes_to(view)
+        needs |= needs_for.writes_to(context, view)
 
     own = None if view is None else context.own_name(view)
     base = None if view is None else internals.base_of(view)
@@ -159,6 +158,7 @@ def explain(context: RunContext) -> list[Finding]:
             origin=origin,
             tensors=() if view is None else (facts_of(name, view, views=(maker or "view",)),),
             memory=_memory_map(context, base_name, base, view, write),
+            needs=needs,
         )
     ]
 

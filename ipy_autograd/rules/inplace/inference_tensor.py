@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents
-from ...fixes.live import as_code
+from ...fixes.edits.editing import Candidate, Documents
+from ...fixes.edits.live import as_code
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
 from ...libraries import pytorch_lightning
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
 from ...report import Finding
+from .. import needs_for
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import paths
 from ..rule import Rule
@@ -29,22 +31,15 @@ def explain(context: RunContext) -> list[Finding]:
     assert context.message is not None
     use = _USES[context.message.situation]
     suspects = [tensor for tensor in context.operands if tensor.is_inference()]
-    if not suspects and context.call is None:
-        suspects = [name.value for name in context.names.tensors if name.value.is_inference()]
-        for suspect in suspects:
-            context.follow(suspect)
-        suspects = []
     tensor = suspects[0] if suspects else None
-    context.suspect_tensor(tensor)
+    needs = needs_for.fault_in(context, tensor)
     record = None if tensor is None else context.record(tensor)
     lineage = record.lineage() if record else []
     culprit = context.site(lineage[0].event if lineage else None)
     name = context.name(tensor) or context.result_text(culprit)
-    if culprit is None and context.recorder:  # what made it may only show through its inputs
-        context.needs.earlier = True
-        for other in context.names.tensors:
-            if other.value.is_inference():
-                context.follow(other.value)
+    if culprit is None and (context.recorder or tensor is None):  # it may show only through others
+        others = (one.value for one in context.names.tensors if one.value.is_inference())
+        needs |= needs_for.storages(context, *others) | ReplayNeeds(earlier=bool(context.recorder))
 
     advice = "Make it under `torch.no_grad()` instead, or clone it outside inference mode."
     if pytorch_lightning.has_called(culprit):
@@ -68,6 +63,7 @@ def explain(context: RunContext) -> list[Finding]:
             missing,
             culprit=culprit,
             tensors=() if tensor is None else (facts_of(name, tensor),),
+            needs=needs,
         )
     ]
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, keyword, only, without_argument
+from ...fixes.edits.editing import Candidate, Documents, cst, keyword, only, without_argument
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
 from ...record.context import RunContext
 from ...report import Finding
 from ...torchapi import internals
+from .. import needs_for
 from ..builder import Explanation, FindingBuilder, Missing, details_of, facts_of, quoted
 from ..fixers import copies, writes
 from ..rule import Rule
@@ -33,7 +34,6 @@ def explain(context: RunContext) -> list[Finding]:
     candidates = [] if moved else context.operands
     target = next((t for t in candidates if _leaf_behind(t) is not None), None)
     leaf = None if target is None else _leaf_behind(target)
-    context.suspect_tensor(leaf)
     record = None if leaf is None else context.record(leaf)
     flagged = context.site(record.flagged if record else None)
     through = context.record(target) if target is not None and target is not leaf else None
@@ -71,6 +71,7 @@ def explain(context: RunContext) -> list[Finding]:
             culprit=culprit,
             origin=origin,
             tensors=() if leaf is None else (facts_of(name, leaf),),
+            needs=needs_for.fault_in(context, leaf),
         )
     ]
 

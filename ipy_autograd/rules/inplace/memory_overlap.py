@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import numpy
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, keyword, only
+from ...fixes.edits.editing import Candidate, Documents, cst, keyword, only
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
 from ...record.context import RunContext
+from ...record.evidence.records import TensorRecord
 from ...record.observers.silent_writes import SilentOverlap, SilentWriteObserver
-from ...record.records import TensorRecord
 from ...render.words import counted
 from ...report import Facts, Finding, Site
 from ...torchapi import internals
 from ...torchapi.layout import Layout
-from .. import pictures
+from .. import needs_for, pictures
 from ..builder import (
     Explanation,
     FindingBuilder,
@@ -60,9 +61,9 @@ def explain(context: RunContext) -> list[Finding]:
         weights = (t for t in tensors if isinstance(t, torch.nn.Parameter))
         target = part = next((t for t in weights if Layout.of(t).overlaps_itself()), None)
     if target is None or part is None:
-        context.suspect_tensor(tensors[0] if tensors else None)
-        return [_finding(context, situation, context.failure, None, None, None, None, [])]
-    context.suspect_tensor(target)
+        finding = _finding(context, situation, context.failure, None, None, None, None, [])
+        needs = needs_for.fault_in(context, tensors[0] if tensors else None)
+        return [dataclasses.replace(finding, needs=needs)]
     read = context.record(source) if source is not None and situation == "operands" else None
     notes = []
     for earlier in context.incidents(SilentOverlap):
@@ -80,11 +81,9 @@ def explain(context: RunContext) -> list[Finding]:
             "line raises nothing, and its result may be wrong."
         )
     name = context.name(target) or context.target_text(context.failure)
-    return [
-        _finding(
-            context, situation, context.failure, name, context.record(target), written, read, notes
-        )
-    ]
+    record = context.record(target)
+    finding = _finding(context, situation, context.failure, name, record, written, read, notes)
+    return [dataclasses.replace(finding, needs=needs_for.fault_in(context, target))]
 
 
 def detect(context: RunContext) -> list[Finding]:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
+from ...record.evidence.records import Event, StorageRecord, Write
 from ...record.observers.saved_hooks import SavedHooksObserver
-from ...record.records import Event, StorageRecord, Write
 from ...report import Finding, Site, TensorFacts
 from ...torchapi import graphs, internals, ops
 from ...torchapi.layout import Layout
 from ...torchapi.message import Message
-from .. import pictures
+from .. import needs_for, pictures
 from ..analysis import configuration, crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, facts_of, filled, quoted, variable_of
 from ..fixers import reuse
@@ -92,9 +93,6 @@ class StaleTensor:
 
 
 def explain(context: RunContext) -> list[Finding]:
-    is_compiled = any(map(internals.is_compiled, context.graph))
-    context.needs.compiled = is_compiled or internals.is_from_compiler(context.error)
-    context.needs.while_compiling = internals.is_from_compiler(context.error)
     found = _stale_tensors(context)
     for stale in found:
         _trace(context, stale)
@@ -103,15 +101,24 @@ def explain(context: RunContext) -> list[Finding]:
         groups.setdefault(
             (stale.write or found[0].write) and _writer(context, stale, found), []
         ).append(stale)
-    context.follow_node(found[0].node or next(iter(context.running_order[::-1]), None))
-    context.suspect_tensor(found[0].tensor)
-    context.suspect_writes_to(found[0].tensor)
-    context.needs.spans_steps = any(name.endswith(".step") for name in context.needs.suspect_calls)
-    if found[0].tensor is None:
-        context.needs.variables |= {
-            name.root for name in context.names.tensors if _fits(name.value, found[0])
-        }
-    return [_finding(context, group) for group in groups.values()]
+    first, *others = (_finding(context, group) for group in groups.values())
+    return [dataclasses.replace(first, needs=_needs(context, found[0])), *others]
+
+
+def _needs(context: RunContext, stale: StaleTensor) -> ReplayNeeds:
+    writes, is_compilers = (
+        needs_for.writes_to(context, stale.tensor),
+        internals.is_from_compiler(context.error),
+    )
+    tensors = context.names.tensors if stale.tensor is None else ()
+    own = ReplayNeeds(
+        variables=frozenset(name.root for name in tensors if _fits(name.value, stale)),
+        spans_steps=bool(writes.suspect_calls),
+        compiled=is_compilers or any(map(internals.is_compiled, context.graph)),
+        while_compiling=is_compilers,
+    )
+    path = needs_for.paths_to(context, stale.node or next(iter(context.running_order[::-1]), None))
+    return own | writes | path | needs_for.fault_in(context, stale.tensor)
 
 
 def detect(context: RunContext) -> list[Finding]:

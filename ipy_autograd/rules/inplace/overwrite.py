@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ...fixes.editing import Fixer
+from ...fixes.edits.editing import Fixer
 from ...record.context import RunContext
-from ...record.records import Event, StorageRecord, TensorRecord, Write
+from ...record.evidence.records import Event, StorageRecord, TensorRecord, Write
 from ...render.words import code_at, counted
 from ...report import MemoryMap, Site, TensorFacts
 from ...torchapi import graphs, internals

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...fixes.editing import Candidate, Documents, cst, method_name
+from ...fixes.edits.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
-from ...fixes.reference import Meaning
+from ...fixes.trials.reference import Meaning
+from ...needs import ReplayNeeds
 from ...record.context import RunContext
 from ...record.observers.saved_hooks import SavedHooksObserver
 from ...record.observers.shared_memory import SharedMemoryObserver
 from ...record.observers.silent_writes import SilentWrite, SilentWriteObserver
 from ...report import Finding, TensorFacts
+from .. import needs_for
 from ..builder import Explanation, FindingBuilder, Missing, facts_of, op_words, quoted
 from ..rule import Rule
 from . import overwrite
@@ -63,9 +65,10 @@ def _finding(context: RunContext, group: list[SilentWrite]) -> Finding:
     first = group[0]
     tensors = tuple(dict.fromkeys(_facts(context, incident) for incident in group))
     culprit, origin = context.site(first.write.event), context.site(first.saved)
-    if origin is None and context.message is None:
-        context.needs.sequence_nrs.update(filter(None, [first.sequence_nr]))
-        context.follow(first.memory)
+    needs = ReplayNeeds()
+    if origin is None:
+        needs = ReplayNeeds(frozenset(filter(None, [first.sequence_nr])))
+        needs |= needs_for.storages(context, first.memory)
     op = op_words(first.op)
     overwritten = overwrite.Overwrite(
         tensors[0], first.memory, first.layout, first.saved, first.write, op
@@ -91,6 +94,7 @@ def _finding(context: RunContext, group: list[SilentWrite]) -> Finding:
         notes=[overwrite.also_affected(tensors), repeats],
         tensors=tensors,
         memory=overwrite.memory_map(overwritten),
+        needs=needs,
     )
 
 

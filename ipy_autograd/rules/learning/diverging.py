@@ -9,16 +9,15 @@ import torch
 
 from ...objects import attributes
 from ...record.context import RunContext
-from ...record.health import Growth, Point, Series
+from ...record.evidence.health import Growth, Point, Series
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.training import TrainingObserver
 from ...record.observers.updates import rates_of
-from ...report import Finding
-from .. import pictures
+from ...report import Finding, Lines
+from .. import needs_for, pictures
 from ..analysis import learning_rates
-from ..builder import Explanation
+from ..builder import Explanation, FindingBuilder
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
 
 _RECENT, _STILL_USUAL = 32, 3
 
@@ -39,33 +38,31 @@ def _finding(context: RunContext, growth: Growth) -> Finding:
         why += f" `{name}` has grown most, by a factor of {growth.weights[0][1]:.2g}."
     culprit, advice, rate = None, "", None
     if found := _optimizer(context, growth):
-        optimizer, rate = found
+        optimizer, rate, groups = found
         why += f" The learning rate is {rate:g}."
         advice = "Lower the learning rate or warm it up, scale the inputs, or clip the gradients."
-        culprit = learning_rates.setter(context, optimizer, _is_raised(optimizer))
+        if _is_raised(optimizer):
+            culprit = learning_rates.scheduler(context, optimizer)
+        else:
+            culprit = learning_rates.setter(context, optimizer, groups)
     is_latest = last.number == series.count
-    chain: list[Act | Value] = [
-        Act("made", "learning rate", "the learning rate is set here", culprit, True),
-        Value("weights", "have grown"),
-        Act(
-            "needed",
-            "backward",
-            f"the loss has reached {last.loss:.2g} here"
-            if is_latest
-            else "the loss overflows here",
-            context.site(growth.needed),
-        ),
-    ]
-    story = Story(
-        Explanation(
-            f"the loss is diverging: it has grown from {start.loss:.2g} to {last.loss:.2g}",
-            why,
-            advice,
-        ),
-        "",
-        chain if culprit else chain[1:],
-    )
-    return finding_from(context, story, history=pictures.history(series))
+    text = f"the loss has reached {last.loss:.2g} here" if is_latest else "the loss overflows here"
+    headline = f"the loss is diverging: it has grown from {start.loss:.2g} to {last.loss:.2g}"
+    needed, history = context.site(growth.needed), pictures.history(series)
+
+    def tell(setter: Lines) -> Finding:
+        builder, sets = FindingBuilder(context), "the learning rate is set here"
+        builder.chain(
+            builder.event("made", "learning rate", sets, setter.site, True)
+            if setter.site
+            else None,
+            builder.node("tensor", "weights", "have grown"),
+            builder.event("needed", "backward", text, needed),
+        )
+        words = Explanation(headline, why, advice)
+        return builder.finish(words, history=history, suspects=setter.suspects)
+
+    return needs_for.asking(tell, culprit)
 
 
 def _last_calm(series: Series) -> Point:
@@ -84,16 +81,18 @@ def _is_raised(optimizer: torch.optim.Optimizer) -> bool:
     return any("max_lr" in g or (r or 0) > (g.get("initial_lr") or math.inf) for g, r in rates)
 
 
-def _optimizer(context: RunContext, growth: Growth) -> tuple[torch.optim.Optimizer, float] | None:
-    """The optimizer that holds the weights, with its largest learning rate for them."""
+def _optimizer(
+    context: RunContext, growth: Growth
+) -> tuple[torch.optim.Optimizer, float, list[int]] | None:
+    """The optimizer that holds the weights, its largest learning rate for them, and their groups."""
     training = context.observed(TrainingObserver)
     stepped = (steps.optimizer() for steps in training.optimizers.values()) if training else ()
     for optimizer in (*stepped, *(name.value for name in context.names.optimizers.values())):
         groups = attributes(optimizer).get("param_groups", ())
-        rates = zip(groups, rates_of(optimizer), strict=True)
-        own = [r for g, r in rates if r and any(id(p) in growth.leaves for p in g["params"])]
+        rates = enumerate(zip(groups, rates_of(optimizer), strict=True))
+        own = {at: r for at, (g, r) in rates if r and growth.leaves & set(map(id, g["params"]))}
         if own and optimizer is not None:
-            return optimizer, max(own)
+            return optimizer, max(own.values()), list(own)
     return None
 
 

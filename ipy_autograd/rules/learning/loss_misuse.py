@@ -7,15 +7,14 @@ from collections.abc import Iterator
 
 import numpy
 
-from ...fixes.editing import Candidate, Document, Documents, cst, keyword, method_name, only
+from ...fixes.edits.editing import Candidate, Document, Documents, cst, keyword, method_name, only
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.losses import LossObserver, Misuse
 from ...record.observers.training import TrainingObserver
 from ...report import Facts, Finding
-from ..builder import Explanation, filled, op_words
+from ..builder import Explanation, FindingBuilder, filled, op_words
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
 
 # The headline, why, the advice, and what is written beside the cause.
 _EXPLANATIONS = {
@@ -92,26 +91,29 @@ def _finding(context: RunContext, misuse: Misuse) -> Finding:
         "first": first,
         "second": second,
     }
-    result, number = Value("result"), misuse.axis
+    number = misuse.axis
     if misuse.situation == "broadcast":
         words["table"] = list(numpy.broadcast_shapes(*misuse.shapes))
-        result = Value("every pair", str(words["table"]))
     elif misuse.situation == "axis":
         words["wanted"] = number = second[0]
     elif misuse.situation == "one-score":
         others = [axis for axis, size in enumerate(first) if axis and size > 1]
         number = others[0] if len(others) == 1 else -1
     headline, why, advice, text = filled(_EXPLANATIONS[misuse.situation], **words)
-    chain: list[Act | Value] = [Act("made", op, text, context.site(misuse.cause), True)]
+    builder = FindingBuilder(context)
+    cause, result = builder.event("made", op, text, context.site(misuse.cause), True), None
     if misuse.loss is not misuse.cause:
-        chain.append(Act("op", loss, f"`{loss}` takes the result", context.site(misuse.loss)))
+        result = builder.event("op", loss, f"`{loss}` takes the result", context.site(misuse.loss))
     elif misuse.situation == "broadcast":
-        chain.append(result)
-    chain.append(Act("needed", "backward", "this trains on that loss", context.site(misuse.needed)))
+        result = builder.node("tensor", "every pair", str(words["table"]))
+    trained = builder.event(
+        "needed", "backward", "this trains on that loss", context.site(misuse.needed)
+    )
+    builder.chain(cause, result, trained, breaks="wrong loss")
     flat = "first" if len(first) < len(second) else "second"
-    return finding_from(
-        context,
-        Story(Explanation(headline, why, advice), misuse.situation, chain, "wrong loss"),
+    return builder.finish(
+        Explanation(headline, why, advice),
+        misuse.situation,
         facts=Facts(op, number, (misuse.loss.op, flat)),
         is_hint=misuse.may_be_meant,
     )

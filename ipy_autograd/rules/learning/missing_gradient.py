@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ...fixes.editing import Candidate, Documents, cst
+from ...fixes.edits.editing import Candidate, Documents, cst
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
+from ...record.evidence.records import Cut
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.updates import rates_of
 from ...record.observers.zeros import ZeroObserver
-from ...record.records import Cut
 from ...render.words import listed
 from ...report import Finding
 from ..analysis import cutting, training_logs
-from ..builder import Explanation, Missing
+from ..builder import Explanation, FindingBuilder, Missing
 from ..fixers import order, paths
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
-from . import zero_gradient
+from . import frozen, zero_gradient
 
 _NOT_A_WAY_TO_FREEZE = (
     "escape", "exported", "rebuilt", "discrete", "gradient", "sparse", "gathered", "untracked",
@@ -47,7 +46,7 @@ def detect(context: RunContext) -> list[Finding]:
     return [
         *findings(context, training),
         *zero_gradient.zero_gradients(context, training),
-        *zero_gradient.frozen_weights(context, training),
+        *frozen.findings(context, training),
     ]
 
 
@@ -126,19 +125,20 @@ def _finding(
     start: str,
     is_hint: bool,
 ) -> Finding:
-    story = Story(
-        Explanation(headline, blame.why, blame.advice),
-        blame.situation,
-        [
-            Value(start, "in the optimizer"),
-            Act("cut", blame.op or "cut", blame.label, blame.site, True),
-            Act("needed", "backward", "this backward stops there", context.site(end.needed)),
-        ],
-        "zeros" if end.cut.kind == "flat" else "no history",
-        Missing(blame.unknown),
+    words = Explanation(headline, blame.why, blame.advice)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.node("tensor", start, "in the optimizer"),
+        builder.event("cut", blame.op or "cut", blame.label, blame.site, True),
+        builder.event("needed", "backward", "this backward stops there", context.site(end.needed)),
+        breaks="zeros" if end.cut.kind == "flat" else "no history",
     )
-    return finding_from(
-        context, story, suspects=blame.suspects, is_hint=is_hint or bool(blame.suspects)
+    return builder.finish(
+        words,
+        blame.situation,
+        Missing(blame.unknown),
+        suspects=blame.suspects,
+        is_hint=is_hint or bool(blame.suspects),
     )
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
 import torch
 
-from ...fixes.editing import Candidate, Documents, cst, method_name
+from ...fixes.edits.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
+from ...needs import Condition
 from ...objects import attributes, parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
@@ -17,19 +17,19 @@ from ...record.observers.dtypes import DtypeObserver
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...record.observers.updates import KEPT_STEPS, UpdateLog, UpdateObserver, rates_of
 from ...render.words import counted, listed
-from ...report import MAX_SUSPECTS, Facts, Finding, Site
-from ..analysis import assignments, learning_rates, training_logs
-from ..builder import Explanation, Missing, quoted
+from ...report import Facts, Finding, Lines, Site
+from .. import needs_for
+from ..analysis import learning_rates, training_logs
+from ..builder import Explanation, FindingBuilder, Missing, quoted
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
 
 _FEWEST_STEPS = 3
 _HARDLY = 0.1
 """If a step changes less than this share of the elements, the updates are rounding away."""
 _TINY_RATE = 1e-8
 _HALF = (torch.float16, torch.bfloat16)
-_NAMES_A_HALF = re.compile(r"float16|\bhalf\b")
-_SPELLS_ZERO = re.compile(r"""\blr['"]?[=:] ?0(\.0*)?[,)}]""")
+_NAMES_A_HALF = r"float16|\bhalf\b"
+_SPELLS_ZERO = re.compile(r"""\blr['"]?]? ?[=:] ?0(\.0*)?(?![\d.e])""")
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -60,22 +60,11 @@ def _zero_rate(
         return None  # an optimizer of the user's own need not use `lr`
     held = attributes(optimizer)["param_groups"]
     is_scheduled = all(held[at].get("initial_lr") for at in groups)
-    culprit = learning_rates.setter(context, optimizer, by_schedule=is_scheduled)
-    by_hand = [line.site(context) for line in learning_rates.hand_setters(context)]
-    built = learning_rates.builder_of(context, optimizer)
-    is_spelt_out = isinstance(built, assignments.Line) and bool(
-        _SPELLS_ZERO.search(ast.unparse(built.node))
-    )
-    if (
-        len(by_hand) == 1
-        and not (is_scheduled or is_spelt_out)
-        and learning_rates.is_never_zero(context, built)
-    ):
-        culprit = by_hand[0]
+    schedule = learning_rates.scheduler(context, optimizer) if is_scheduled else None
     # A rate of zero is also a way to freeze the early layers of a model.
     nearest_to_loss = next(leaf for leaf in training.leaves.values() if leaf in fed)
     is_partial = len(idle) < len(fed)
-    is_hint = is_partial and (is_spelt_out or bool(by_hand) or nearest_to_loss not in idle)
+    may_freeze = nearest_to_loss not in idle
     count = min(groups.values())
     when = (
         f"all {counted(count, 'step')}"
@@ -86,27 +75,28 @@ def _zero_rate(
     subject = (
         _subject(context, idle) if is_partial else f"the weights of {quoted(name, 'the optimizer')}"
     )
-    advice = "Give them a learning rate above zero."
-    if is_scheduled:
+    advice, text = "Give them a learning rate above zero.", "the learning rate is set here"
+    if schedule:
         advice = "Check the schedule's number of steps, and that its `step()` is called."
-    text = "the schedule is built here" if is_scheduled else "the learning rate is set here"
-    story = Story(
-        Explanation(
-            f"the learning rate is zero for {subject}",
-            f"They get gradients, but the rate was zero at {when} that were checked, and it still is.",
-            advice,
-        ),
-        "zero-rate",
-        [
-            Act("made", "learning rate", text, culprit, True),
-            Value("lr", "0"),
-            Act("needed", "step", "this leaves them as they are", context.site(steps.step)),
-        ],
-        "no update",
-    )
-    return finding_from(
-        context, story, is_hint=is_hint, suspects=() if culprit else tuple(by_hand[:MAX_SUSPECTS])
-    )
+        text = "the schedule is built here"
+    why = f"They get gradients, but the rate was zero at {when} that were checked, and it still is."
+    words = Explanation(f"the learning rate is zero for {subject}", why, advice)
+    update = context.site(steps.step)
+
+    def tell(setter: Lines) -> Finding:
+        builder = FindingBuilder(context)
+        builder.chain(
+            builder.event("made", "learning rate", text, setter.site, True),
+            builder.node("tensor", "lr", "0"),
+            builder.event("needed", "step", "this leaves them as they are", update),
+            breaks="no update",
+        )
+        sites = (setter.site,) if setter.site else setter.suspects
+        is_spelt_out = any(_SPELLS_ZERO.search(site.user_frame.source) for site in sites)
+        is_hint = is_partial and (is_spelt_out or may_freeze)
+        return builder.finish(words, "zero-rate", is_hint=is_hint, suspects=setter.suspects)
+
+    return needs_for.asking(tell, schedule or learning_rates.setter(context, optimizer, [*groups]))
 
 
 def _subject(context: RunContext, logs: list[LeafLog]) -> str:
@@ -135,49 +125,48 @@ def _rounded_away(
         f"At a learning rate of {rate:g}, a step changed {share} of the sampled elements that had a "
         f"gradient. An update that is below half the spacing of {dtype} is lost."
     )
+    groups = range(len(rates_of(optimizer)))
     if len(halves) == len(weights):
         culprit, text = _conversion(context, halves[0]), f"the weights become {dtype} here"
         advice = "Keep the weights that learn in float32, and leave the casting to `autocast`."
     elif rate < _TINY_RATE and not learning_rates.schedules_of(context, optimizer):
-        culprit, text = learning_rates.setter(context, optimizer), "the learning rate is set here"
+        culprit, text = (
+            learning_rates.setter(context, optimizer, groups),
+            "the learning rate is set here",
+        )
         advice = "Raise the learning rate."
     else:
         return None
-    story = Story(
-        Explanation(
-            f"the updates of {quoted(name, 'the optimizer')} round away in {dtype}", why, advice
-        ),
-        "rounded" if halves else "tiny-rate",
-        [
-            Act("made", dtype if halves else "learning rate", text, culprit, True),
-            Value("weights", dtype),
-            Act("needed", "step", "this hardly changes them", context.site(steps.step)),
-        ],
-        "rounds away",
-        Missing("The line that chose the dtype is not known." if halves else None),
+    words = Explanation(
+        f"the updates of {quoted(name, 'the optimizer')} round away in {dtype}", why, advice
     )
-    roots = sorted(training_logs.variables_holding(context, halves))
-    return finding_from(context, story, facts=Facts(names=(name or "", *roots[:1])))
+    roots, is_half = sorted(training_logs.variables_holding(context, halves)), bool(halves)
+    update, facts = context.site(steps.step), Facts(names=(name or "", *roots[:1]))
+
+    def tell(cause: Lines) -> Finding:
+        builder = FindingBuilder(context)
+        builder.chain(
+            builder.event("made", dtype if is_half else "learning rate", text, cause.site, True),
+            builder.node("tensor", "weights", dtype),
+            builder.event("needed", "step", "this hardly changes them", update),
+            breaks="rounds away",
+        )
+        missing = Missing("The line that chose the dtype is not known." if is_half else None)
+        situation = "rounded" if is_half else "tiny-rate"
+        return builder.finish(words, situation, missing, facts=facts, suspects=cause.suspects)
+
+    return needs_for.asking(tell, culprit)
 
 
-def _conversion(context: RunContext, weight: torch.Tensor) -> Site | None:
-    """The recorded conversion, or else the one statement that names the dtype and the model."""
+def _conversion(context: RunContext, weight: torch.Tensor) -> Site | Condition | None:
     memory = context.memory(weight)
-    if site := context.site(memory.converted if memory else None):
-        return site
-    context.follow(weight)
-    holders = training_logs.variables_holding(context, [weight])
-    lines = [
-        line
-        for line in assignments.top_level(context)
-        if not hasattr(line.node, "body") and _NAMES_A_HALF.search(ast.unparse(line.node))
-    ]
-    own = [
-        line
-        for line in lines
-        if holders & assignments.subjects(line.node) and assignments.has_run(line)
-    ]
-    return own[0].site(context) if len({ast.unparse(line.node) for line in own}) == 1 else None
+    return context.site(memory.converted if memory else None) or needs_for.condition(
+        context,
+        context.names.of(weight),
+        lambda subject, _: subject.dtype in _HALF,
+        _NAMES_A_HALF,
+        undo=lambda subject: setattr(subject, "data", subject.data.float()),
+    )
 
 
 def keep_float32(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -5,30 +5,33 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from ...fixes.editing import Candidate, Document, Documents, cst
+from ...code import syntax
+from ...code.source import Sources
+from ...fixes.edits.editing import Candidate, Document, Documents, cst
 from ...fixes.policy import FixPolicy
-from ...objects import Name, attributes, look_up, parameters_of
+from ...needs import Condition
+from ...objects import Name, attributes, look_up, look_up_path, parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.cuts import mark_of
-from ...record.observers.training import OptimizerLog, TrainingObserver
+from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...render.words import listed
-from ...report import MAX_SUSPECTS, Facts, Finding, Site
+from ...report import Facts, Finding, Lines, Site
 from ...torchapi import internals
-from ..analysis import assignments, learning_rates, model_changes, training_logs
-from ..analysis.assignments import Line
-from ..analysis.model_changes import Change, under
+from .. import needs_for
+from ..analysis import learning_rates, training_logs
 from ..builder import Explanation, FindingBuilder, Missing, filled, quoted
 from ..fixers import order
 from ..rule import Rule
 
 _UNKNOWN = "Could not find where the optimizer and the model got different parameters."
+_UNEXPLAINED, _HIDDEN = ("other-model", "swapped", "left-out"), ("container", "tensor")
 # What the line did, why, advice.
 _EXPLANATIONS = {
     "replaced": (
@@ -57,7 +60,7 @@ _EXPLANATIONS = {
         "Wrap it in `nn.Parameter`.",
     ),
     "swapped": (
-        "this is the only line after the optimizer was built that could have replaced them",
+        "",
         "An optimizer keeps the tensors that it was given, and these were not among them.",
         "Build the optimizer after the model's last change.",
     ),
@@ -80,10 +83,9 @@ class _Cause:
 
     situation: str
     leaves: list[Name]
-    site: Site | None = None
+    line: Site | Condition | None = None
     holder: str = ""
     """Code for the object that holds them."""
-    suspects: tuple[Site, ...] = ()
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -98,18 +100,43 @@ def findings(context: RunContext, training: TrainingObserver | None) -> list[Fin
     idle = [log for log in logs[0].leaves if not (log.was_reached or log.mark in cut)]
     is_unfed = len(idle) == len(logs[0].leaves)
     for steps in logs:
-        built = learning_rates.builder_of(context, steps.optimizer())
-        cause = (
-            _unregistered(context, orphans)
-            or _recorded(context, steps, orphans)
-            or _changed_later(context, steps, built, orphans, is_unfed and steps is logs[0])
-        )
-        if cause is not None:
-            return [_finding(context, steps, built, cause)]
+        if cause := _unregistered(context, orphans) or _recorded(context, steps, orphans):
+            return [_finding(context, steps, cause)]
     parameters = [name for name in orphans if isinstance(name.value, nn.Parameter)]
-    cause = _Cause("other-model" if is_unfed else "left-out", parameters)
-    built = learning_rates.builder_of(context, logs[0].optimizer())
-    return [_finding(context, logs[0], built, cause)] if parameters else []
+    if not parameters:
+        return []
+    bereft = next((one for one in logs if _has_lost_parameters(context, one)), None)
+    situation = "other-model" if is_unfed else "swapped" if bereft else "left-out"
+    line = _parting(context, bereft or logs[0], parameters[0])
+    return [_finding(context, bereft or logs[0], _Cause(situation, parameters, line))]
+
+
+def _parting(context: RunContext, steps: OptimizerLog, leaf: Name) -> Condition | None:
+    """The question since which line an optimizer has lacked as many of a model's trainable weights.
+
+    It counts them, since a wrapper changes their paths, and some may have been left out on purpose.
+    """
+    path = next(iter(needs_for.modules_on(context, leaf)[::-1]), leaf.path)
+
+    def lacking(optimizer: object, variables: Mapping[str, object]) -> int:
+        model, held = look_up_path(path, variables), set(map(id, parameters_of(optimizer)))
+        weights = model.parameters() if isinstance(model, nn.Module) else [model]
+        return sum(
+            internals.is_tensor(w) and w.requires_grad and id(w) not in held for w in weights
+        )
+
+    name = context.names.optimizers.get(id(steps.optimizer()))
+    today = max(1, lacking(steps.optimizer(), context.namespace))
+    words = rf"^{leaf.root}\b.* = |requires_grad|assign=True"
+    return needs_for.condition(
+        context, name, lambda *given: lacking(*given) >= today, words, others=[leaf.value]
+    )
+
+
+def _under(value: object, leaves: list[Name]) -> list[Name]:
+    parts = value.parameters() if isinstance(value, nn.Module) else [value]
+    ids = set(map(id, parts))
+    return [name for name in leaves if id(name.value) in ids]
 
 
 def _orphans(context: RunContext, training: TrainingObserver) -> list[Name]:
@@ -119,10 +146,19 @@ def _orphans(context: RunContext, training: TrainingObserver) -> list[Name]:
         leaves = (name for name in names if training.leaves.get(id(name.value)) is log)
         if (name := next(leaves, None)) and id(name.value) not in context.optimized:
             found.append(name)
-        elif name is None and log.is_parameter:  # it may have been made and dropped in `forward`
+        elif (
+            name is None and log.is_parameter and not _was_cut(log)
+        ):  # it may have been made and dropped in `forward`
             found += [Name("", "", False, log.memory, 0)]
     order = {id(name): index for index, name in enumerate(context.names.tensors)}
     return sorted(found, key=lambda name: order.get(id(name), len(order)))
+
+
+def _was_cut(log: LeafLog) -> bool:
+    """`nn.Parameter` of a computed tensor cuts a path, which is `missing-gradient`."""
+    return any(
+        one.flagged and one.flagged.op == "nn.Parameter" for one in log.memory.records.values()
+    )
 
 
 def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
@@ -140,16 +176,18 @@ def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
             model = root if isinstance(root, nn.Module) else owner.value
             if not (hidden and any(id(p) in context.optimized for p in model.parameters())):
                 continue
-            lines = assignments.in_constructor(context, type(owner.value), attribute)
-            given = (n for line in lines for n in ast.walk(line.node) if isinstance(n, ast.Call))
-            is_built_here = any(given) or any(
-                ast.unparse(line.node).endswith(("[]", "{}")) for line in lines
+            record = context.record(hidden[0].value)
+            line = context.site(record.flagged if record else None) or _assignment(
+                context, owner, attribute
             )
-            if len(lines) == 1 and is_built_here:  # one that is handed in may be hidden on purpose
-                return _Cause(
-                    "tensor" if is_tensor else "container", hidden, lines[0].site(context), path
-                )
+            return _Cause("tensor" if is_tensor else "container", hidden, line, path)
     return None
+
+
+def _assignment(context: RunContext, owner: Name, attribute: str) -> Condition | None:
+    """The question which line gave a module a plain attribute."""
+    words = rf"\.{attribute}\b"
+    return needs_for.condition(context, owner, lambda module, _: attribute in vars(module), words)
 
 
 def _recorded(context: RunContext, steps: OptimizerLog, orphans: list[Name]) -> _Cause | None:
@@ -162,7 +200,7 @@ def _recorded(context: RunContext, steps: OptimizerLog, orphans: list[Name]) -> 
         if owner:
             for attribute, event in events.items():
                 assert owner is not None
-                leaves = under(
+                leaves = _under(
                     look_up(ast.Attribute(ast.Name("it"), attribute), {"it": owner.value}), orphans
                 )
                 if leaves and event.clock > since and (site := context.site(event)):
@@ -175,67 +213,6 @@ def _recorded(context: RunContext, steps: OptimizerLog, orphans: list[Name]) -> 
     return None
 
 
-def _changed_later(
-    context: RunContext,
-    steps: OptimizerLog,
-    built: Line | Site | None,
-    orphans: list[Name],
-    is_unfed: bool,
-) -> _Cause | None:
-    """The statement since the optimizer's that gave the model these parameters."""
-    has_lost = _has_lost_parameters(context, steps)
-    leaves = [name for name in orphans if isinstance(name.value, nn.Parameter)]
-    if not isinstance(built, Line):
-        return _Cause("swapped", leaves) if has_lost and is_unfed and leaves else None
-    given = model_changes.modules_in(built.node, context)
-    ours = list(dict.fromkeys(name for model in given for name in under(model, leaves)))
-    if given and not ours and is_unfed and not has_lost:
-        return None  # it was built for another model
-    changes = [
-        change
-        for change in model_changes.changes(context, built, orphans)
-        if is_unfed or not change.rebinds
-    ]
-    if sure := next((change for change in changes if change.is_sure), None):
-        return _blaming(context, sure)
-    if changes:
-        leaves = changes[0].leaves
-    elif not is_unfed:
-        leaves = ours
-    if not (leaves and (changes or has_lost)):
-        return None
-    swaps = _possible_swaps(context, steps, built, leaves) if has_lost else []
-    lines = list(dict.fromkeys([*(change.line for change in changes), *swaps]))
-    if len(lines) == 1 and changes:
-        return _blaming(context, changes[0])
-    sites = tuple(line.site(context) for line in lines[:MAX_SUSPECTS])
-    if len(lines) == 1 and any(
-        under(m, leaves) for m in model_changes.modules_in(lines[0].node, context)
-    ):
-        return _Cause("swapped", leaves, sites[0])
-    return _Cause("swapped", leaves, suspects=sites)
-
-
-def _possible_swaps(
-    context: RunContext, steps: OptimizerLog, built: Line, leaves: list[Name]
-) -> list[Line]:
-    """A call may have replaced them, as `load_state_dict(assign=True)` does."""
-    holders = context.names.variables_reaching(name.value for name in leaves)
-    step = context.site(steps.step)
-    return [
-        line
-        for line in model_changes.since(context, built)
-        if model_changes.may_change_a_model(line.node, context, holders)
-        and not line.is_on(context, step)
-    ]
-
-
-def _blaming(context: RunContext, change: Change) -> _Cause:
-    holder = "" if change.rebinds else ast.unparse(change.holder)
-    situation = "unfrozen" if change.unfreezes else "replaced"
-    return _Cause(situation, change.leaves, change.line.site(context), holder)
-
-
 def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
     """Whether the optimizer holds one that got no gradient, and that no model has any more."""
     reached = {log.mark for log in steps.leaves if log.was_reached}
@@ -245,40 +222,66 @@ def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
     return any(mark_of(p) not in reached and id(p) not in owned for p in held)
 
 
-def _finding(
-    context: RunContext, steps: OptimizerLog, built: Line | Site | None, cause: _Cause
-) -> Finding:
-    origin = built.site(context) if isinstance(built, Line) else built
-    optimizer = training_logs.optimizer_name(context, steps)
+def _finding(context: RunContext, steps: OptimizerLog, cause: _Cause) -> Finding:
+    optimizer, update = training_logs.optimizer_name(context, steps), context.site(steps.step)
     names, count = [name.path for name in cause.leaves if name.path], len(cause.leaves)
-    text, why, advice = filled(
-        _EXPLANATIONS[cause.situation], optimizer=quoted(optimizer, "the optimizer")
-    )
-    builder = FindingBuilder(context)
-    events = [
-        ("made", optimizer or "optimizer", "the optimizer is built here", origin, False),
-        *([("written", "left out", text, cause.site, True)] if cause.site else []),
-    ]
-    is_hidden = cause.situation in ("container", "tensor")
-    nodes = [builder.event(*event) for event in (events[::-1] if is_hidden else events)]
-    leaf = builder.node("tensor", names[0] if names else "parameter", "gets a gradient")
-    step = builder.event("needed", "step", "this does not update them", context.site(steps.step))
-    builder.sequence(*nodes, step)
-    builder.link(leaf, step, "not held", broken=True)
     subject = listed(names, count) if names else "a parameter"
     verb = "gets a gradient, but is" if count == 1 or not names else "get gradients, but are"
-    unknown = _UNKNOWN if cause.situation == "other-model" else None
-    return builder.finish(
-        Explanation(f"{subject} {verb} in no optimizer", why, advice),
-        cause.situation,
-        Missing(_UNKNOWN if cause.situation == "swapped" and not cause.site else None),
-        suspects=cause.suspects,
-        culprit=cause.site or (origin if cause.situation == "other-model" else None),
-        origin=origin,
-        notes=[] if origin else [unknown],
-        facts=Facts(names=(optimizer or "", cause.holder)),
-        is_hint=cause.situation == "left-out",
-    )
+    known, known_holder, sources = cause.situation, cause.holder, context.sources
+
+    def tell(built: Lines, changed: Lines) -> Finding:
+        situation, holder, site = known, known_holder, changed.site
+        statement = sources.node_at(site.frames[-1]) if site else None
+        if known in _UNEXPLAINED and site and built.site and _is_part_of(site, built.site):
+            situation, site = "left-out" if known == "swapped" else known, None
+        elif known in _UNEXPLAINED and site:
+            is_flag = "requires_grad" in site.frames[-1].source
+            situation = "unfrozen" if is_flag else "replaced"
+            holder = _holder(names, site, sources)
+        is_handed_in = known in _HIDDEN and isinstance(getattr(statement, "value", None), ast.Name)
+        text, why, advice = filled(
+            _EXPLANATIONS[situation], optimizer=quoted(optimizer, "the optimizer")
+        )
+        builder = FindingBuilder(context)
+        events = [
+            ("made", optimizer or "optimizer", "the optimizer is built here", built.site, False),
+            *([("written", "left out", text, site, True)] if site else []),
+        ]
+        nodes = [builder.event(*event) for event in (events[::-1] if known in _HIDDEN else events)]
+        leaf = builder.node("tensor", names[0] if names else "parameter", "gets a gradient")
+        step = builder.event("needed", "step", "this does not update them", update)
+        builder.sequence(*nodes, step)
+        builder.link(leaf, step, "not held", broken=True)
+        is_optimizers = situation == "other-model" and changed.site is not None
+        return builder.finish(
+            Explanation(f"{subject} {verb} in no optimizer", why, advice),
+            situation,
+            Missing(None if situation == "left-out" else _UNKNOWN),
+            suspects=() if situation == "left-out" else changed.suspects,
+            culprit=built.site if is_optimizers else site,
+            origin=built.site,
+            facts=Facts(names=(optimizer or "", holder)),
+            is_hint=situation == "left-out" or is_handed_in,  # it may be hidden on purpose
+        )
+
+    return needs_for.asking(tell, learning_rates.builder_of(context, steps.optimizer()), cause.line)
+
+
+def _is_part_of(site: Site, other: Site) -> bool:
+    """Whether one statement of a cell ran both."""
+    return site.frames[0].place == other.frames[0].place
+
+
+def _holder(names: list[str], site: Site, sources: Sources) -> str:
+    """Code for the part of a model that a line has assigned or unfrozen, if that has all the leaves."""
+    frame = site.frames[-1]
+    tree = sources.unit_of(frame).tree
+    if tree is None or frame.function != "<module>":
+        return ""
+    nodes = (node for one in syntax.path_to(tree, frame.line)[::-1] for node in ast.walk(one))
+    parts = [ast.unparse(n) for n in nodes if isinstance(n, (ast.Attribute, ast.Subscript))]
+    owners = (p for p in parts if all(n == p or n.startswith((f"{p}.", f"{p}[")) for n in names))
+    return max(owners, key=len, default="") if names else ""
 
 
 def hand_them_over(finding: Finding, documents: Documents) -> Iterator[Candidate]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...fixes.editing import Candidate, Documents, cst, only
+from ...fixes.edits.editing import Candidate, Documents, cst, only
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.passes import Recurring
@@ -12,10 +12,9 @@ from ...record.observers.training import OptimizerLog, TrainingObserver
 from ...render.words import counted
 from ...report import Facts, Finding
 from ..analysis import training_logs
-from ..builder import Explanation, quoted
+from ..builder import Explanation, FindingBuilder, quoted
 from ..fixers import order
 from ..rule import Rule
-from ..story import Act, Story, Value, finding_from
 
 
 def detect(context: RunContext) -> list[Finding]:
@@ -52,50 +51,48 @@ def _share(event: Recurring, steps: OptimizerLog) -> str:
 
 def _discarded(context: RunContext, steps: OptimizerLog, lost: Recurring) -> Finding:
     name = quoted(training_logs.optimizer_name(context, steps), "the optimizer")
-    story = Story(
-        Explanation(
-            f"some gradients are zeroed before {name} can use them",
-            f"Before {_share(lost, steps)}, the "
-            "result of a backward pass was thrown away. The step applied only what came after that.",
-            "Zero the gradients only after the step.",
-        ),
-        "discarded",
-        [
-            Act("made", "backward", "this computes gradients", context.site(lost.first)),
-            Act("written", "zeroed", "this throws them away", context.site(lost.second), True),
-            Act("needed", "step", "this never sees them", context.site(steps.step)),
-        ],
-        "lost",
+    words = Explanation(
+        f"some gradients are zeroed before {name} can use them",
+        f"Before {_share(lost, steps)}, the "
+        "result of a backward pass was thrown away. The step applied only what came after that.",
+        "Zero the gradients only after the step.",
     )
-    return finding_from(context, story, is_hint=lost.may_be_meant)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event("made", "backward", "this computes gradients", context.site(lost.first)),
+        builder.event(
+            "written", "zeroed", "this throws them away", context.site(lost.second), True
+        ),
+        builder.event("needed", "step", "this never sees them", context.site(steps.step)),
+        breaks="lost",
+    )
+    return builder.finish(words, "discarded", is_hint=lost.may_be_meant)
 
 
 def _mixed(context: RunContext, steps: OptimizerLog, mixed: Recurring) -> Finding:
     optimizer = training_logs.optimizer_name(context, steps)
     name = quoted(optimizer, "the optimizer")
-    story = Story(
-        Explanation(
-            f"{name} also applies the gradients of another optimizer's loss",
-            "Backward gives a gradient to every weight that its loss depends on. Nothing zeroed "
-            f"them before {_share(mixed, steps)}.",
-            f"Zero the gradients of {name} between the two backward passes.",
-        ),
-        "leftovers",
-        [
-            Act(
-                "written",
-                "backward",
-                "this leaves gradients on its weights",
-                context.site(mixed.first),
-                True,
-            ),
-            Act("made", "backward", "this adds to them", context.site(mixed.second)),
-            Act("needed", "step", "this applies both", context.site(steps.step)),
-        ],
-        "both losses",
+    words = Explanation(
+        f"{name} also applies the gradients of another optimizer's loss",
+        "Backward gives a gradient to every weight that its loss depends on. Nothing zeroed "
+        f"them before {_share(mixed, steps)}.",
+        f"Zero the gradients of {name} between the two backward passes.",
     )
-    return finding_from(
-        context, story, is_hint=mixed.may_be_meant, facts=Facts(names=(optimizer or "",))
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event(
+            "written",
+            "backward",
+            "this leaves gradients on its weights",
+            context.site(mixed.first),
+            True,
+        ),
+        builder.event("made", "backward", "this adds to them", context.site(mixed.second)),
+        builder.event("needed", "step", "this applies both", context.site(steps.step)),
+        breaks="both losses",
+    )
+    return builder.finish(
+        words, "leftovers", is_hint=mixed.may_be_meant, facts=Facts(names=(optimizer or "",))
     )
 
 
@@ -107,46 +104,44 @@ def _stale(context: RunContext, steps: OptimizerLog) -> Finding | None:
         return None  # a perturbation between two passes, as in sharpness-aware training
     optimizer, name = training_logs.optimizer_name(context, steps), context.name(log.memory)
     zeroing = f"`{optimizer}.zero_grad()`" if optimizer else "`zero_grad()`"
-    story = Story(
-        Explanation(
-            f"the gradient of {quoted(name, 'a parameter')} is not zeroed between steps",
-            f"Backward adds to `.grad`, so {steps.stale} of the {counted(steps.steps, 'step')} that "
-            "were checked also applied gradients that an earlier step had applied.",
-            "Set `.grad` to None after each update."
-            if by_hand
-            else f"Call {zeroing} after each step.",
+    words = Explanation(
+        f"the gradient of {quoted(name, 'a parameter')} is not zeroed between steps",
+        f"Backward adds to `.grad`, so {steps.stale} of the {counted(steps.steps, 'step')} that "
+        "were checked also applied gradients that an earlier step had applied.",
+        "Set `.grad` to None after each update." if by_hand else f"Call {zeroing} after each step.",
+    )
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event("made", "step", "this applies the gradients", context.site(steps.step)),
+        builder.node("tensor", f"{name}.grad" if name else "gradient", "not zeroed"),
+        builder.event(
+            "written", "backward", "this adds to the same ones", context.site(backward), True
         ),
-        "never-zeroed",
-        [
-            Act("made", "step", "this applies the gradients", context.site(steps.step)),
-            Value(f"{name}.grad" if name else "gradient", "not zeroed"),
-            Act("written", "backward", "this adds to the same ones", context.site(backward), True),
-        ],
-        "old + new",
+        breaks="old + new",
     )
     names = tuple(filter(None, [name if by_hand else optimizer]))
-    return finding_from(context, story, facts=Facts("by-hand" if by_hand else "", names=names))
+    return builder.finish(
+        words, "never-zeroed", facts=Facts("by-hand" if by_hand else "", names=names)
+    )
 
 
 def _emptied(context: RunContext, steps: OptimizerLog) -> Finding:
     assert steps.emptied_at is not None
     backward, zeroing = map(context.site, steps.emptied_at)
     name = quoted(training_logs.optimizer_name(context, steps), "the optimizer")
-    story = Story(
-        Explanation(
-            f"the gradients are zeroed before {name} can use them",
-            "No step that was checked had a gradient from backward.",
-            "Zero the gradients after the step, or before the backward pass.",
-        ),
-        "zeroed-early",
-        [
-            Act("made", "backward", "this computes the gradients", backward),
-            Act("written", "zeroed", "this throws them away", zeroing, True),
-            Act("needed", "step", "this finds none", context.site(steps.step)),
-        ],
-        "no gradients",
+    words = Explanation(
+        f"the gradients are zeroed before {name} can use them",
+        "No step that was checked had a gradient from backward.",
+        "Zero the gradients after the step, or before the backward pass.",
     )
-    return finding_from(context, story)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.event("made", "backward", "this computes the gradients", backward),
+        builder.event("written", "zeroed", "this throws them away", zeroing, True),
+        builder.event("needed", "step", "this finds none", context.site(steps.step)),
+        breaks="no gradients",
+    )
+    return builder.finish(words, "zeroed-early")
 
 
 def move_the_zeroing(finding: Finding, documents: Documents) -> Iterator[Candidate]:

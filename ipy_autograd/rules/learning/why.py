@@ -12,19 +12,21 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ...needs import Condition
 from ...objects import Name, attributes
 from ...patches import nothing
 from ...record.context import RunContext
+from ...record.evidence.digests import can_be_nan, norms
 from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.updates import UpdateObserver
 from ...record.observers.zeros import ZeroObserver
-from ...record.probes import can_be_nan, norms
-from ...report import Answer, LayerSizes, ModuleRow, Report, Site
+from ...report import Answer, LayerSizes, Lines, ModuleRow, Report, Site
 from ...torchapi import internals
-from ..analysis import cutting, freezing, training_logs
-from . import optimizer_mismatch
+from ..analysis import cutting, training_logs
+from . import frozen, optimizer_mismatch
 
-_MAX_ROWS = 40
+Ask = Callable[[Sequence[Condition]], Mapping[Condition, Lines]]
+_MAX_ROWS, _MOST_ASKED = 40, 32
 _YES = Answer("yes")
 _FROZEN = Answer("no", True, "It is frozen")
 _UNKNOWN = Answer("?")
@@ -63,7 +65,7 @@ class _Entry(NamedTuple):
 def remember(context: RunContext) -> Remembered:
     """From the logs and the findings that the check itself uses."""
     training = context.observed(TrainingObserver)  # under the watch, that of an earlier cell
-    if context.recorder is None or training is None or not context.recorder.calls:
+    if context.recorder is None or training is None or not context.recorder.ledger.calls:
         return {}
     found: dict[int, Seen] = {}
     gradients, holders = _gradients(context, training), _holders(context, training)
@@ -143,9 +145,10 @@ def _moves(context: RunContext) -> dict[LeafLog, tuple[Answer, float]]:
     return found
 
 
-def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Report:
+def table(context: RunContext, models: Sequence[Name], seen: Remembered, ask: Ask) -> Report:
     """This reads the gradients from each device once, and changes nothing."""
-    optimizers, frozen_by = context.names.optimizers.values(), freezing.freezing_lines(context)
+    optimizers = context.names.optimizers.values()
+    frozen_by = _freezing_lines(context, models, seen, ask)
     layers: dict[str, list[tuple[int, float | None, float | None]]] = {}
     groups = {
         id(p): (name, group)
@@ -166,8 +169,8 @@ def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Repo
                 known = None
             is_recorded |= bool(known and known.gradient)
             size = sizes.get(id(tensor))
-            if (line := frozen_by.get(id(tensor))) and not (known and known.frozen_at):
-                known = (known or Seen(nothing))._replace(frozen_at=line.site(context))
+            if site := frozen_by.get(id(tensor)):
+                known = (known or Seen(nothing))._replace(frozen_at=site)
             if tensor.requires_grad:
                 latest = size if size or known is None else known.size
                 layer = layers.setdefault(_path(model.path, path[:-1] or path), [])
@@ -188,6 +191,25 @@ def table(context: RunContext, models: Sequence[Name], seen: Remembered) -> Repo
     is_known = any(layer.gradient or layer.update for layer in sizes_by_layer)
     rows = tuple(map(_row, _shortened(entries)))
     return Report(modules=rows, layers=sizes_by_layer if is_known else (), notes=notes)
+
+
+def _freezing_lines(
+    context: RunContext, models: Sequence[Name], seen: Remembered, ask: Ask
+) -> dict[int, Site | None]:
+    """By id, the line that froze each weight for which no recording has one. Of many, only some are
+    asked for, and a weight between two that one line froze is taken to be that line's too."""
+    weights = (tensor for model in models for _, tensor in _parameters(model.value))
+    unknown = [
+        t for t in weights if not (t.requires_grad or seen.get(id(t), Seen(nothing)).frozen_at)
+    ]
+    stride = len(unknown) // _MOST_ASKED + 1
+    asked = sorted({*range(0, len(unknown), stride), len(unknown) - 1}) if unknown else []
+    conditions = {at: frozen.freezing_of(context, unknown[at]) for at in asked}
+    lines = ask([one for one in conditions.values() if isinstance(one, Condition)]) if asked else {}
+    sites = {at: lines[one].site for at, one in conditions.items() if isinstance(one, Condition)}
+    for (start, site), (end, other) in itertools.pairwise(dict(sites).items()):
+        sites |= dict.fromkeys(range(start, end) if site == other else (), site)
+    return {id(unknown[at]): site for at, site in sites.items()}
 
 
 def _layer(name: str, tensors: list[tuple[int, float | None, float | None]]) -> LayerSizes:
@@ -242,9 +264,9 @@ def _answers(
     )
     held = Answer(holder[0].path) if holder else (known and known.held) or Answer("no", True, lacks)
     if not tensor.requires_grad:
-        frozen = dataclasses.replace(_FROZEN, site=known and known.frozen_at)
-        moved = _UNKNOWN if holder and size is not None else frozen
-        return frozen, frozen, held if holder else frozen, moved
+        why_not = dataclasses.replace(_FROZEN, site=known and known.frozen_at)
+        moved = _UNKNOWN if holder and size is not None else why_not
+        return why_not, why_not, held if holder else why_not, moved
     is_current = known is not None and known.version == internals.version(tensor)
     state = attributes(holder[0].value).get("state", {}) if holder else {}
     if known and known.gradient and known.gradient.is_no and not size:

@@ -1,17 +1,15 @@
-"""The findings of `missing-gradient` whose graph is whole: gradients of zero, and frozen weights."""
+"""The findings of `missing-gradient` whose graph is whole, and whose gradients are zero."""
 
 from __future__ import annotations
 
-from ...objects import parameters_of
 from ...record.context import RunContext
 from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.zeros import LATE_ZEROS, Blockage, ZeroObserver
 from ...render.words import counted, listed
-from ...report import Facts, Finding
-from ...torchapi import internals, ops
-from ..analysis import freezing, training_logs
-from ..builder import Explanation, Missing, op_words, quoted
-from ..story import Act, Story, Value, finding_from
+from ...report import Finding
+from ...torchapi import ops
+from ..analysis import training_logs
+from ..builder import Explanation, FindingBuilder, op_words
 
 _FEWEST_PASSES = 3
 _RECTIFIED = (
@@ -85,27 +83,25 @@ def _zeros_finding(
     subject = listed(names, count) if names else counted(count, "parameter")
     passes = min(leaf.zeros for leaf in leaves)
     when = f"the last {passes:,}" if is_late else f"all {passes:,}"
-    story = Story(
-        Explanation(
-            f"{subject} {'gets' if count == 1 else 'get'} only zeros for a gradient",
-            f"The gradient was zero in {when} backward passes that were checked. `{op}` receives a "
-            f"gradient, and passes on none of it. {why}".strip(),
-            advice,
-        ),
-        "zeros",
-        [
-            Value(names[0] if names else "parameter", "in the optimizer"),
-            Act("cut", op, "the gradient becomes zero here", site, True),
-            Act(
-                "needed",
-                "backward",
-                "the gradient comes from this backward pass",
-                context.site(blockage.needed),
-            ),
-        ],
-        "zeros",
+    words = Explanation(
+        f"{subject} {'gets' if count == 1 else 'get'} only zeros for a gradient",
+        f"The gradient was zero in {when} backward passes that were checked. `{op}` receives a "
+        f"gradient, and passes on none of it. {why}".strip(),
+        advice,
     )
-    return finding_from(context, story, is_hint=not is_sure)
+    builder = FindingBuilder(context)
+    builder.chain(
+        builder.node("tensor", names[0] if names else "parameter", "in the optimizer"),
+        builder.event("cut", op, "the gradient becomes zero here", site, True),
+        builder.event(
+            "needed",
+            "backward",
+            "the gradient comes from this backward pass",
+            context.site(blockage.needed),
+        ),
+        breaks="zeros",
+    )
+    return builder.finish(words, "zeros", is_hint=not is_sure)
 
 
 def _is_met(context: RunContext, blockage: Blockage, is_whole: bool, is_late: bool) -> bool:
@@ -114,57 +110,3 @@ def _is_met(context: RunContext, blockage: Blockage, is_whole: bool, is_late: bo
     is_hinge = blockage.is_last and (op in _HINGES or op.endswith("_loss"))
     has_converged = is_whole and training_logs.has_zero_loss(context)
     return is_hinge or (has_converged and (is_late or op in _BY_OP))
-
-
-def frozen_weights(context: RunContext, training: TrainingObserver) -> list[Finding]:
-    logs = list(training.optimizers.values())
-    step = Act("needed", "step", "this does not update them", context.site(logs[0].step))
-    found = []
-    for line, holder, attribute in freezing.failed_unfreezing(context):
-        why = "This line sets `requires_grad`, but it is still off for all of these weights."
-        advice = "Check the conditions under which the line runs."
-        if attribute:
-            why = f"`{holder.path}.{attribute}` is a plain attribute, which torch does not read."
-            advice = "Call `requires_grad_(True)`."
-        cause = Act("cut", "unfreeze", "this has no effect on them", line.site(context), True)
-        subject = f"the weights of `{holder.path}` are"
-        if internals.is_tensor(holder.value):
-            subject = f"`{holder.path}` is"
-        story = Story(
-            Explanation(f"{subject} still frozen", why, advice),
-            "still-frozen",
-            [cause, Value(holder.path, "frozen"), step],
-            "no gradient",
-        )
-        found.append(finding_from(context, story, facts=Facts(attribute)))
-    weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
-    if (
-        found
-        or not weights
-        or any(steps.leaves or steps.hidden or not steps.frozen for steps in logs)
-    ):
-        return found
-    if any(log.is_parameter for log in training.orphans()):
-        return []  # other weights get the gradients, which is `optimizer-mismatch`
-    sites = [
-        context.site(record.flagged) if (record := context.record(p)) else None for p in weights
-    ]
-    culprit = sites[-1] if len({site and site.user_frame.place for site in sites}) == 1 else None
-    context.follow(weights[-1])
-    name = quoted(training_logs.optimizer_name(context, logs[0]), "the optimizer")
-    story = Story(
-        Explanation(
-            f"every weight that {name} holds is frozen",
-            "Backward raises no error, because something else in the loss requires grad.",
-            "Turn `requires_grad` back on for the parameters that should learn.",
-        ),
-        "frozen",
-        [
-            Act("cut", "freeze", "`requires_grad` is turned off here", culprit, True),
-            Value("weights", "frozen"),
-            step,
-        ],
-        "no gradient",
-        Missing("The line that froze them is not known."),
-    )
-    return [finding_from(context, story)]

@@ -1,0 +1,1 @@
+"""Makes the edits that fixers propose, in the latest version of each cell or file."""
