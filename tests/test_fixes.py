@@ -29,7 +29,7 @@ EXPECTED = {
     "forward_hook_ablates_units_in_place": ("same-result", "return output"),
     "rotary_halves_overwritten_by_helper": ("same-result", "q[..., 1::2].clone()"),
     "backward_omits_none_in_the_middle": ("runs", "return g, None, grad_step"),
-    "fast_weights_updated_in_a_dict": ("runs", "fast[name] = fast[name] - "),
+    "fast_weights_updated_in_a_dict": ("same-result", "fast[name] = fast[name] - "),
     "log_probabilities_never_cleared": ("runs", "policy.rewards.clear()"),
     "running_baseline_keeps_graph": ("runs", "center.c = center.c.detach()"),
     "expanded_parameter_fails_in_step": ("same-result", "expand(n, -1).clone()"),

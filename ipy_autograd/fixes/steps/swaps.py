@@ -63,9 +63,9 @@ class Swaps:
             texts.append("\n".join([f"\n@{_DECORATOR}", *head, source]))
             outer = definitions.inside_classes(tuple(classes), *nodes)
             outer = copy.copy(outer)
+            # On one line, or else the last line of the function would count as having run.
             decorator = ast.parse(_DECORATOR, mode="eval").body
-            for part in ast.walk(decorator):
-                ast.copy_location(part, [*nodes[0].decorator_list, nodes[0]][0])
+            ast.increment_lineno(decorator, syntax.first_line(nodes[0]) - 1)
             outer.decorator_list = [decorator, *outer.decorator_list]  # type: ignore[attr-defined]
             body.append(outer)
         note = _note([".".join(key) for key in edited])
