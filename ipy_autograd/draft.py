@@ -29,7 +29,7 @@ class Draft:
 
     def note_rollbacks(self, replayer: Replayer | None) -> Report:
         if replayer is not None:
-            self.notes.update(replayer.harm)
+            self.notes.update(replayer.harm | replayer.remarks)
             self._restored &= not replayer.harm
             self._verified &= replayer.verifier.is_complete
         return self.update()

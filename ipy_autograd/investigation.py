@@ -69,6 +69,8 @@ class Investigation:
         """Without a `replayer`, nothing is run."""
         self._workspace, self._draft, self._run, self._replayer = workspace, draft, run, replayer
         self._error, self._captured = error if run.message else None, captured
+        if replayer is not None:
+            replayer.error = self._error
         self._met: list[Plan] = []
         """The replays that met the fault again."""
         self._frames: list[FrameState] = []
@@ -78,6 +80,8 @@ class Investigation:
         for frame in self._frames:
             frame.variables.clear()
             frame.carried.clear()
+        if self._replayer is not None:
+            self._replayer.error = None
         self._frames, self._met, self._error, self._captured = [], [], None, None
 
     def _survey(self, context: RunContext) -> rules.Survey:

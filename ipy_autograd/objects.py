@@ -33,6 +33,7 @@ _MAX_OBJECTS = 20_000
 """Beyond this many objects, the walk follows only modules."""
 _SHELL_NAMES = {"In", "Out", "exit", "quit", "get_ipython", "open"}
 _OPAQUE = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, type(None))
+_MODULE_INTERNALS = {*internals.MODULE_TABLES, *(k for k in vars(nn.Module()) if "_hooks" in k)}
 _TRAINING_STATE = (
     nn.Module,
     torch.optim.Optimizer,
@@ -41,7 +42,7 @@ _TRAINING_STATE = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Name:
     """A way to reach a value from a variable, such as `model.blocks[2].weight`."""
 
@@ -72,9 +73,9 @@ def split_path(path: str) -> tuple[str, str]:
 
 def step_to(module: object, key: str) -> str:
     """The code that takes a child, a parameter or a buffer from a module."""
-    children = vars(module).get("_modules", {})
     if key.isidentifier() and not iskeyword(key):
         return f".{key}"
+    children = vars(module).get("_modules", {})
     if issubclass(type(module), (nn.ModuleDict, nn.ParameterDict)):
         return f"[{key!r}]"
     if issubclass(type(module), (nn.ModuleList, nn.ParameterList)):
@@ -94,7 +95,7 @@ def attributes(value: object) -> Mapping[str, Any]:
         return {}
     if not issubclass(type(value), torch.nn.Module):
         return own if issubclass(type(own), dict) else {}
-    found = {k: v for k, v in own.items() if not (k in internals.MODULE_TABLES or "_hooks" in k)}
+    found = {key: own[key] for key in itertools.filterfalse(_MODULE_INTERNALS.__contains__, own)}
     for table in internals.MODULE_TABLES:
         found.update(own.get(table, {}))
     return found
@@ -118,7 +119,7 @@ def children(value: Any) -> Iterator[tuple[str, object, int]]:
         detour += 3 if issubclass(kind, torch.optim.Optimizer) else 0
         is_module = issubclass(kind, torch.nn.Module)
         for key, item in list(attributes(value).items()):
-            if not is_opaque(item):
+            if not issubclass(type(item), _OPAQUE):
                 step = step_to(value, key) if is_module else f".{key}"
                 yield step, item, detour + str(key).startswith("_")
 

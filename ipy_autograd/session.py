@@ -20,8 +20,10 @@ from .record.containment import COMPILED_CODE
 from .record.context import RunContext, Setting
 from .record.environment import environment_of
 from .record.recorder import OTHER_THREADS, RuleSet, current_recorder
-from .render.words import cells_text, counted
+from .render.words import cells_text, counted, size_text
+from .replay import failed_graph
 from .replay.agreement import RunSummary
+from .replay.garbage import collection
 from .replay.guard import effects
 from .replay.planning import Planner
 from .replay.rivals import suspects
@@ -116,6 +118,7 @@ class Session:
     def has_incidents(self) -> bool:
         return bool(self._told_early) or self.monitor.has_incidents
 
+    @collection(False)
     def conclude(self, error: BaseException | None) -> Report:
         """Diagnose the run so far, without running anything."""
         monitor, message, workspace = self.monitor, rules.classify(error), self.workspace
@@ -199,6 +202,7 @@ class Session:
             return False  # another recording would miss the same work
         return self.wants_replay and bool(self.report.error) and not self.report.findings[0].culprit
 
+    @collection(False)
     def investigate(
         self,
         error: BaseException | None,
@@ -223,7 +227,7 @@ class Session:
                 elif self._has_compiled_code and error is None:
                     investigation.look_inside_compiled_code()
                 investigation.find_earlier_lines()
-                self._say_what_next()
+                self._say_what_next(error)
             finally:
                 self._publish(replayer, diagnosis)
             try:
@@ -234,7 +238,7 @@ class Session:
             investigation.close()
             self.monitor.step = None
 
-    def _say_what_next(self) -> None:
+    def _say_what_next(self, error: BaseException | None) -> None:
         if not self.wants_recording:
             self.update(next_step="")
             return
@@ -259,6 +263,9 @@ class Session:
         text += (
             f" That ends once this error is explained or gone, or after {counted(bound, 'cell')}."
         )
+        if (held := failed_graph.size_of(error)) >= failed_graph.WORTH_FREEING:
+            room = f"Free the {size_text(held)} that the failed graph holds"
+            text = f"{room}, with `%autograd_memory --free`. {text}"
         by_hand = "To record a first run, start the cell with `%%autograd_check`."
         self.update(findings=(first, *others), next_step=text if bound else by_hand)
 

@@ -239,7 +239,7 @@ def test_the_replay_button_and_reopening(server, browser, app):
     expect(page.get_by_role("button", name="Replay")).to_have_count(1)
 
     page.get_by_role("button", name="Replay").click()
-    expect(panel).to_contain_text("s so far")
+    expect(page.locator("[role=status]", has_text="s so far")).to_be_visible()
     command(page, "notebook:interrupt-kernel")
     expect(panel).to_contain_text("you interrupted it")
     (server.folder / "slow").write_text("")

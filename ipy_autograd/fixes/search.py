@@ -28,8 +28,8 @@ from .trials.runner import NO_TIME, TrialRun
 _MAX_SHOWN = 3
 _MAX_TRIALS = 24
 _MAX_EDITS = 6
-_COSTLY = 1.0
-"""If one trial takes longer than this many seconds, the first fix that passes is the only one."""
+_COSTLY_SECONDS, _COSTLY_CALLS = 1.0, 1000
+"""If one trial takes longer or makes more torch calls, the first fix that passes is the only one."""
 _ORDER = ("same-result", "runs", "untried")
 _NO_NOTEBOOK = "Fixes are tried only in a notebook, and by `python -m ipy_autograd --fix`."
 _NO_FAULT = "The fault did not recur when your code ran again, so this fix could not be tested."
@@ -79,7 +79,7 @@ class Trials:
         self._search = baselines.for_fault(finding, self._meets_fault, is_first, self._is_error)
         self._baselines: list[Plan] = []
         self._no_baseline = ""
-        self._grader = Grader(self.runner, finding, self.policy.meaning, self._is_error)
+        self._grader = Grader(self.runner, finding, self.policy.meaning)
         self._follower = Follower(self.runner, failed)
         self._found: list[Fix] = []
         self._count = 0
@@ -201,7 +201,8 @@ class Trials:
                 plan, edited = self._edited(baseline, candidate, swaps)
             if (run := self.runner.run(edited)) is None:
                 return None, None, self.runner.stopped
-            self._is_costly |= run.seconds > _COSTLY or bool(swaps.files)
+            self._is_costly |= run.seconds > _COSTLY_SECONDS or run.calls > _COSTLY_CALLS
+            self._is_costly |= bool(swaps.files)
             self._is_costly |= isinstance(plan, StepPlan) and plan.step.unit.library
             is_unseen = candidate.new_lines and run.lines and not candidate.new_lines & run.lines
             if not is_unseen or not (self._left(run) or run.failed):

@@ -123,8 +123,8 @@ class Hook:
             session.tell_at_once(self._show_early, self.budget_in_cell)
 
     def budget_in_cell(self) -> Budget | None:
-        memory = int(self.settings.memory_budget * 2**20)
-        return Budget(self.settings.time_budget, memory) if self.settings.auto_replay else None
+        settings = self.settings
+        return Budget(settings.time_budget, settings.memory) if settings.auto_replay else None
 
     def _show_early(self, report: Report) -> None:
         """Show a fault while its cell still runs. A notebook updates that output when the cell ends."""
@@ -238,8 +238,8 @@ class Hook:
             )
 
     def _budget(self, seconds: float | None, panel: Panel) -> Budget:
-        memory = int(self.settings.memory_budget * 2**20)
-        return Budget(seconds, memory, panel.progress, panel.announce if seconds is None else None)
+        announce = panel.announce if seconds is None else None
+        return Budget(seconds, self.settings.memory, panel.progress, announce)
 
     def _has_moved_on(self, session: Session) -> bool:
         since = self.history.since(session.workspace.cells[-1])

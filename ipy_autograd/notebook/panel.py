@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
+from markupsafe import Markup
 
 from ..render import text
 from ..report import Fix, Report
@@ -16,6 +17,9 @@ from .channels import isolates_outputs
 
 if TYPE_CHECKING:
     from .buttons import Bar
+
+_BLANK = {"text/html": "<span></span>", "text/plain": ""}
+_PROGRESS = Markup('<p role="status">{}</p>')
 
 
 class Panel:
@@ -29,7 +33,7 @@ class Panel:
 
     @property
     def steps(self) -> tuple[Callable[[Report], None], ...]:
-        return self.first_facts, self.diagnosis, self.fixes
+        return self.first_facts, self.lines, self.fixes
 
     def first_facts(self, report: Report) -> None:
         self._early = report
@@ -43,6 +47,10 @@ class Panel:
 
     def announce(self, risk: str) -> None:
         print(f"autograd: {risk}.", file=self._stream, flush=True)
+
+    def lines(self, report: Report) -> None:
+        """Like `diagnosis`, for a report whose fixes are to follow."""
+        self.diagnosis(report)
 
     def diagnosis(self, report: Report) -> None:
         self._early = None
@@ -84,7 +92,7 @@ class NotebookPanel(Panel):
     def _publish(self, report: Report, status: str = "") -> None:
         from ..render import html
 
-        status, self._shown = f"{self._risks} {status}".strip(), report
+        self._shown, self._risks = report, ""
         page = html.to_html(report, status, self._graphs, self._id, self._is_latest, self._revision)
         self._output(
             "report", {"text/plain": text.to_text(report, status=status), "text/html": page}
@@ -98,11 +106,12 @@ class NotebookPanel(Panel):
                 "companion",
                 {"text/html": stills, "application/javascript": script, "text/plain": ""},
             )
-            if not isolates_outputs():
-                # JupyterLab prefers the empty LaTeX form, and nbconvert prefers the image.
-                sheet = html.sheet(report) if self._graphs else ""
-                image = {"image/svg+xml": sheet, "text/latex": ""} if sheet else {}
-                self._output("sheet", {**image, "text/plain": ""})
+            # JupyterLab prefers the empty LaTeX form, and nbconvert prefers the image.
+            sheet = html.sheet(report) if self._graphs and not isolates_outputs() else ""
+            image = {"image/svg+xml": sheet, "text/latex": ""} if sheet else {}
+            self._output("sheet", {**image, "text/plain": ""})
+        elif "sheet" in self._outputs:
+            self._output("sheet", {"text/plain": ""})
 
     def _output(self, part: str, data: dict[str, str]) -> None:
         if data != (before := self._outputs.get(part)):
@@ -115,22 +124,27 @@ class NotebookPanel(Panel):
         self._publish(report, "Replaying to find the lines…")
 
     def progress(self, message: str) -> None:
+        """It goes into the sheet's output, which is blank in a live notebook and small to send."""
         if self._shown is not None:
             if self._parent and hasattr(self._shell.display_pub, "set_parent"):
                 self._shell.display_pub.set_parent({"header": self._parent})
-            self._publish(self._shown, message)
+            status = f"{self._risks}{message}".strip()
+            self._output("sheet", {"text/plain": status, "text/html": _PROGRESS.format(status)})
 
     def announce(self, risk: str) -> None:
         self._risks += f"{risk[0].upper()}{risk[1:]}. "
         self.progress("")
 
+    def lines(self, report: Report) -> None:
+        if report.findings:
+            self._publish(report)
+
     def diagnosis(self, report: Report) -> None:
-        self._graphs, self._risks = True, ""
+        self._graphs = True
         self._publish(report)
 
     def fixes(self, report: Report) -> None:
-        if report != self._shown or report.findings:
-            self._publish(report)
+        self.diagnosis(report)
 
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
         from ..render.html import echo
@@ -166,8 +180,8 @@ class NotebookPanel(Panel):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-            blank = {"text/html": "<span></span>", "text/plain": ""}  # or a dead widget is saved
-            self._shell.display_pub.publish(blank, transient=self._transient("bar"), update=True)
+            # Or else a dead widget is saved.
+            self._shell.display_pub.publish(_BLANK, transient=self._transient("bar"), update=True)
 
 
 def panel_for(shell: InteractiveShell) -> Panel:

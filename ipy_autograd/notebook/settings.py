@@ -25,11 +25,17 @@ class AutogradCheck(Configurable):
         config=True,
     )
     memory_budget = Float(
-        4096.0,
+        None,
+        allow_none=True,
         min=0,
-        help="The most megabytes that a replay may copy in order to roll back.",
+        help="The most megabytes that a replay may copy. By default, what is free is the limit.",
         config=True,
     )
+
+    @property
+    def memory(self) -> int | None:
+        """`memory_budget` in bytes."""
+        return None if self.memory_budget is None else int(self.memory_budget * 2**20)
 
 
 def settings_for(shell: InteractiveShell) -> AutogradCheck:

@@ -250,6 +250,13 @@ def _silenced(report: Report) -> list[str]:
     return [f"Comments silenced {count}."] if report.silenced else []
 
 
+def size_text(size: float) -> str:
+    for unit, name in ((2**30, "GB"), (2**20, "MB"), (2**10, "kB")):
+        if size >= unit:
+            return f"{size / unit:,.{0 if size >= 100 * unit else 1}f} {name}"
+    return f"{size:.0f} bytes"
+
+
 def footer(report: Report, status: str = "", next_step: bool = True) -> list[str]:
     """The sentences that end a report with findings."""
     how = f"{replay_line(report)} {report.next_step if next_step else ''}".strip()

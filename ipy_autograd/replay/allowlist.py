@@ -84,6 +84,10 @@ ENTRIES = (
         "tensors, arrays and settings are put back, and files are diverted",
         "torch torchgen functorch numpy",
     ),
+    Entry(_CORE, "what a kernel is given is saved before its launch", "triton"),
+    Entry(
+        Trust.UNKNOWN, "they launch a compiled kernel by another way", "triton.compiler triton._C"
+    ),
     Entry(_CORE, "torch computes with them", "typing_extensions sympy mpmath optree opt_einsum"),
     Entry(
         _LISTED,
@@ -204,9 +208,6 @@ _TORCH_TAKES_TEXT = re.compile(
     r"|(Script(Module|Object)|\w+Dict)\.((get|set|has)attr|contains|_\w+_method)|\w*(autocast|Type|Guard)).*"
 )
 """Native code can write a file only if it is told a name. These are told other things."""
-_OPERATORS = re.compile(
-    r"(aten|prims?|profiler|quantized|quantization|torchvision)::.*|image::(decode|encode|read).*"
-)
 
 
 def trust_in(callee: Callee) -> Trust:
@@ -230,11 +231,6 @@ def trust_in_native(function: object) -> Trust:
         if takes_text and not is_jit_syntax and not _TORCH_TAKES_TEXT.fullmatch(callee.name):
             return Trust.UNKNOWN
     return trust_in(callee)
-
-
-def knows_operator(name: str) -> bool:
-    """Whether the `torch.ops` operator "namespace::name" only computes."""
-    return bool(_OPERATORS.fullmatch(name))
 
 
 @functools.cache

@@ -20,11 +20,13 @@ from ..record.observer import Observer
 from ..torchapi import internals
 from .randomness import RandomState
 from .snapshot import restoring
+from .snapshot.containers import Noted
 from .snapshot.python_objects import Snapshot
 from .snapshot.tensors import TensorState
 from .watchdog import Watchdog
 
 _SEQUENCES = (list, collections.deque, set)
+_OTHERS = {types.CellType, type, numpy.ndarray, io.StringIO, io.BytesIO}
 _NUMBERS = (int, float, bool, str, type(None))
 
 
@@ -41,6 +43,8 @@ class Change(NamedTuple):
 class Moment:
     """The state of a run, as far as it takes to notice a change."""
 
+    changed: dict[int, Noted]
+    """By id, the containers that differed from the snapshot."""
     contents: dict[int, Any]
     diverted: int
     written: set[int]
@@ -59,10 +63,18 @@ class RunAccess:
 
     def now(self) -> Moment:
         with self.watchdog.released():
-            contents = {id(value): _contents(value) for value, _ in self.snapshot.visited}
-            contents |= {id(one): _contents(one) for one, _ in self.snapshot.iterators}
+            changed = {id(one.value): one for one in self.snapshot.containers.changed()}
+            contents = {
+                id(one[0]): _contents(one[0]) for one in (*changed.values(), *self._others())
+            }
             written = set(self.tensors.changed_storages())
-            return Moment(contents, len(self.watchdog.diverted), written, RandomState.capture())
+            diverted = len(self.watchdog.diverted)
+            return Moment(changed, contents, diverted, written, RandomState.capture())
+
+    def _others(self) -> list[tuple[object, str]]:
+        """The objects that can change, other than containers."""
+        found = [one for one in self.snapshot.visited if type(one[0]) in _OTHERS]
+        return [*found, *self.snapshot.iterators]
 
     def has_drawn_since(self, moment: Moment) -> bool:
         with self.watchdog.released():
@@ -79,8 +91,14 @@ class RunAccess:
 
     def _of_objects(self, moment: Moment, modules: list[Any]) -> Iterator[Change]:
         tables = {id(table) for m in modules for table in (vars(m), vars(m).get("_buffers"))}
-        for value, root in (*self.snapshot.visited, *self.snapshot.iterators):
-            before, after = moment.contents.get(id(value)), _contents(value)
+        changed = {id(one.value): one for one in self.snapshot.containers.changed()}
+        containers = (moment.changed | changed).values()
+        originals = {key: one.items for key, one in changed.items()}
+        for value, root in (*((one.value, one.root) for one in containers), *self._others()):
+            before, after = (
+                moment.contents.get(id(value), originals.get(id(value))),
+                _contents(value),
+            )
             if before is None or after is None:
                 continue
             if type(before) is int:

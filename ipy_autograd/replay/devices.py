@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pathlib
+import sys
 import types
 from collections.abc import Iterator
 
@@ -25,12 +26,14 @@ def free_memory(device: torch.device) -> int:
             return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         if backend is not None:
             cached = backend.memory_reserved(device) - backend.memory_allocated(device)
-            return backend.mem_get_info(device)[0] + cached
+            free, total = backend.mem_get_info(device)
+            share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1)(device)
+            return min(free + cached, int(total * share) - backend.memory_allocated(device))
     return 0
 
 
 def _free_on_host() -> int:
-    free = psutil.virtual_memory().available
+    free = min(psutil.virtual_memory().available, _free_addresses())
     try:  # a container or a cluster job may use less than the machine has
         group = pathlib.Path("/sys/fs/cgroup")
         limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
@@ -38,6 +41,13 @@ def _free_on_host() -> int:
         return min(free, limit - used + int(stats.get("inactive_file", 0)))
     except (OSError, ValueError):
         return free
+
+
+def _free_addresses() -> int:
+    """What `ulimit -v` leaves."""
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    return limit - process.memory_info().vms if limit >= 0 else sys.maxsize
 
 
 def _reserved() -> dict[types.ModuleType, int]:

@@ -33,6 +33,11 @@ class Heap:
         # Unfreezing would undo a `gc.freeze()` of the user's.
         self._may_freeze = gc.get_freeze_count() < _FROZEN_BY_PYTHON
 
+    def set_aside(self) -> None:
+        """Inside `kept_apart`, let collections skip all that has been made so far."""
+        if self._may_freeze:
+            gc.freeze()
+
     @contextlib.contextmanager
     def kept_apart(self) -> Iterator[None]:
         """Older garbage is not finalized inside the block, and the block's is not finalized after it."""
@@ -56,6 +61,17 @@ class Heap:
                         _disarm(value)
             if self._may_freeze:
                 gc.unfreeze()
+
+
+@contextlib.contextmanager
+def collection(is_on: bool) -> Iterator[None]:
+    """Our own work allocates much, and would start full collections that find nothing."""
+    was_on = gc.isenabled()
+    (gc.enable if is_on else gc.disable)()
+    try:
+        yield
+    finally:
+        (gc.enable if was_on else gc.disable)()
 
 
 def _has_users_finalizer(kind: type) -> bool:

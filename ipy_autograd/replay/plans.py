@@ -31,6 +31,8 @@ class Plan:
     """How many backward passes to make before the run ends."""
     is_diagnosed: bool = True
     """Whether the rules' observers watch it."""
+    needs_gradients: bool = True
+    """Without, a large forward pass saves only the versions of its tensors."""
 
     @property
     def seconds(self) -> float:

@@ -83,9 +83,13 @@ def rivals(
                 is_rival = scope.unit.cell is not None or is_home
             else:
                 is_rival = is_home and bool(results & _assigned(node))
-            if is_rival:
+            if is_rival and not (is_home and _position(node) == _position(act)):
                 found.append(scope.site(node, sources))
     return _distinct(found)
+
+
+def _position(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _can_have_run(scope: Scope, spelling: Spelling, was_entered: bool) -> bool:

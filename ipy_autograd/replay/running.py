@@ -111,7 +111,8 @@ class CompiledPlan:
             if kernels := asyncio._get_running_loop():  # it is busy running us
                 undo.callback(asyncio._set_running_loop, kernels)
                 asyncio._set_running_loop(self._loop)
-            self.listen(self._note_line)
+            if self.plan.is_diagnosed:
+                self.listen(self._note_line)
             if self.files:
                 undo.wrap(SourceFileLoader, "get_code", self._loaded_code, lambda: True)
                 undo.wrap(swapping, "source_of_file", self._swapped_code, lambda: True)

@@ -28,6 +28,7 @@ _OFFERS = {
     "obstacle": "go ahead all the same",
     "time": "run it to the end",
     "size": "save them all and run it",
+    "graph": "free that graph and go on",
     "interrupt": "try again",
 }
 
@@ -78,7 +79,7 @@ class ReplaySearch:
                 (of_steps if isinstance(plan, StepPlan) else of_cells).append(result)
             if not self.budget.covers(0) or (success and not self.findings[0].incomplete):
                 break
-        setbacks = of_cells + of_steps
+        setbacks = [*(one for one in of_steps if one.status == "stopped"), *of_cells, *of_steps]
         offer = next((setback.offer for setback in setbacks if setback.offer), "")
         if success:
             return dataclasses.replace(success, offer=offer if self.findings[0].incomplete else "")
@@ -114,8 +115,11 @@ class ReplaySearch:
             f"Replaying {step.description if step else cells_text(cells)}",
         )
         has_changed = watch_for_changes(step.batch if step else [])
+        in_numbers = self.first.error is None or self.first.needs.same_values_matter
         attempt = self.replayer.attempt_as_asked(
-            plan, doing, lambda context: (has_changed(), self.summarise(context))
+            dataclasses.replace(plan, needs_gradients=in_numbers),
+            doing,
+            lambda context: (has_changed(), self.summarise(context)),
         )
         seconds = round(time.monotonic() - started, 2)
         if stop := attempt.stop:

@@ -24,16 +24,17 @@ from ..record.context import ReplayedStep, RunContext, Setting
 from ..record.evidence.ledger import Mode
 from ..record.observer import Observer
 from ..record.recorder import Recorder, RuleSet
-from ..render.words import counted
+from ..render.words import counted, size_text
 from ..report import Frame, Site
 from ..torchapi import internals, patch_points
 from ..torchapi.message import Message
-from . import devices
+from . import devices, failed_graph
 from .changes import RunAccess, TrialObserver
-from .garbage import Heap
+from .garbage import Heap, collection
 from .guard import effects, muting, overlay
 from .guard.assertions import DeviceAssertions
 from .guard.callguard import CallGuard
+from .guard.kernels import Kernels
 from .plans import CellPlan, Plan, StepPlan
 from .progress import Progress
 from .running import CompiledPlan
@@ -44,14 +45,14 @@ from .snapshot.python_objects import Snapshot
 from .snapshot.tensors import TensorState
 from .snapshot.undo import UndoLog
 from .verification import Verifier
+from .versions_only import VersionsOnly
 from .watchdog import Stop, Watchdog
 from .workspace import Budget, Workspace
 
 T = TypeVar("T")
 _MAX_PASSES = 24
 """A step that gets through this many backward passes has started the whole training again."""
-_GRAPHS = "captured graphs"
-"""The obstacle that the user may allow."""
+TRYING = "Trying fixes"
 Setup = Callable[[], contextlib.AbstractContextManager[object]]
 
 
@@ -98,7 +99,11 @@ class Replayer:
         self.setting = Setting(workspace.sources, workspace.namespace, workspace.that_ran, message)
         self.harm: dict[str, None] = {}
         """What may have changed, in sentences."""
+        self.remarks: dict[str, None] = {}
+        """What else the user should know."""
         self.verifier = Verifier()
+        self.error: BaseException | None = None
+        """The user's error, while its graph may take the room that an attempt needs."""
         self._needed: set[object] | None = set()
         """The ids of the bulk data that earlier attempts used. None stands for all of it."""
 
@@ -129,19 +134,35 @@ class Replayer:
         result = Transaction(self, plan, watchdog, observers() if observers else ()).run(
             setup, observe
         )
-        run = "trial of a fix" if observers and plan.is_diagnosed else "replay"
+        run = "trial of a fix" if doing == TRYING else "replay"
         damage = [f"After the {run}, {what}." for what in result.damage]
         if len(damage) > 3:
             damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
         self.harm.update(dict.fromkeys(damage))
+        if result.stop and result.stop.is_for_lack_of_room and not damage:
+            held = failed_graph.size_of(self.error)
+            if held >= failed_graph.WORTH_FREEING and self.budget.announce:
+                self._free_failed_graph(self.budget.announce)
+                return self.attempt(plan, doing, observe, setup, allowed, observers)
+            if held >= failed_graph.WORTH_FREEING:
+                reason = f"{result.stop.reason}, while the failed graph holds {size_text(held)}"
+                result.stop = Stop(reason, "graph")
         cause = result.stop.cause if result.stop else ""
         self.budget.interrupted |= cause == "interrupt"
-        self.budget.exhausted |= bool(damage or (result.stop and result.stop.is_final))
+        if damage:
+            self.budget.exhausted = "a rollback has fallen short"
+        elif result.stop and result.stop.is_final:
+            self.budget.exhausted = result.stop.reason
         if result.stop and cause == "bulk" and self._needed is not None and not damage:
             key = result.stop.obstacle
             self._needed = None if key is None or key in self._needed else self._needed | {key}
             return self.attempt(plan, doing, observe, setup, allowed, observers)
         return result
+
+    def _free_failed_graph(self, announce: Callable[[str], None]) -> None:
+        size, self.error = size_text(failed_graph.free(self.error)), None
+        announce(f"to make room, {size} that the failed graph had saved were freed")
+        self.remarks[f"To make room, {size} that the failed graph had saved were freed."] = None
 
     def attempt_as_asked(
         self, plan: Plan, doing: str, observe: Callable[[RunContext], T]
@@ -186,9 +207,11 @@ class Transaction:
             self.progress,
             *(replayer.rules.observers if plan.is_diagnosed else ()),
             *observers,
+            *(() if plan.needs_gradients else [VersionsOnly(replayer.setting.first_message)]),
         ]
         rules = replayer.rules._replace(observers=every)
         self.recorder = Recorder(workspace.sources, rules, Mode.REPLAY)
+        self.recorder.timeline.keeps_stacks = plan.is_diagnosed
         self.tensors = self.recorder.observers.get(TensorState)
         max_passes = plan.horizon or (_MAX_PASSES if isinstance(plan, StepPlan) else None)
         self.tensors.attach(watchdog, self.budget, self.state.branch(), max_passes)
@@ -208,6 +231,7 @@ class Transaction:
         watchdog, result = self.watchdog, Attempt[T]()
         # Undone in reverse: state first, then the replay's garbage, and only then the guards.
         with contextlib.ExitStack() as undo, contextlib.suppress(Stop), self._within_memory():
+            undo.enter_context(collection(False))
             undo.enter_context(devices.caches_returned())
             undo.callback(self.program.close)
             undo.enter_context(watchdog.interrupts_deferred())
@@ -222,6 +246,7 @@ class Transaction:
             undo.enter_context(self.replayer.heap.kept_apart())
             undo.callback(self._roll_back)
             self._prepare(self.replayer.heap.open_files)
+            self.replayer.heap.set_aside()
             watchdog.engaged = True
             self._run(setup, observe, result)
             result.ran, result.read_files = self.program.lines_run(), overlay.has_read
@@ -256,22 +281,13 @@ class Transaction:
             snapshot.note_older(open_files)
             overlay.mute_open_files([*open_files, *snapshot.files], patches, watchdog)
             self.tensors.begin()
-            for array in snapshot.arrays:
-                arrays.save(array, self.budget, self.arrays)
-            self.tensors.guard(snapshot.tensors)
-            self.replayer.verifier.note(self.tensors.older, not self.tensors.has_opaque)
+            self._save_data()
+            snapshot.after_saving = self._save_data
             values = (value for value, _ in snapshot.visited)
             data_parallel.renew_reducers(values, self.tensors, watchdog)
             if any(word.startswith("DisableTorchFunction") for word in snapshot.words):
                 self.tensors.protect_all()
-        for target in patch_points.SCRIPT_CALLS:
-            patches.wrap(*target, _protecting(self.tensors, True), watchdog.applies)
-        for target in patch_points.collectives():
-            patches.wrap(*target, _protecting(self.tensors, False), watchdog.applies)
-        for target in patch_points.GRAPH_LAUNCHES:
-            patches.wrap(*target, self._launch_graph, watchdog.applies)
-        for target in patch_points.STORAGE_WRITES:
-            patches.wrap(*target, self.tensors.write_to_storage, watchdog.applies)
+        Kernels(self.tensors, watchdog).install(patches)
         wrap_anew = functools.partial(data_parallel.wrap_anew, self.tensors, watchdog)
         patches.wrap(*patch_points.NEW_DDP, wrap_anew, watchdog.applies)
         older = self.replayer.heap.functions
@@ -280,14 +296,14 @@ class Transaction:
         patches.wrap(swapping, "assign", self._assign, watchdog.applies)
         patches.wrap(*patch_points.RETAIN_GRAD, self.tensors.retain_grad, watchdog.applies)
 
-    def _launch_graph(self, launch: Function, *args: object, **kwargs: object) -> object:
-        """Its kernels pass no mode, and may write to tensors that the code does not name."""
-        if _GRAPHS not in self.watchdog.allowed:
-            self.watchdog.refuse(
-                "capture or run a device graph", "whose writes cannot be seen", _GRAPHS
-            )
-        self.tensors.protect_all()
-        return launch(*args, **kwargs)
+    def _save_data(self) -> None:
+        """For the arrays and tensors that the snapshot has found since the last call."""
+        snapshot, known = self.snapshot, len(self.tensors.older)
+        while snapshot.arrays:
+            arrays.save(snapshot.arrays.pop(), self.budget, self.arrays)
+        self.tensors.guard(snapshot.tensors)
+        snapshot.tensors.clear()
+        self.replayer.verifier.note(self.tensors.older[known:], not self.tensors.has_opaque)
 
     def _assign(self, assign: Function, owner: object, name: str, value: object) -> None:
         """Swapped code is put back even in functions that the snapshot did not reach."""
@@ -332,7 +348,7 @@ class Transaction:
             sys.settrace(None)
         self.recorder.start()
         try:
-            with setup(), calls.watching(sys._getframe()):
+            with setup(), collection(True), calls.watching(sys._getframe()):
                 error = watchdog.run(lambda: self.program.run(lines, self.progress, self._at_mark))
         finally:
             self.recorder.pause()
@@ -414,21 +430,3 @@ class Transaction:
         except Exception as problem:
             self.process.fail(f"cleaning up after it failed ({type(problem).__name__})")
         self.watchdog.engaged = False
-
-
-def _protecting(tensors: TensorState, has_state: bool) -> Function:
-    """TorchScript and collectives write unseen, so all that they are given counts as written.
-
-    A scripted method may also write to the attributes of its module.
-    """
-
-    def call(original: Function, owner: object, *args: object, **kwargs: object) -> object:
-        with internals.unobserved():
-            if has_state and not isinstance(owner, torch.jit.ScriptFunction):
-                tensors.protect_all()
-            for tensor in internals.leaves_of((args, kwargs)):
-                if internals.is_tensor(tensor):
-                    tensors.protect(tensor)
-        return original(owner, *args, **kwargs)
-
-    return call

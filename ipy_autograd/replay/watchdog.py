@@ -22,6 +22,7 @@ _UNWINDING = 0.5
 _MOST_DEFERRALS = 100
 """An interrupt that finds our code at work so many times in a row has found it blocked in a call."""
 _OUT_OF_MEMORY = "it ran out of memory"
+HOST_IS_FULL = "the machine was running out of memory"
 
 
 class Stop(BaseException):
@@ -33,16 +34,20 @@ class Stop(BaseException):
         super().__init__(reason)
         self.reason = reason
         self.cause = cause
-        """One of guard, obstacle, memory, size, bulk, passes, time and interrupt."""
+        """One of guard, obstacle, memory, graph, size, bulk, passes, time and interrupt."""
         self.obstacle = obstacle
         """What the user may allow: the id of an object, or the name of a package."""
         self.action = action
         """What the run was about to do, such as "use the network"."""
 
     @property
+    def is_for_lack_of_room(self) -> bool:
+        return self.reason in (_OUT_OF_MEMORY, HOST_IS_FULL)
+
+    @property
     def is_final(self) -> bool:
         """Whether further runs would fare no better. Another edit may need less of the device."""
-        return self.cause == "memory" and self.reason != _OUT_OF_MEMORY
+        return self.cause in ("memory", "graph") and self.reason != _OUT_OF_MEMORY
 
     def copy(self) -> Stop:
         return Stop(self.reason, self.cause, self.obstacle, self.action)

@@ -73,8 +73,8 @@ class Budget:
 
     seconds: float | None = 10.0
     """None for no limit."""
-    memory: int = 4096 << 20
-    """The most bytes to copy. The free memory of the host or device is a limit too."""
+    memory: int | None = None
+    """The most bytes to copy, if the user has set a limit besides the memory that is free."""
     progress: Callable[[str], None] = lambda text: None
     announce: Callable[[str], None] | None = None
     """If given, what cannot be put back is used after saying so through this."""
@@ -82,8 +82,8 @@ class Budget:
     shown: float = 0.0
     """The seconds that the latest message of progress gave."""
     interrupted: bool = False
-    exhausted: bool = False
-    """Memory has run out or a rollback has failed, so nothing more is run."""
+    exhausted: str = ""
+    """If memory has run out or a rollback has failed, the reason why nothing more is run."""
 
     @property
     def left(self) -> float | None:

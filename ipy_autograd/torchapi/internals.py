@@ -41,9 +41,12 @@ class Node(Protocol):
     metadata: dict[str, Any]
 
     def name(self) -> str: ...
+    def register_prehook(self, hook: Callable[..., object]) -> Any: ...
+
     def register_hook(self, hook: Callable[..., object]) -> RemovableHandle: ...
 
 
+_OWN_OPERATORS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "quantization::")
 _ORPHAN = "ipy_autograd.orphan"
 _PRESERVES_STACKS = "should_preserve_node_meta"
 SET_GRAD_MODE = "_set_grad_enabled"
@@ -139,13 +142,12 @@ def is_traced(ignores_stacks: bool) -> bool:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Keep our own ops from the user's dispatch modes, and out of a `torch.jit.trace`."""
-    state = _C._get_tracing_state()
-    _C._set_tracing_state(None)
-    try:
-        with torch.utils._python_dispatch._disable_current_modes():
-            yield
-    finally:
-        _C._set_tracing_state(state)
+    with contextlib.ExitStack() as undo:
+        if (state := _C._get_tracing_state()) is not None:  # else indexing would refuse the switch
+            _C._set_tracing_state(None)
+            undo.callback(_C._set_tracing_state, state)
+        undo.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        yield
 
 
 # Tensors
@@ -459,6 +461,19 @@ class Saved:
     """What reading it raises: it is stale, or it was freed."""
 
 
+class StandIn:
+    """What a node keeps in place of a saved tensor whose values we have taken out."""
+
+    tensor: torch.Tensor | None = None
+
+    @property
+    def problem(self) -> Message | None:
+        raise NotImplementedError
+
+    def unpack(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 _NEEDS_NODE = Message("only the node can unpack it")
 """Marks a saved tensor that must be read through `node._saved_*`, because `unpack` cannot read it.
 That is the case for a node's own output, and in some releases for every saved tensor."""
@@ -504,6 +519,14 @@ def saved_by(node: Node, hooks_possible: bool = True) -> Iterator[Saved]:
             )
 
 
+def raw_saved_by(node: Node) -> Iterator[Any]:
+    """The `SavedTensor`s of a node, if this release of torch shows what is in them."""
+    for slot in _slots(type(node)) if SEES_SAVED else ():
+        with contextlib.suppress(RuntimeError):  # a backward pass has freed them
+            raw = getattr(node, "_raw_saved_" + slot)
+            yield from filter(None, raw if isinstance(raw, (tuple, list)) else [raw])
+
+
 def _is_about(problem: Message | None, tensor: torch.Tensor | None) -> bool:
     if problem is None or tensor is None or not problem.versions:
         return False
@@ -516,7 +539,10 @@ def is_saved_tensor(value: object) -> bool:
 
 def read_saved(raw: Any, slot: str) -> Saved:
     if raw.unpack_hook is not None:
-        return Saved(slot, None, None)
+        kept = raw.data
+        return Saved(
+            slot, *((kept.tensor, kept.problem) if isinstance(kept, StandIn) else (None, None))
+        )
     tensor = raw.data
     if not _UNPACKS_SAVED:
         return Saved(slot, tensor, None if tensor is None else _NEEDS_NODE)
@@ -657,6 +683,35 @@ def eager_only() -> contextlib.AbstractContextManager[object]:
     return patches
 
 
+def traced_by_dynamo(operator: Function, args: tuple[object, ...]) -> object:
+    """Inside `eager_only`, call a higher-order operator as torch does outside `torch.compile`."""
+
+    def call(*given: object) -> object:
+        return operator(*given)
+
+    stack = list(modes())
+    try:
+        for mode in stack:
+            remove_mode(mode)
+        with observed(), torch.compiler.set_stance("default"):  # it needs a mode of its own
+            return torch.compile(call, backend="eager", fullgraph=True)(*args)
+    finally:
+        for mode in stack:
+            push_mode(mode)
+        torch._dynamo.reset_code(call.__code__)
+
+
+def call_that_ends_iteration(module: object) -> str | None:
+    """For a data-parallel wrapper, which a failed pass leaves in the middle of its iteration, the call
+    that ends that. It is "" if this release has none, and None for any other module."""
+    if type(module) is torch.nn.parallel.DistributedDataParallel:
+        return "reducer._reset_state()" * hasattr(vars(module).get("reducer"), "_reset_state")
+    is_sharded = any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
+    if is_sharded and module._get_fsdp_state()._is_root:  # type: ignore[attr-defined]
+        return "reset_iter_state()" * hasattr(type(module), "reset_iter_state")
+    return None
+
+
 def schemas_of(func: Function) -> list[Any] | None:
     """The schemas of a `torch.ops` operator, or of the operator behind one of torch's native
     functions or methods. None for any other function."""
@@ -688,13 +743,21 @@ def calls_operator(code: types.CodeType) -> bool:
     return code.co_filename == torch._ops.__file__
 
 
-def native_operator(func: object) -> str:
-    """ "namespace::name" for a `torch.ops` operator that was not defined in Python; else ""."""
+def acts_on_the_world(func: object) -> str:
+    """The name "namespace::name" of a `torch.ops` operator whose schema does not account for what it
+    does, or else "". Such a one takes a native object, or neither writes nor returns a tensor."""
     packet = func.overloadpacket if isinstance(func, torch._ops.OpOverload) else func
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return ""
     name = packet._qualified_op_name
-    return "" if name in getattr(torch.library, "_defs", ()) else name
+    if name in getattr(torch.library, "_defs", ()) or name.startswith(_OWN_OPERATORS):
+        return ""  # the guard sees what an operator does that is written in Python
+    for schema in schemas_of(packet) or ():
+        writes = any(one.alias_info and one.alias_info.is_write for one in schema.arguments)
+        takes_object = any("torch.classes" in str(one.type) for one in schema.arguments)
+        if takes_object or not (writes or any("Tensor" in str(r.type) for r in schema.returns)):
+            return name
+    return ""
 
 
 def getter_for(module: types.ModuleType, setter: str) -> Callable[[], object] | None:

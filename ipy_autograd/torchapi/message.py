@@ -18,6 +18,19 @@ class Message:
     kind: str = ""
     situation: str = ""
 
+    @classmethod
+    def of_stale(
+        cls, shape: tuple[int, ...], saved: int, now: int, wording: Message | None
+    ) -> Message:
+        """What torch says of a saved tensor that was written, in the words of `wording` if it fits."""
+        versions = f"is at version {now}; expected version {saved}"
+        if wording and wording.shape == shape:
+            return cls(_VERSIONS.sub(versions, wording.text))
+        return cls(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: [Tensor {list(shape)}] {versions} instead."
+        )
+
     @property
     def versions(self) -> tuple[int, int] | None:
         """The version that was saved, and the one that backward found."""

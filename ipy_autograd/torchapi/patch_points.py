@@ -144,3 +144,8 @@ def collectives() -> list[Point]:
 BACKWARD_HOOK_SETUPS = _points(torch.utils.hooks.BackwardHook, "setup_input_hook setup_output_hook")
 (CUSTOM_FORWARD,) = _points(torch.autograd.Function, "apply")
 (BATCH_NORM,) = _points(torch, "batch_norm")
+
+
+def flex_attention() -> list[Point]:
+    module = loaded("torch.nn.attention.flex_attention")
+    return [(module, "flex_attention_hop")] if module else []

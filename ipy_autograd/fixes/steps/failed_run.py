@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...code import syntax
 from ...code.source import Sources, Unit, unit_name
+from ...replay import failed_graph
 from ...replay.frames import frames_of_error, roots_of_failed_pass
 from ...replay.workspace import CellRun
 from ...report import Finding, Site
@@ -32,6 +33,8 @@ class FailedRun:
         frames = frames_of_error(error) if error else []
         self.position = Position(frames, sources, failure.frames if failure else ())
         self.backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)
+        self.saved_bytes = failed_graph.size_of(error) if self.backward.roots else 0
+        """What the graph of a failed backward pass still holds."""
 
     def close(self) -> None:
         self.position.close()

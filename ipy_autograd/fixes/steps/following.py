@@ -101,7 +101,11 @@ class Follower:
             measures.append(_Measure(procedure, self._failed, self._runner))
             return [measures[-1]]
 
-        run = self._runner.run(plan, observers=measure, only_errors=True)
+        run = self._runner.run(plan, observers=measure, diagnose=False, only_errors=True)
+        if run and run.failed and not run.error and measures[-1].has_passed:
+            run = self._runner.run(
+                plan, observers=measure, only_errors=True
+            )  # to explain its error
         return run, measures[-1] if measures else _Measure(procedure, self._failed, self._runner)
 
     def _told(self, procedure: Procedure, seen: _Measure, is_same: bool) -> list[str]:

@@ -11,12 +11,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...code import syntax
 from ...code.index import effects_of
 from ...code.source import Unit
 from ...libraries import trainers
 from ...objects import look_up
-from ...render.words import counted, listed
+from ...render.words import counted, listed, size_text
+from ...replay.failed_graph import WORTH_FREEING
+from ...torchapi import internals
 from .failed_pass import Gradients
 from .failed_run import EditedRun, FailedRun
 from .position import Level
@@ -132,6 +136,8 @@ class StepWriter:
         """Why no way can continue the run; "" if one may."""
         if self.swaps.needs_rebuilding() or self._spoilt():
             return "its model has to be built or loaded again"
+        if self._levels and any(line.endswith(".") for line in self._resets(self._levels[-1])):
+            return "its data-parallel wrapper is stuck in the iteration that failed"
         if not self._levels:
             return "its place is not known"
         handlers = (cleaned_up_by(level, self._run.error_type) for level in self._levels)
@@ -156,7 +162,8 @@ class StepWriter:
         for level, writer in reversed(list(zip(levels, writers, strict=True))):
             if level is levels[-1]:
                 chosen = {one.node: node for one, node in innermost.recomputation.chosen.items()}
-                first, failing = [*own_lines[level], *innermost.first], innermost.failing
+                first = [*self._resets(level), *own_lines[level], *innermost.first]
+                failing = innermost.failing
             else:
                 first, chosen = own_lines[level], {}
                 failing = [_calling(level, levels[levels.index(level) + 1], inner)]
@@ -175,7 +182,7 @@ class StepWriter:
         elsewhere = [line for lines in own_lines.values() for line in lines]
         earlier = self._earlier_cells(innermost.recomputation, levels[-1])
         return Procedure(
-            (*self.swaps.preparation(elsewhere), *earlier, *pieces),
+            (*self._freeing(), *self.swaps.preparation(elsewhere), *earlier, *pieces),
             tuple(filter(None, loses)),
             can_be_tried=self._trainer() is None,
             repeats=way is Way.RECOMPUTE and not self._trainer(),
@@ -184,6 +191,20 @@ class StepWriter:
             remade=frozenset(innermost.recomputation.remade),
             shuffled=tuple(name for writer in writers for name in writer.shuffled),
         )
+
+    def _resets(self, level: Level) -> list[str]:
+        """A wrapper that is left in the failed iteration raises in the next, or gives no gradients."""
+        modules = () if self._trainer() else level.live.of_type(torch.nn.Module)
+        calls = ((name.path, internals.call_that_ends_iteration(name.value)) for name in modules)
+        return [f"{path}.{call}" for path, call in calls if call is not None]
+
+    def _freeing(self) -> list[Piece]:
+        """Its trial runs nothing, since only the user may free the graph."""
+        if self._run.saved_bytes < WORTH_FREEING:
+            return []
+        note = f"Free the {size_text(self._run.saved_bytes)} that the failed graph has saved."
+        piece = Piece.of_text("import ipy_autograd\nipy_autograd.free_failed_graph()", note)
+        return [dataclasses.replace(piece, tree=ast.Module([], []))]
 
     def _levels_for(self, way: Way) -> list[Level]:
         levels, position = list(self._levels), self._run.position

@@ -21,9 +21,8 @@ from .runner import Runner, TrialRun
 class Grader:
     """Grades the candidates of one finding."""
 
-    def __init__(self, runner: Runner, finding: Finding, meaning: Meaning | None, is_error: bool):
+    def __init__(self, runner: Runner, finding: Finding, meaning: Meaning | None) -> None:
         self._runner, self._finding, self._meaning = runner, finding, meaning
-        self._is_error = is_error
         self._references: dict[object, list[TrialRun | None]] = {}
 
     def reference(self, plan: Plan, index: int = 0) -> TrialRun | None:
@@ -33,11 +32,7 @@ class Grader:
         step = plan.step if isinstance(plan, StepPlan) else None
         runs = self._references.setdefault((step.frame, step.goes_on) if step else plan.numbers, [])
         if index >= len(runs):
-            spans_steps = self._runner.planner.needs.spans_steps
-            weights = step is None or step.turns > 1 or not self._is_error or spans_steps
-            setup = functools.partial(
-                reference.as_written, meaning, self._finding.situation, weights
-            )
+            setup = functools.partial(reference.as_written, meaning, self._finding.situation)
             observers = (lambda: [reference.KeepGraph()]) if meaning.keep_graph else tuple
             runs.append(self._runner.run(plan, setup, observers, diagnose=False))
         return runs[index]

@@ -6,9 +6,11 @@ as it was when saved. Torch's refusals are lifted one by one to get there.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +35,15 @@ class Meaning:
     own_outputs: tuple[str, ...] = ()
 
 
+class _Kept:
+    """A tensor that a node has saved. It is copied only before its memory is written."""
+
+    __slots__ = ("tensor", "version", "__weakref__")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.version = tensor.detach(), internals.version(tensor)
+
+
 class _AsWritten(TorchFunctionMode):
     """Carries out the writes that torch would refuse."""
 
@@ -42,17 +53,46 @@ class _AsWritten(TorchFunctionMode):
         self.spread_overlaps = situation in meaning.spread_overlaps
         self._written: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each leaf that was written in the graph, with the copy that took the write."""
+        self._kept: dict[int, list[weakref.ref[_Kept]]] = collections.defaultdict(list)
+        """By the id of their storage."""
+        self._describe = functools.cache(describe)
+
+    def pack(self, tensor: torch.Tensor) -> _Kept:
+        with internals.unobserved():
+            kept = _Kept(tensor)
+        self._note(kept)
+        return kept
+
+    def _note(self, kept: _Kept) -> None:
+        with internals.unobserved():
+            self._kept[id(internals.storage_of(kept.tensor))].append(weakref.ref(kept))
+
+    def unpack(self, kept: _Kept) -> torch.Tensor:
+        with internals.unobserved():
+            if internals.version(kept.tensor) != kept.version:
+                raise ValueError("a saved tensor was written unseen")
+        return kept.tensor
+
+    def _copy_what_is_saved(self, targets: list[torch.Tensor]) -> None:
+        for target in targets:
+            for reference in self._kept.pop(id(internals.storage_of(target)), ()):
+                if (kept := reference()) is not None:
+                    kept.tensor = kept.tensor.clone()
+                    kept.version = internals.version(kept.tensor)
+                    self._note(kept)  # a custom backward may write to what it is given
 
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        call = describe(func)
+        call = self._describe(func) if isinstance(func, Hashable) else describe(func)
         if call.passive or call.special:
             return func(*args, **kwargs)
         with internals.unobserved():
-            targets = [] if call.name in ops.METADATA_WRITES else targets_of(call, args, kwargs)
+            targets = targets_of(call, args, kwargs)
+            self._copy_what_is_saved(targets)
         writes = bool(targets and args) and targets[0] is args[0]
+        writes &= call.name not in ops.METADATA_WRITES
         if self.ordinary_views and torch.is_grad_enabled():
             args = tuple(_ordinary(a, writes and index == 0) for index, a in enumerate(args))
         args = tuple(map(self._latest, args)) if self._written else args
@@ -145,21 +185,13 @@ class KeepGraph(TrialObserver):
 
 
 @contextlib.contextmanager
-def as_written(meaning: Meaning, situation: str, copies_weights: bool = True) -> Iterator[None]:
-    """Without `copies_weights`, a run that writes to a saved weight fails instead of copying each."""
-
+def as_written(meaning: Meaning, situation: str) -> Iterator[None]:
     def no_grad_instead(original: Function, mode: Any, *exit_args: object) -> None:
         if exit_args:
             torch.set_grad_enabled(mode.was_enabled)
         else:
             mode.was_enabled = torch.is_grad_enabled()
             torch.set_grad_enabled(mode.was_enabled and not mode.mode)
-
-    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int | None]:
-        with internals.unobserved():
-            if not copies_weights and isinstance(_base(tensor), torch.nn.Parameter):
-                return tensor.detach(), internals.version(tensor)
-            return tensor.detach().clone(), None
 
     with Patches() as patches:
         for point in (patch_points.ENTER_INFERENCE, patch_points.EXIT_INFERENCE):
@@ -173,9 +205,9 @@ def as_written(meaning: Meaning, situation: str, copies_weights: bool = True) ->
                 return _own_memory(apply.__get__(None, kind), *args, **kwargs)
 
             patches.set(*patch_points.CUSTOM_FORWARD, classmethod(own))
-        patches.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, _unpack))
-        patches.wrap(*patch_points.PUSH_SAVED_HOOKS, _pushing_copies, lambda: True)
         mode = _AsWritten(meaning, situation)
+        patches.enter_context(torch.autograd.graph.saved_tensors_hooks(mode.pack, mode.unpack))
+        patches.wrap(*patch_points.PUSH_SAVED_HOOKS, _pushing_copies, lambda: True)
         internals.push_mode(mode)
         patches.callback(internals.remove_mode, mode)
         patches.wrap(*patch_points.ENGINE, functools.partial(_in_mode, mode), lambda: True)
@@ -191,15 +223,6 @@ def _in_mode(mode: _AsWritten, engine: Function, *args: object, **kwargs: object
         return engine(*args, **kwargs)
     finally:
         internals.remove_mode(mode)
-
-
-def _unpack(packed: tuple[torch.Tensor, int | None]) -> torch.Tensor:
-    """A copy is copied again, because a custom backward may write to what it is given."""
-    tensor, version = packed
-    with internals.unobserved():
-        if version is not None and internals.version(tensor) != version:
-            raise ValueError("a weight that was not copied has changed")
-        return tensor.clone() if version is None else tensor
 
 
 def _pushing_copies(push: Function, pack: Function, unpack: Function) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ...replay.frames import FrameState
 from ...replay.planning import Planner
 from ...replay.plans import CellPlan, Plan
 from ...replay.progress import MOST_PASSES
-from ...replay.transaction import Ending, Replayer, Setup
+from ...replay.transaction import TRYING, Ending, Replayer, Setup
 from ...report import Finding, Site
 from ..edits.live import Live
 from .outcome import Outcome
@@ -40,6 +41,8 @@ class TrialRun:
     lines: frozenset[str] = frozenset()
     """The user's lines that ran, stripped. Empty if a debugger has the trace function."""
     seconds: float = 0.0
+    calls: int = 0
+    """How many torch calls it made."""
 
 
 class Runner:
@@ -50,6 +53,8 @@ class Runner:
         self.planner, self.replayer, self.diagnose = planner, replayer, diagnose
         self.live = Live(planner.namespace)
         self.stopped = ""
+        reason = replayer.budget.exhausted if replayer else ""
+        self._why_nothing_runs = reason and f"It was not tried, because {reason}."
         self.was_refused = False
         """The latest run was stopped for what it was about to do, and not for its cost."""
 
@@ -91,6 +96,7 @@ class Runner:
             found = self.diagnose(context) if is_wanted else ()
             findings, hints = (tuple(f for f in found if f.is_hint is h) for h in (False, True))
             run = TrialRun(error is not None, findings, hints, outcome)
+            run.calls = context.recorder.ledger.calls if context.recorder else 0
             if error is not None and not context.message:
                 frames = context.sources.frames(context.sources.stack_of(error.__traceback__))
                 run.error, run.failure = type(error).__name__, Site(frames) if frames else None
@@ -100,14 +106,17 @@ class Runner:
             return None
         self.stopped, self.was_refused = "", False
         if not self.has_time(0 if plan.horizon else plan.seconds):
-            self.stopped = NO_TIME
+            self.stopped = self._why_nothing_runs or NO_TIME
             return None
         point = plan.point if isinstance(plan, CellPlan) else None
         is_trial = point is not None and point.passes is not None
-        started = time.monotonic()
-        attempt = self.replayer.attempt(plan, "Trying fixes", observe, setup, observers=start)
+        started, recorded = time.monotonic(), dataclasses.replace(plan, is_diagnosed=diagnose)
+        attempt = self.replayer.attempt(recorded, TRYING, observe, setup, observers=start)
         if (stop := attempt.stop) and attempt.seen is None:
             self.stopped, self.was_refused = f"Its trial stopped: {stop.reason}.", bool(stop.action)
+            if stop.cause == "graph":
+                self.stopped += " `%autograd_replay` will free that graph and try it."
+            self._why_nothing_runs = self.stopped if stop.is_final else ""
         if (run := attempt.seen) is None:
             return None
         if is_trial and point and point.horizon is None and not run.failed:

@@ -45,6 +45,8 @@ class Timeline:
         self.token = RecordingToken()
         self.clock = 0
         self.passes = 0
+        self.keeps_stacks = True
+        """A run that nobody diagnoses needs only the order of its events."""
         self.backward: Event | None = None
         """The start of the latest backward pass."""
         self.outermost: Event | None = None
@@ -64,7 +66,7 @@ class Timeline:
     def now(self, frame: types.FrameType | None, op: str = "") -> Event:
         steps: list[Any] = []
         entry = module = None
-        codes, has_user = self._codes, False
+        codes, has_user, frame = self._codes, False, frame if self.keeps_stacks else None
         while frame is not None:
             code = frame.f_code
             role = codes.get(id(code)) or self._learn(code)

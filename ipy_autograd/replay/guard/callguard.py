@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import itertools
 import sys
 import threading
 import traceback
@@ -11,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...code.source import Role, is_ours, is_torch, role_of
+from ...code.source import Role, is_ours, is_torch, is_users, role_of
 from ...libraries import huggingface, pytorch_lightning
 from ...patches import WRAPPER_NAME, Function, Patches
 from ...torchapi import internals
@@ -102,6 +103,8 @@ class CallGuard:
             sys.setprofile(self._profile)
 
     def _on_event(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if event == "c_return":
+            return
         if event == "c_call":
             if self._codes.get(id(frame.f_code)) is not Trust.OURS:
                 self._on_native(frame, arg)
@@ -111,7 +114,9 @@ class CallGuard:
                 self._on_python(frame)
                 trust = self._codes.get(id(frame.f_code), Trust.UNKNOWN)
             if trust in _MAY_WRITE_ANYWHERE and not is_any_mode_on() and self.watchdog.engaged:
-                self.tensors.protect_all()  # it runs inside an op, where the recorder is off
+                codes = [one.f_code for one, _ in traceback.walk_stack(frame)]
+                if not _is_in_librarys_operator(codes):
+                    self.tensors.protect_all()  # it runs inside an op, where the recorder is off
         elif self.past_failure and event == "return":
             self._on_return(frame)
 
@@ -202,7 +207,10 @@ class CallGuard:
 
     def _judge(self, callee: Callee, trust: Trust, caller: types.FrameType | None) -> None:
         stack = traceback.walk_stack(caller) if caller else ()
-        if any(internals.is_kernel_of_torch(frame.f_code.co_filename) for frame, _ in stack):
+        codes = [frame.f_code for frame, _ in stack]
+        if any(internals.is_kernel_of_torch(code.co_filename) for code in codes):
+            return
+        if callee.package not in _STANDARD and _is_in_librarys_operator(codes):
             return
         is_standard = callee.package in _STANDARD
         while caller is not None and _callee_of(caller).package in _STANDARD:
@@ -233,6 +241,12 @@ def _callee_of(frame: types.FrameType) -> Callee:
         module = "__main__"  # the user's own file may be called `code` or `queue`
     name = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
     return Callee(module, name.partition(".<locals>")[0])
+
+
+def _is_in_librarys_operator(codes: list[types.CodeType]) -> bool:
+    """Whether a stack, innermost first, is a library's code for an operator, which declares its writes."""
+    outside_user = itertools.takewhile(lambda code: not is_users(code), codes)
+    return any(map(internals.calls_operator, outside_user))
 
 
 def _is_returning(frame: types.FrameType) -> bool:

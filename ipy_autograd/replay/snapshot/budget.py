@@ -8,20 +8,15 @@ from collections.abc import Callable
 import torch
 
 from ...errors import is_out_of_memory
+from ...render.words import size_text
 from ...torchapi.layout import bytes_of
 from ..devices import HOST, free_memory, synchronize
-from ..watchdog import Watchdog
+from ..watchdog import HOST_IS_FULL, Watchdog
 
 _WORTH_ASKING = 16 << 20
 """Free memory is looked up once in this many bytes."""
 _SHARE_OF_FREE = 0.5
-"""The replay's own activations need room too."""
-_SHARE_OF_DEVICE = 0.125
-"""Of what is free on an accelerator, the most that copies take there. The rest go to the host."""
-
-
-def size_text(size: float) -> str:
-    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.3g} MB"
+"""The replay's own activations need room too. What an accelerator cannot take goes to the host."""
 
 
 class MemoryBudget:
@@ -50,7 +45,7 @@ class MemoryBudget:
         self._count(size, what)
         if device != HOST:
             if device not in self._room:
-                self._room[device] = self._free(device) * _SHARE_OF_DEVICE
+                self._room[device] = self._free(device) * _SHARE_OF_FREE
             if size <= self._room[device]:
                 self._room[device] -= size
                 try:
@@ -64,7 +59,7 @@ class MemoryBudget:
 
     def _count(self, size: int, what: str) -> None:
         limit = self.watchdog.budget.memory
-        if self.used + size > limit:
+        if limit is not None and self.used + size > limit:
             self.watchdog.abort(
                 f"{what} would need {size_text(self.used + size)}, over the memory budget of "
                 f"{size_text(limit)}",
@@ -93,6 +88,4 @@ class MemoryBudget:
     def watch_host(self) -> Callable[[], str | None]:
         """A check for the watchdog: running out of host memory would kill the kernel."""
         reserve = min(free_memory(HOST) // 4, 2 << 30)
-        return lambda: (
-            "the machine was running out of memory" if free_memory(HOST) < reserve else None
-        )
+        return lambda: HOST_IS_FULL if free_memory(HOST) < reserve else None

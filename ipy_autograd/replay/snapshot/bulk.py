@@ -1,13 +1,15 @@
 """Bulk data, such as a replay buffer or a data set, which a replay usually does not touch.
 
-Saving it would cost more than the replay. So the first attempt puts a tripwire in its place. If
-the replay touches the tripwire, the attempt is rolled back and repeated with that object saved
-in full. The guarantee is the same either way: only the cost depends on these limits.
+Saving it would cost more than the replay. So the first attempt puts a tripwire in its place, which
+hands out single items. If the replay touches it in another way, the attempt is rolled back and
+repeated with that object saved in full. The guarantee is the same either way: only the cost depends
+on these limits.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -73,6 +75,35 @@ class ArrayReader:
 
     def was_written(self) -> bool:
         return any(part.tobytes() != copy.tobytes() for part, copy in self._parts)
+
+
+class ItemReader:
+    """Lets a replay index and extend a long container. Each item is saved when it is first taken."""
+
+    def __init__(
+        self, container: Any, watchdog: Watchdog, save: Callable[[list[object]], None]
+    ) -> None:
+        """`save` notes the container itself, and all that some of its items lead to."""
+        self._container, self._watchdog, self._save = container, watchdog, save
+
+    def members(self) -> dict[str, object]:
+        """What a tripwire can answer without stopping."""
+        names = ("__getitem__", "__setitem__", "append")
+        methods = (name for name in names if hasattr(self._container, name))
+        found = {name: staticmethod(functools.partial(self._call, name)) for name in methods}
+        return {**found, "__len__": staticmethod(self._container.__len__)}
+
+    def _call(self, name: str, *args: object) -> object:
+        if not self._watchdog.applies():
+            return getattr(self._container, name)(*args)
+        self._save([])
+        result = getattr(self._container, name)(*args)
+        self._save(result if name == "__getitem__" and type(args[0]) is slice else [result])
+        return result
+
+
+def has_items(value: object) -> bool:
+    return type(value) in _CONTAINERS and type(value) is not collections.defaultdict
 
 
 def can_be_read_in_parts(value: object) -> TypeGuard[numpy.ndarray]:

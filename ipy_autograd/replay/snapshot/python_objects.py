@@ -22,12 +22,13 @@ import torch
 
 from ...code.source import Role, is_ours, is_users, role_of
 from ...libraries import huggingface
-from ...patches import package_of
+from ...patches import nothing, package_of
 from ...torchapi import internals
 from .. import allowlist
 from ..usage import is_definition
 from ..watchdog import Watchdog
 from . import arrays, bulk, iterators, restoring
+from .containers import PLAIN_CONTAINERS, Containers
 from .standins import MAY_HAVE_EFFECTS, Sink, tripwire
 from .strategies import WITH_FIELDS, SnapshotStrategy, is_file, saved_state, strategy_for
 from .undo import UndoLog
@@ -97,8 +98,14 @@ class Snapshot:
         """By id, the bulk data that was not saved, with the variable that leads to it."""
         self.words: set[str] = set()
         """The names and attributes that the user's reachable code mentions."""
+        self.after_saving: Callable[[], None] = nothing
+        """Is called when more has been saved while the replay runs."""
+        self._opened: set[int] = set()
+        """The ids of the bulk containers of which single items have been saved."""
         self._replacements = replacements
         self._undo = undo
+        self.containers = Containers()
+        undo.add("your containers", self.containers.restore, undo)
         self._defers = defers
         self._data_only = False
         self._seen: MutableMapping[int, object] = {}
@@ -174,17 +181,12 @@ class Snapshot:
                 self._pending.append((value, root))
 
     def _save_after_all(self, key: int) -> None:
+        if key in self.deferred and key in self._stand_ins:  # its tripwire is in use already
+            self.watchdog.need(key)
         if key in self.deferred:
             self._pending.append(self.deferred.pop(key))
 
     def take(self) -> None:
-        with contextlib.ExitStack() as undo:
-            if gc.isenabled():  # all that we allocate stays, so collecting would only cost time
-                gc.disable()
-                undo.callback(gc.enable)
-            self._take()
-
-    def _take(self) -> None:
         while True:
             while self._pending:
                 value, root = self._pending.pop()
@@ -213,13 +215,18 @@ class Snapshot:
                 self.watchdog.abort(reason, "size")
 
     def _place_stand_ins(self) -> None:
-        for key, (value, _) in self.deferred.items():
+        for key, (value, root) in self.deferred.items():
+            if key in self._stand_ins:
+                continue
             del self._seen[key]  # a library's global may lead to it too, and must then save it
             stop = functools.partial(self.watchdog.need, key)
             harmless = {}
             if bulk.can_be_read_in_parts(value):
                 reader = self._readers[key] = bulk.ArrayReader(value, self.watchdog, stop)
                 harmless = reader.members()
+            elif bulk.has_items(value):
+                save = functools.partial(self._save_items, value, root)
+                harmless = bulk.ItemReader(value, self.watchdog, save).members()
             self._stand_ins[key] = tripwire(self.watchdog, value, stop, **harmless)
         for obstacle, root in self._obstacles:
             self._set_tripwires(obstacle, root)
@@ -227,6 +234,17 @@ class Snapshot:
         for key in self._stand_ins.keys() & self._places.keys():
             for place in self._places.pop(key):
                 place(self._stand_ins[key])
+
+    def _save_items(self, container: object, root: str, items: list[object]) -> None:
+        with self.watchdog.released():
+            if id(container) not in self._opened:
+                self._opened.add(id(container))
+                self.containers.note(container, type(container), root)
+            for item in items:
+                self.add(item, root, holder=container)
+            if self._pending or any(id(item) in self.deferred for item in items):
+                self.take()
+                self.after_saving()
 
     def _replace(self, value: object, stand_in: object, root: str) -> None:
         """Use a stand-in for a value. A holder that cannot be given the stand-in gets a tripwire."""
@@ -238,7 +256,7 @@ class Snapshot:
         if kind is list:
             self._add_sequence(value, list, root)
         elif kind is dict:
-            self._add_items(value, root)
+            self._add_mapping(value, dict, root)
         elif self._data_only:
             self._visit_data(value, root)
         elif id(value) in self._replacements:  # `from os import remove`
@@ -422,13 +440,7 @@ class Snapshot:
     def _add_items(self, value: Any, root: str) -> None:
         if issubclass(type(value), dict):
             base: Any = restoring.dict_base(value)
-            items = dict(base.items(value))
-            self._undo.add(root, restoring.put_dict, value, items)
-            for key, item in items.items():
-                if type(key) is not str and not is_definition(key):
-                    self.add(key, root, holder=value)
-                if type(item) not in _PLAIN_VALUES:
-                    self.add(item, root, functools.partial(base.__setitem__, value, key))
+            self._add_mapping(value, base, root)
             if issubclass(type(value), collections.defaultdict):
                 factory = value.default_factory
                 place = functools.partial(setattr, value, "default_factory")
@@ -447,9 +459,23 @@ class Snapshot:
                 if issubclass(type(value), base):
                     self._add_sequence(value, base, root)
 
+    def _add_mapping(self, value: object, base: Any, root: str) -> None:
+        empty, seen = [], self._seen
+        for key, item in self.containers.note(value, base, root).items():
+            if type(key) is not str and not is_definition(key):
+                self.add(key, root, holder=value)
+            if (kind := type(item)) in _PLAIN_VALUES:
+                continue
+            if kind not in PLAIN_CONTAINERS or item:
+                self.add(item, root, functools.partial(base.__setitem__, value, key))
+            elif (address := id(item)) not in seen:  # as most tables of a module are
+                seen[address] = item
+                empty.append(item)
+        if empty:
+            self.containers.note_empty(empty, root)
+
     def _add_sequence(self, value: object, base: Any, root: str) -> None:
-        items = list(base.__iter__(value))
-        self._undo.add(root, restoring.put_sequence, value, base, items)
+        items = self.containers.note(value, base, root)
         if not _PLAIN_VALUES.issuperset(map(type, items)):
             for index, item in enumerate(items):
                 if base is not set:
@@ -464,7 +490,7 @@ class Snapshot:
                 own = object.__getattribute__(value, "__dict__")
                 self.add(own, root)
                 if kind is not types.FunctionType:
-                    self._undo.add(root, restoring.put_identity, value, kind, own)
+                    self.containers.note_object(value, own, root)
         if kind not in self._slots:
             self._slots[kind] = _slots(kind)
         for slot in self._slots[kind]:

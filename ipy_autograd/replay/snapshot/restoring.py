@@ -18,19 +18,19 @@ def dict_base(value: object) -> Any:
     return collections.OrderedDict if issubclass(type(value), collections.OrderedDict) else dict
 
 
-def _same(these: Iterable[object], those: Iterable[object]) -> bool:
+def are_same(these: Iterable[object], those: Iterable[object]) -> bool:
     return all(map(operator.is_, these, those))
 
 
 def put_dict(value: object, items: dict[object, object]) -> object:
     base = dict_base(value)
-    same_keys = base.__len__(value) == len(items) and _same(base.keys(value), items)
-    if same_keys and _same(base.values(value), items.values()):
+    same_keys = base.__len__(value) == len(items) and are_same(base.keys(value), items)
+    if same_keys and are_same(base.values(value), items.values()):
         return None
     displaced = list(base.items(value))
     for key in [key for key in base.keys(value) if key not in items]:
         base.__delitem__(value, key)
-    reorder = not _same(base.keys(value), items)
+    reorder = not are_same(base.keys(value), items)
     for key, item in items.items():
         if reorder and base.__contains__(value, key):
             base.__delitem__(value, key)
@@ -40,7 +40,7 @@ def put_dict(value: object, items: dict[object, object]) -> object:
 
 def put_globals(members: dict[str, object], before: dict[str, object]) -> None:
     """Leave the submodules and definitions that it has loaded since."""
-    if len(members) == len(before) and _same(members.values(), before.values()):
+    if len(members) == len(before) and are_same(members.values(), before.values()):
         return
     for name, value in list(members.items()):
         if name in before:
@@ -66,7 +66,7 @@ def put_field(value: object, field: types.GetSetDescriptorType, content: object)
 
 
 def put_sequence(value: Any, base: Any, items: list[object]) -> object:
-    if base.__len__(value) == len(items) and _same(base.__iter__(value), items):
+    if base.__len__(value) == len(items) and are_same(base.__iter__(value), items):
         return None
     displaced = list(base.__iter__(value))
     base.clear(value)

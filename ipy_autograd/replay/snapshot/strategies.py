@@ -44,7 +44,7 @@ class SnapshotStrategy(enum.Enum):
 
 
 _KERNEL = name_set("""IPython ipykernel zmq jupyter_client tornado comm ipy_autograd logging warnings
-    typing typing_extensions importlib _frozen_importlib _frozen_importlib_external""")
+    typing typing_extensions importlib _frozen_importlib _frozen_importlib_external triton""")
 _CONCURRENT = name_set(
     "asyncio _asyncio concurrent multiprocessing subprocess queue _queue socket ssl"
 )

@@ -20,7 +20,6 @@ from ...torchapi import internals, ops
 from ...torchapi.calls import Args, Call, Kwargs, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout, bytes_of
-from ..allowlist import knows_operator
 from ..devices import synchronize
 from ..watchdog import Watchdog
 from .budget import MemoryBudget
@@ -97,7 +96,8 @@ class TensorState(Observer):
                 if not index % 256:
                     self.watchdog.check()
                 self._guard(tensor)
-        self.synchronize()  # the failed run may have left work on a side stream
+        for device in {tensor.device for tensor in tensors}:
+            synchronize(device)  # the failed run may have left work on a side stream
 
     def _guard(self, tensor: torch.Tensor) -> None:
         if internals.is_lazy(tensor):
@@ -238,9 +238,10 @@ class TensorState(Observer):
             self._undo.add(_describe(tensor), _set_leaf, tensor, tensor.data, tensor.requires_grad)
 
     def _note_hooks(self, tensor: torch.Tensor) -> None:
+        what = _describe(tensor)
         for slot in internals.HOOK_SLOTS:
             hooks = getattr(tensor, slot, None)
-            self._undo.add(_describe(tensor), _set_hooks, tensor, slot, hooks, dict(hooks or {}))
+            self._undo.add(what, _set_hooks, tensor, slot, hooks, dict(hooks or {}))
 
     def _note_version(self, tensor: torch.Tensor) -> None:
         version = internals.version(tensor)
@@ -305,9 +306,8 @@ class TensorState(Observer):
         self.watchdog.check()
         if func is torch.from_file:
             self.watchdog.refuse("map a file into memory")
-        operator = internals.native_operator(func)
-        namespace, _, name = operator.partition("::")
-        if name and not (knows_operator(operator) or namespace in self.watchdog.allowed):
+        namespace, _, name = internals.acts_on_the_world(func).partition("::")
+        if name and namespace not in self.watchdog.allowed:
             self.watchdog.refuse(
                 f"call `torch.ops.{namespace}.{name}`", MAY_HAVE_EFFECTS, namespace
             )

@@ -13,18 +13,19 @@ from ...fixes.edits.editing import Candidate, Documents, cst, expression, method
 from ...report import Finding
 from . import paths
 
+_FOR_NUMPY = {"numpy": "detach()", "device-numpy": "detach().cpu()"}
+
 
 def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     document, node = documents.open_site(finding.culprit)
     situation = finding.situation
-    if situation in ("non-scalar", "numpy") and method_name(node) in ("backward", "numpy"):
-        subject = node.func.value
-        step = "mean" if situation == "non-scalar" else "detach"
-        changes = document.call_on(subject, f"{step}()")
-        maths = "it differentiates the mean" if step == "mean" else ""
-        yield document.candidate(f"call `.{step}()` first", changes, maths=maths)
-    elif situation == "numpy":
-        yield from _detach_for_numpy(finding, documents)
+    if situation == "non-scalar" and method_name(node) == "backward":
+        changes, maths = document.call_on(node.func.value, "mean()"), "it differentiates the mean"
+        yield document.candidate("call `.mean()` first", changes, maths=maths)
+    elif (calls := _FOR_NUMPY.get(situation)) and method_name(node) == "numpy":
+        yield document.candidate(f"call `.{calls}` first", document.call_on(node.func.value, calls))
+    elif calls:
+        yield from _detach_for_numpy(finding, documents, calls)
     elif situation == "flag" and node is not None:
         statement = document.statement(node)
         flagging = r"([\w.]+)\.requires_grad(?: *= *True|_\((?:True)?\))"
@@ -49,7 +50,7 @@ def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
         yield document.candidate("use `torch.floor`", document.replace(node, quotient), maths=maths)
 
 
-def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+def _detach_for_numpy(finding: Finding, documents: Documents, calls: str) -> Iterator[Candidate]:
     """A library call converts a tensor that it is given, or a list of them, such as a loss curve."""
     if finding.culprit is None:
         return
@@ -61,8 +62,8 @@ def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candid
             for call in other.nodes(cst.Call):
                 if other.code(call.func).replace('"', "'") == f"{holder}.append" and call.args:
                     value = call.args[0].value
-                    changes = other.call_on(value, "detach()")
-                    live = (f"{holder}[:] = [value.detach() for value in {holder}]",)
+                    changes = other.call_on(value, calls)
+                    live = (f"{holder}[:] = [value.{calls} for value in {holder}]",)
                     yield other.candidate(
                         f"put detached values into `{holder}`", changes, live=live
                     )
@@ -71,7 +72,7 @@ def _detach_for_numpy(finding: Finding, documents: Documents) -> Iterator[Candid
             if isinstance(
                 value := argument.value, (cst.Name, cst.Attribute, cst.Subscript, cst.Call)
             ):
-                changes = document.replace(value, f"{document.code(value)}.detach()")
+                changes = document.replace(value, f"{document.code(value)}.{calls}")
                 yield document.candidate(f"detach `{document.code(value)}`", changes)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import operator
 import re
+import types
 from typing import NamedTuple
 
 import torch
@@ -13,11 +15,12 @@ from ...code import syntax
 from ...code.source import entries, is_torch, is_users
 from ...fixes.policy import FixPolicy
 from ...needs import ReplayNeeds
-from ...objects import look_up
+from ...objects import look_up, look_up_path, variables_of
 from ...record.context import RunContext
 from ...record.observers.dtypes import DtypeObserver
 from ...report import MAX_SUSPECTS, Finding, Site
 from ...torchapi import graphs, internals
+from ...torchapi.calls import tensors_in
 from ...torchapi.internals import Node
 from .. import needs_for
 from ..analysis import assignments, gradchecks
@@ -58,6 +61,9 @@ def confirm(error: BaseException, situation: str) -> bool:
         with internals.unobserved():
             check = gradchecks.of(frames)
         return not check.functions and check.is_precise == (situation == "gradcheck")
+    if situation == "device-numpy":
+        with internals.unobserved():
+            return any(tensor.requires_grad for tensor in _converted(frames[-1]))
     if situation == "no-gradient":
         return not is_inside_a_model(error)
     if situation == "target-dtype":
@@ -67,6 +73,13 @@ def confirm(error: BaseException, situation: str) -> bool:
         is_foreign = _NOT_THE_NODES_FAULT.search(error.args[0]) or internals.is_from_compiler(error)
         return in_engine and not is_foreign
     return True
+
+
+def _converted(frame: types.FrameType) -> list[torch.Tensor]:
+    """What a failed line calls `.numpy()` on, as far as its variables show."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    paths = re.findall(r"""([\w.\[\]'"]+)\.numpy\(""", line)
+    return tensors_in(look_up_path(path, variables_of(frame)) for path in paths)
 
 
 def explain(context: RunContext) -> list[Finding]:
@@ -211,7 +224,7 @@ def _subject(context: RunContext, situation: str) -> torch.Tensor | None:
     if situation == "optimize":
         found = [frame.f_locals.get("param") for frame in context.frames[-1:]]
         return next(filter(internals.is_tensor, found), None)
-    if situation in ("numpy", "flag", "deepcopy"):
+    if situation in ("numpy", "device-numpy", "flag", "deepcopy"):
         return next((t for t in context.operands if t.requires_grad), None)
     if situation == "target-dtype":
         return next((t for t in context.operands if not t.is_floating_point()), None)

@@ -94,6 +94,12 @@ REFUSALS = {
         "Autograd could not follow what is done with it there.",
         "Use `.detach()` first, or keep `.item()` values when you only want to log them.",
     ),
+    "device-numpy": Refusal(
+        (r"can't convert \S+ device type tensor to numpy",),
+        "{name} is part of a graph, so it cannot be handed to numpy",
+        "Autograd could not follow what is done with it there. It also has to be on the CPU.",
+        "Use `.detach().cpu()` first, or keep `.item()` values when you only want to log them.",
+    ),
     "flag": Refusal(
         (r"you can only change requires_grad flags of leaf variables",),
         "{name} is a computed tensor, so its `requires_grad` cannot be set",
