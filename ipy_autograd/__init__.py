@@ -11,6 +11,7 @@ from .latest import last_report
 from .probing import probe
 from .report import Finding, Fix, Report, Site
 from .resuming import checkpoint_of, resume
+from .rewinding import rewind
 from .swapping import update_code
 from .version import __version__ as __version__
 
@@ -29,6 +30,7 @@ __all__ = [
     "last_report",
     "probe",
     "resume",
+    "rewind",
     "update_code",
 ]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import builtins
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -14,19 +15,24 @@ import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .checking import CheckedRun
+from .checking import ON_NAN, CheckedRun
 from .pruning import hide_recorder, pruned
 from .render import saving, text
 from .render.words import counted
 from .report import Report
 from .rules import classify
 
+if TYPE_CHECKING:
+    from .recovery.last_good import LastGood
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ipy_autograd",
-        usage="%(prog)s [-h] [--report FILE] [--watch] [--fix | --no-replay] (SCRIPT | -m MODULE) [ARGS]",
+        usage="%(prog)s [-h] [--report FILE] [--watch] [--on-nan CHOICE] [--last-good FILE] "
+        "[--fix | --no-replay] (SCRIPT | -m MODULE) [ARGS]",
         description="Run a script, recorded, and explain its autograd errors and silent faults.",
         epilog="Exit status: 0 if all is well, 1 after an error or a finding, 2 for bad input. "
         "A script that exits with a status of its own keeps it.",
@@ -42,6 +48,17 @@ def _parser() -> argparse.ArgumentParser:
         "--watch",
         action="store_true",
         help="record lightly, as %%autograd_watch does, for a long run",
+    )
+    parser.add_argument(
+        "--on-nan",
+        choices=ON_NAN,
+        default="continue",
+        help="at a NaN, let the run go on, or raise before the update",
+    )
+    parser.add_argument(
+        "--last-good",
+        metavar="FILE",
+        help="at a NaN, save the state from before the update here, for torch.load",
     )
     replays = parser.add_mutually_exclusive_group()
     replays.add_argument(
@@ -107,7 +124,15 @@ def _run(
 ) -> tuple[Report | None, BaseException | None]:
     sys.modules["ipy_autograd.__main__"] = sys.modules["__main__"]  # keep ourselves alive
     sys.argv = argv
-    run = CheckedRun(options.watch, _tell, keeps_steps=options.fix, auto_replay=options.auto_replay)
+    run = CheckedRun(
+        options.watch,
+        _tell,
+        keeps_steps=options.fix,
+        auto_replay=options.auto_replay,
+        on_nan=options.on_nan,
+    )
+    if options.last_good:
+        run.session.monitor.rescue.on_good_state = functools.partial(_save, options.last_good)
     finish = run.try_fixes if options.fix else run.finish
     with contextlib.redirect_stdout(sys.stderr) if options.fix else contextlib.nullcontext():
         try:
@@ -115,6 +140,26 @@ def _run(
         except BaseException as error:
             return finish(error), error
         return finish(None), None
+
+
+def _save(path: Path, last_good: LastGood) -> None:
+    try:
+        last_good.save(str(path))
+        print(f"ipy_autograd: the last good state is saved in {path}.", file=sys.stderr)
+    except (OSError, RuntimeError) as problem:  # torch raises either
+        print(
+            f"ipy_autograd: cannot save the last good state in {path}: {problem}", file=sys.stderr
+        )
+
+
+def _checkpoint_path(name: str, rank: str | None) -> Path:
+    """It is absolute, since the script may change its working directory."""
+    path = Path(name).expanduser().absolute()
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(
+            f"cannot save the last good state as {name}: give a file in a folder that exists"
+        )
+    return path.with_stem(f"{path.stem}.rank{rank}") if rank else path
 
 
 def _patch(report: Report) -> bytes:
@@ -151,6 +196,7 @@ def main() -> int:
         targets = [
             saving.checked_path(name, f".rank{rank}" if rank else "") for name in options.report
         ]
+        options.last_good = options.last_good and _checkpoint_path(options.last_good, rank)
     except ValueError as problem:
         print(f"ipy_autograd: {problem}", file=sys.stderr)
         return 2

@@ -11,13 +11,10 @@ import torch
 
 from .code.source import Sources, is_users
 from .record.evidence.timeline import is_runner
+from .recovery.last_good import LastGood
 from .replay.frames import FrameState, frames_now
 from .replay.randomness import RandomState
 from .replay.step_inputs import CarriedValues
-from .torchapi.internals import is_dense
-
-_MAX_SAVED_WEIGHTS = 1 << 30
-"""The most bytes of weights that are copied to the host when a pass goes wrong."""
 
 
 @dataclass
@@ -29,23 +26,22 @@ class CapturedStep:
     """The leaves whose gradients the step has spoilt."""
     random: RandomState | None
     """The random state after the pass before, which is the nearest known to that at its start."""
-    weights: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
-    """The leaves with their copies, if the update that followed may have spoilt them."""
+    last_good: LastGood | None = None
+    """Once the run has gone on and spoilt the weights, the state in which the step ended."""
+
+    @property
+    def objects(self) -> list[object]:
+        """What `prepare` changes."""
+        return list(self.last_good.owners) if self.last_good else []
 
     def prepare(self) -> None:
         """Inside a transaction, go back to the state from which the step started."""
-        with torch.no_grad():
-            for leaf, values in self.weights:
-                leaf.copy_(values)
+        if self.last_good is not None:
+            self.last_good.restore(variables=True)
         for leaf in self.leaves:
             leaf.grad = None
         if self.random is not None:
             self.random.restore()
-
-    def copy_weights(self) -> None:
-        if sum(leaf.nbytes for leaf in self.leaves) <= _MAX_SAVED_WEIGHTS:
-            dense = filter(is_dense, self.leaves)
-            self.weights = [(leaf, leaf.detach().to("cpu", copy=True)) for leaf in dense]
 
 
 class StepCapturer:
@@ -65,11 +61,16 @@ class StepCapturer:
 
     def capture(self, leaves: Sequence[torch.Tensor], roots: Collection[int]) -> CapturedStep:
         """The step that is running. `roots` are the ids of the code at which its stack ends."""
-
-        def is_root(code: types.CodeType) -> bool:
-            return is_runner(code) or (id(code) in roots and is_users(code))
-
-        frames = frames_now(sys._getframe(), is_root, bool(leaves))
+        frames = list(running_frames(roots, bool(leaves)).values())
         for frame in frames:
             self._carried.add_to(frame)
         return CapturedStep(frames, leaves, self._random)
+
+
+def running_frames(
+    roots: Collection[int], has_gone_wrong: bool
+) -> dict[types.FrameType, FrameState]:
+    def is_root(code: types.CodeType) -> bool:
+        return is_runner(code) or (id(code) in roots and is_users(code))
+
+    return frames_now(sys._getframe(), is_root, has_gone_wrong)

@@ -14,13 +14,20 @@ from .code.source import CellFinder, Sources, Unit
 from .errors import contained
 from .latest import publish
 from .patches import nothing
-from .report import Report
+from .report import BadStep, Report
 from .rules import classify
 
 if TYPE_CHECKING:
     from .replay.workspace import Budget
 
 _SECONDS_FOR_FIXES = 60
+ON_NAN = ("continue", "stop")
+
+
+def checked_on_nan(choice: str) -> str:
+    if choice not in ON_NAN:
+        raise ValueError(f'on_nan must be "continue" or "stop", not {choice!r}')
+    return choice
 
 
 class Notebook(NamedTuple):
@@ -59,9 +66,11 @@ class CheckedRun:
         tell: Callable[[Report], None] = nothing,
         keeps_steps: bool = False,
         auto_replay: bool = True,
+        on_nan: str = "continue",
+        can_rewind: bool = False,
     ) -> None:
         """While the watch is on, `tell` is given the report on such a step at once. `keeps_steps`
-        prepares for `try_fixes`."""
+        prepares for `try_fixes`. With `can_rewind`, the state before a NaN outlives the run."""
         from .replay.randomness import RandomState
         from .replay.workspace import Budget, Workspace
         from .session import Session
@@ -70,6 +79,7 @@ class CheckedRun:
         budget = _notebooks[-1].budget if _notebooks else Budget
         self.session.tell_at_once(tell, budget if auto_replay else lambda: None)
         self.session.monitor.keeps_steps = keeps_steps
+        self.session.on_nan(on_nan, can_rewind or keeps_steps)
         self._argv, self._started = list(sys.argv), time.monotonic()
         self._random = RandomState.capture() if keeps_steps else None
         with contained():
@@ -103,13 +113,15 @@ class CheckedRun:
             budget = Budget(_SECONDS_FOR_FIXES + 10 * seconds)
             self.session.investigate(error, budget, True, [nothing] * 3)
             replay = dataclasses.replace(self.session.report.replay, cells=(), offer="")
-            return self.session.update(replay=replay, next_step="")
+            bad_step = self.session.report.bad_step
+            bad_step = bad_step and BadStep(bad_step.when, "")  # the copy ends with the process
+            return self.session.update(replay=replay, next_step="", bad_step=bad_step)
         return None
 
     def stop(self) -> None:
         with contained():
             self.session.monitor.stop()
-            self.session.monitor.step = None
+            self.session.monitor.forget_step()
 
     def finish(self, error: BaseException | None) -> Report | None:
         try:
@@ -121,16 +133,20 @@ class CheckedRun:
 class check:
     """Record a block, as `%%autograd_check` records a cell. Afterwards, `report` is its report.
 
-    With `watch`, it records lightly, as `%autograd_watch` does, and replays the step of a NaN unless
-    `auto_replay` is off, here or in the notebook's settings. An autograd error passes through, with
-    the report in its `autograd_report` attribute and, from Python 3.11, as a note that the traceback
-    shows.
+    With `watch`, it records lightly, as `%autograd_watch` does. At a NaN it then replays the step,
+    unless `auto_replay` is off here or in the notebook's settings, and keeps the last good state for
+    `rewind`. With `on_nan="stop"`, a NaN raises a `FloatingPointError` before the update.
+
+    An autograd error passes through, with the report in its `autograd_report` attribute and, from
+    Python 3.11, as a note that the traceback shows.
     """
 
     report: Report | None = None
 
-    def __init__(self, *, watch: bool = False, auto_replay: bool = True) -> None:
-        self._watch, self._auto_replay = watch, auto_replay
+    def __init__(
+        self, *, watch: bool = False, auto_replay: bool = True, on_nan: str = "continue"
+    ) -> None:
+        self._watch, self._auto_replay, self._on_nan = watch, auto_replay, checked_on_nan(on_nan)
 
     def __enter__(self) -> check:
         from .record.recorder import current_recorder
@@ -142,6 +158,8 @@ class check:
             self._watch,
             lambda report: print(report, file=sys.stderr),
             auto_replay=self._auto_replay,
+            on_nan=self._on_nan,
+            can_rewind=self._watch,
         )
         return self
 

@@ -22,6 +22,7 @@ from .libraries import pytorch_lightning
 from .patches import nothing
 from .record.containment import COMPILED_CODE
 from .record.context import RunContext
+from .recovery.last_good import LastGood
 from .replay import conditions
 from .replay.agreement import RunSummary
 from .replay.frames import FrameState, frames_of_error
@@ -52,6 +53,8 @@ class Conclusion:
     """Those that stepped."""
     is_complete: bool
     """All of the run was recorded in full."""
+    follows_from_nan: bool = False
+    """Its error only refuses a NaN that was explained while it ran."""
 
 
 class Investigation:
@@ -65,10 +68,14 @@ class Investigation:
         replayer: Replayer | None,
         error: BaseException | None,
         captured: CapturedStep | None,
+        last_good: LastGood | None,
     ) -> None:
         """Without a `replayer`, nothing is run."""
         self._workspace, self._draft, self._run, self._replayer = workspace, draft, run, replayer
         self._error, self._captured = error if run.message else None, captured
+        self._last_good = last_good
+        if captured and captured.leaves and last_good and last_good.state and last_good.is_spoilt:
+            self._captured = dataclasses.replace(captured, last_good=last_good)
         if replayer is not None:
             replayer.error = self._error
         self._met: list[Plan] = []
@@ -96,12 +103,15 @@ class Investigation:
 
     def _step_plans(self) -> Iterator[StepPlan]:
         """The training steps of the failed frames, or else of the frames that the monitor kept."""
-        if self._error is not None:
+        captured = self._captured
+        is_consequence = captured and captured.leaves and self._run.follows_from_nan
+        if self._error is not None and not is_consequence:
             with internals.unobserved():
                 frames, prepare, repeats_pass = frames_of_error(self._error), nothing, False
-        elif (captured := self._captured) is not None:
+            objects = []
+        elif captured is not None:
             frames, prepare = captured.frames, captured.prepare  # type: ignore[assignment]
-            repeats_pass = bool(captured.leaves)
+            repeats_pass, objects = bool(captured.leaves), captured.objects
         else:
             return
         self._frames += frames
@@ -110,7 +120,7 @@ class Investigation:
         for step in steps_in(
             frames, self._workspace.sources, self._run.summary.needs, repeats_pass
         ):
-            yield StepPlan(step=step, prepare=prepare, resume=resume)
+            yield StepPlan(step=step, prepare=prepare, resume=resume, objects=objects)
 
     def replay(self, only_steps: bool = False) -> None:
         """Look for the lines that the first finding lacks."""
@@ -194,8 +204,13 @@ class Investigation:
             runner.stopped = f"It was not tried, because {obstacle}."
         baselines = Baselines(runner, self._met, self._step_plans)
         error = self._error if workspace.is_interactive and workspace.cells else None
-        with internals.unobserved():
-            failed = FailedRun(error, run.summary.failure, run.summary.reached, workspace.sources)
-        with contextlib.closing(runner), contextlib.closing(failed):
-            fixed = with_fixes(report, baselines, failed, policies)
+        with contextlib.closing(runner), contextlib.ExitStack() as undo:
+            with internals.unobserved():
+                summary, sources, last_good = run.summary, workspace.sources, self._last_good
+                runs = [FailedRun.of_error(error, summary.failure, summary.reached, sources)]
+                if last_good is not None and workspace.is_interactive and last_good.can_continue:
+                    runs.append(FailedRun.of_bad_step(last_good, sources))
+            for one in runs:
+                undo.callback(one.close)
+            fixed = with_fixes(report, baselines, runs, policies)
         self._draft.update(findings=fixed.findings, hints=fixed.hints)

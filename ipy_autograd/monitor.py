@@ -15,10 +15,11 @@ from .capture import CapturedStep, StepCapturer
 from .code.source import Role, is_users, role_of
 from .errors import contained
 from .patches import Patches
-from .record.evidence.ledger import Mode
+from .record.evidence.ledger import Mode, Nan
 from .record.recorder import Recorder, RuleSet, current_recorder
 from .render.words import counted
 from .replay.workspace import Workspace
+from .rescue import Rescue
 from .torchapi.internals import untraced
 
 
@@ -40,6 +41,8 @@ class Monitor:
         """While the watch is on, it is called as soon as a pass has gone wrong, with the recorder off."""
         self.is_explaining = False
         """That call is running, and may be replaying the step."""
+        self.has_findings = False
+        self.rescue = Rescue()
         self._is_own = self._is_due = False
         self._capturer = StepCapturer()
         self._undo = Patches()
@@ -57,7 +60,7 @@ class Monitor:
         ledger.incidents.clear()
         self._undo.set(ledger, "on_incident", self._keep_scope)
         self._undo.set(ledger, "on_training_pass", self._note_pass)
-        self._undo.set(recorder, "after_incident", self._tell_if_due)
+        self._undo.set(recorder, "after_pass", self._after_pass)
         self._undo.set(recorder.sampling, "is_on", light and (not outer or outer.sampling.is_on))
         self._counts, self._light_steps = self._count(), recorder.light_passes.count
         self._unseen = set(outer.unseen if outer else ())
@@ -111,6 +114,8 @@ class Monitor:
 
     def stop(self) -> None:
         """End the recording, and drop its evidence."""
+        if self.recorder is not None:
+            self.recorder.sampling.end_cell(self.has_findings)
         self._undo.close()
         self.recorder = self.scope = None
         self._capturer = StepCapturer()
@@ -163,22 +168,31 @@ class Monitor:
                 if self.scope and id(frame.f_code) in self.roots:
                     break
 
-    def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool) -> None:
+    def _note_pass(self, leaves: Sequence[torch.Tensor], has_gone_wrong: bool, nan: Nan) -> None:
         assert self.recorder is not None
         if self.roots and self.scope is None:
             self._keep_scope()
         recorder, capturer = self.recorder, self._capturer
         tells = recorder.sampling.is_on and self.on_wrong_pass is not None
+        if has_gone_wrong or nan is not Nan.NONE:
+            self.rescue.note_pass(recorder.ledger, leaves, self.roots, has_gone_wrong, nan)
         if has_gone_wrong and (tells or self.keeps_steps):
             self.step, self._is_due = capturer.capture(leaves, self.roots), tells
-            if self.keeps_steps:
-                self.step.copy_weights()
         elif self.keeps_steps and self.step is None and not recorder.sampling.is_on:
             self.step = capturer.capture((), self.roots)
         if tells or self.keeps_steps:
             capturer.note_pass(
                 recorder.timeline.sources if recorder.ledger.mode is Mode.FULL else None
             )
+
+    def forget_step(self) -> None:
+        """Call it when the run has ended and its fixes have been tried."""
+        self.step = None
+        self.rescue.end_run()
+
+    def _after_pass(self) -> None:
+        self._tell_if_due()
+        self.rescue.stop_if_due()
 
     def _tell_if_due(self) -> None:
         if self._is_due and self.recorder is not None and self.on_wrong_pass is not None:

@@ -62,6 +62,8 @@ class ReplayNeeds:
     """The fault may need two training steps to show, as when state is carried between them."""
     same_values_matter: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
+    every_op: bool = False
+    """The NaN came from an op of which even a full recording keeps no digest."""
     compiled: bool = False
     """The fault is in or around compiled code, which a replay runs eagerly and so words anew."""
     while_compiling: bool = False

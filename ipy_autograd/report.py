@@ -341,6 +341,18 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class BadStep:
+    """The first step that was not finite, and what is kept of the training before it, in sentences."""
+
+    when: str
+    state: str
+    unkept: str = ""
+    bytes: int = 0
+    """The size of the copy."""
+    can_rewind: bool = False
+
+
+@dataclass(frozen=True)
 class Environment:
     """The versions that a run used, and the devices of its tensors."""
 
@@ -379,6 +391,7 @@ class Report:
     """For a recorded run or a probe: what it showed, and what it had no chance to show."""
     silenced: int = 0
     """How many findings and hints an `# autograd: ignore[kind]` comment has left out."""
+    bad_step: BadStep | None = None
 
     def to_dict(self) -> dict[str, object]:
         """The report as plain JSON data."""

@@ -16,9 +16,12 @@ from .code.source import entries, is_users
 from .libraries import trainers
 from .patches import Patches
 
+rewound_calls: list[tuple[str, int, dict[str, Any], dict[str, Any]]] = []
+"""After a rewind, the name, line, globals and locals of each call that was running at the bad step."""
+
 
 def resume(name: str, line: int) -> Callable[[Any], Callable[[], Any]]:
-    """A decorator for the rest of the function `name`, which the last error left at `line`.
+    """A decorator for the rest of the function `name`, which the last error or rewind left at `line`.
 
     The result takes no arguments. It runs in that function's module, and each parameter without a
     default gets the value that the variable of its name had in the failed call.
@@ -36,6 +39,9 @@ def resume(name: str, line: int) -> Callable[[Any], Callable[[], Any]]:
 
 def failed_call(name: str, line: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its globals and its locals. A trial patches this, so that the locals are rolled back."""
+    for index, call in enumerate(rewound_calls):
+        if call[:2] == (name, line):
+            return rewound_calls.pop(index)[2:]
     error = getattr(sys, "last_value", None)
     for entry in entries(error.__traceback__ if error else None):
         frame = entry.tb_frame

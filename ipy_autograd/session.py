@@ -29,7 +29,7 @@ from .replay.planning import Planner
 from .replay.rivals import suspects
 from .replay.transaction import Replayer
 from .replay.workspace import Budget, Workspace
-from .report import MAX_SUSPECTS, Finding, Replay, Report
+from .report import MAX_SUSPECTS, BadStep, Finding, Replay, Report
 from .rules.analysis import training_logs
 from .rules.learning import why
 from .torchapi import internals
@@ -89,6 +89,14 @@ class Session:
     def update(self, note: str = "", **changes: Any) -> Report:
         return self._draft.update(note, **changes)
 
+    def on_nan(self, choice: str, keeps_state: bool = True) -> None:
+        """`choice` is "continue" or "stop"."""
+        self.monitor.rescue.stops, self.monitor.rescue.keeps_state = choice == "stop", keeps_state
+
+    @property
+    def told_early(self) -> Sequence[Finding]:
+        return self._told_early
+
     def tell_at_once(self, show: Show, budget: Callable[[], Budget | None]) -> None:
         """While the watch is on, explain a pass that goes wrong before the run goes on."""
         self.monitor.on_wrong_pass = functools.partial(self._explain_pass, show, budget)
@@ -136,18 +144,23 @@ class Session:
             self.parameters = why.remember(context) if workspace.cells else {}
             optimizers, self.model = training_logs.trained(context)
             environment = environment_of(context, __version__)
+        monitor.has_findings |= bool(found.findings)
         self._has_compiled_code = COMPILED_CODE in monitor.unseen
-        is_hidden = summary.needs.compiled or self._has_compiled_code
+        is_hidden = summary.needs.compiled or summary.needs.every_op or self._has_compiled_code
         is_complete = monitor.is_complete and not is_hidden
         self._run = Conclusion(
             summary, message, Planner(workspace, summary), optimizers, is_complete
         )
         of_error, early = found.findings[: bool(message)], self._told_early
-        others = (
+        others = [
             f for f in found.findings[len(of_error) :] if f.kind not in {e.kind for e in early}
-        )
-        if any(e.culprit and e.kind == f.kind and not f.culprit for e in early for f in of_error):
-            of_error = (dataclasses.replace(of_error[0], unknown=""),)  # it is told just below
+        ]
+        if of_error and early and early[0].culprit and early[0].kind == of_error[0].kind:
+            labels = (*early[0].labels, *of_error[0].labels[-1:])
+            notes = tuple(dict.fromkeys((*early[0].notes, *of_error[0].notes[-1:])))
+            early = [dataclasses.replace(early[0], labels=labels, notes=notes), *early[1:]]
+            of_error, self._run.follows_from_nan = (), True
+        is_cut_short = error is not None and not message and not monitor.rescue.has_stopped
         replay = self.report.replay if early and not of_error else Replay()
         self._draft = self._draft if early else Draft()  # the replay of that pass is still shown
         self._draft.notes |= dict.fromkeys([*monitor.unseen, *internals.missing()])
@@ -155,12 +168,21 @@ class Session:
             summary.error, replay, (*of_error, *early, *others), monitor.extent
         )
         return self.update(
-            ended_by=type(error).__name__ if error is not None and not message else "",
+            ended_by=type(error).__name__ if is_cut_short else "",
             environment=environment,
             hints=found.hints,
             silenced=found.silenced,
             unchecked=unchecked,
+            bad_step=self._bad_step(has_ended=not monitor.is_explaining),
         )
+
+    def _bad_step(self, has_ended: bool) -> BadStep | None:
+        last_good, workspace = self.monitor.rescue.last_good, self.workspace
+        is_told = any(rules.by_kind()[f.kind].is_urgent for f in self.report.findings)
+        if last_good is None or not is_told:
+            return None
+        is_in_notebook = bool(workspace.cells) and workspace.is_interactive
+        return last_good.describe(workspace.sources, is_in_notebook, has_ended)
 
     def remember(self) -> why.Remembered:
         """Like `parameters`, for a recording that goes on."""
@@ -184,7 +206,13 @@ class Session:
         self, error: BaseException | None, replayer: Replayer | None
     ) -> Investigation:
         return Investigation(
-            self.workspace, self._draft, self._run, replayer, error, self.monitor.step
+            self.workspace,
+            self._draft,
+            self._run,
+            replayer,
+            error,
+            self.monitor.step,
+            self.monitor.rescue.last_good,
         )
 
     @property
@@ -236,7 +264,7 @@ class Session:
                 self._publish(replayer, fixes)
         finally:
             investigation.close()
-            self.monitor.step = None
+            self.monitor.forget_step()
 
     def _say_what_next(self, error: BaseException | None) -> None:
         if not self.wants_recording:

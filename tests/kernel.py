@@ -42,6 +42,12 @@ class Reply:
         return [c["data"] for c in shown if c["data"].get("text/plain", "").startswith("autograd:")]
 
     @property
+    def statuses(self):
+        """The messages of progress, in order."""
+        shown = (c["data"] for c in self.of("display_data", "update_display_data"))
+        return [d["text/plain"] for d in shown if d.get("text/html", "").startswith("<p role")]
+
+    @property
     def text(self):
         return " ".join(self.panels[-1]["text/plain"].split())
 

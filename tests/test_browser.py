@@ -335,3 +335,30 @@ def test_following_a_fix_gives_a_clean_run_and_keeps_the_training(server, browse
     command(page, "notebook:run-cell")
     expect(page.locator(".jp-CodeCell").last.locator(".jp-OutputArea")).to_have_text("trained 2\n")
     page.context.close()
+
+
+LIVE_PLOT = """
+%autograd_watch on
+from IPython.display import clear_output
+import matplotlib.pyplot as plt
+net = torch.nn.Linear(3, 1); opt = torch.optim.Adam(net.parameters()); losses = []
+for step in range(16):
+    loss = (net(torch.ones(2, 3)) * (step - 11)).square().sum().sqrt()
+    opt.zero_grad(); loss.backward(); opt.step(); losses.append(loss.item())
+    if step % 5 == 0:
+        clear_output(wait=True); plt.plot(losses); plt.show()
+"""
+
+
+def test_a_nan_is_shown_below_a_live_plot_and_its_button_rewinds(server, browser):
+    server.write("plot.ipynb", [START, LIVE_PLOT])
+    page = server.open(browser, "plot.ipynb")
+    run_all(page)
+    panel, plot = page.locator(".ag-panel"), page.locator(".jp-RenderedImage img")
+    expect(panel).to_have_count(1)
+    expect(panel).to_contain_text("after 11 steps of opt")
+    assert plot.bounding_box()["y"] < panel.bounding_box()["y"]
+    page.get_by_role("button", name="Rewind to the last good step").click()
+    expect(page.locator(".ag-button-bar")).to_contain_text("The training is back")
+    page.screenshot(path="/tmp/w/rewind.png")
+    page.context.close()

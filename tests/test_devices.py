@@ -170,3 +170,22 @@ def test_windows_native_copy_is_diverted(kernel, tmp_path):
     finally:
         kernel.ok("del sys.modules['_winapi']")
     assert reply.replay["status"] == "reproduced" and not (tmp_path / "b").exists()
+
+
+@needs_compiler
+@pytest.mark.frameworks
+def test_the_last_good_state_goes_to_the_host_if_the_device_lacks_room(sim):
+    sim.ok("""
+        net, x = nn.Linear(1024, 1024).to("sim"), torch.ones(2, 1024, device="sim")
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        device.capacity.value = device.used.value + 11 * 2**20
+        %autograd_watch on
+        """)
+    sim.ok("""
+        for i in range(14):
+            if i == 11: good = net.weight.detach().cpu()
+            opt.zero_grad(); (net(x) * (i - 11)).square().sum().sqrt().backward(); opt.step()
+        """)
+    assert "4 MB in the host's memory" in sim.report()["bad_step"]["state"]
+    sim.ok("%autograd_rewind")
+    assert sim.value("torch.equal(net.weight.cpu(), good)")

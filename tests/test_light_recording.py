@@ -12,7 +12,8 @@ from torch import nn
 import ipy_autograd
 from ipy_autograd.record.evidence import health
 from ipy_autograd.record.recorder import current_recorder
-from ipy_autograd.torchapi import internals
+from ipy_autograd.recovery import last_good
+from ipy_autograd.torchapi import graphs, internals
 
 from .kernel import line_of
 
@@ -272,3 +273,55 @@ def test_a_counter_of_ops_round_the_loop_does_not_count_the_replay(kernel):
     kernel.ok("%autograd_watch off")
     kernel.ok(counted)
     assert kernel.value("counter.get_total_flops()") == watched
+
+
+def test_a_pass_through_the_weights_of_an_optimizer_walks_no_graph(monkeypatch):
+    walks, walk = [], graphs.leaves_and_size
+    monkeypatch.setattr(graphs, "leaves_and_size", lambda roots: walks.append(1) or walk(roots))
+    net, x = nn.Linear(3, 3), torch.ones(2, 3)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    with ipy_autograd.check(watch=True):
+        for _ in range(100):
+            optimizer.zero_grad()
+            net(x).sum().backward()
+            optimizer.step()
+    assert 1 <= len(walks) <= 2
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_another_model_at_the_same_line_is_tested_at_its_first_pass(has_optimizer):
+    nets = nn.Linear(3, 3), nn.Linear(3, 3)
+    optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets]
+    with ipy_autograd.check(watch=True, auto_replay=False) as run:
+        for step in range(41):
+            is_last = step == 40
+            optimizers[is_last and has_optimizer].zero_grad()
+            (nets[is_last](torch.ones(2, 3)) * (1 - is_last)).square().sum().sqrt().backward()
+            optimizers[is_last and has_optimizer].step()
+    assert run.report.findings[0].kind == "nan-gradient"
+    last_good.drop()
+
+
+def test_a_loop_is_observed_in_full_once_for_each_model(kernel):
+    kernel.ok(SETUP + "%autograd_watch on")
+    loop = "full = 0\nfor i in range({}):\n    opt.zero_grad(); net(X).square().mean().backward(); full += torch._C.is_anomaly_enabled(); opt.step()"
+
+    def full_steps(cell):
+        kernel.ok(cell)
+        return kernel.value("full")
+
+    assert full_steps(loop.format(20)) == 8
+    kernel.ok("%autograd_watch off")
+    kernel.ok("%autograd_watch on")
+    assert full_steps(loop.format(30)) == 0
+    assert full_steps("print('again')\n" + loop.format(30)) == 1
+    assert full_steps(loop.format(30).replace("square", "abs")) == 8
+    for change in ("opt.param_groups[0]['lr'] = 1e-5", "net[0].requires_grad_(False)", SETUP):
+        kernel.ok(change)
+        assert full_steps(loop.format(30)) >= 7, change
+
+
+def test_a_nan_from_an_op_without_a_digest_is_found_by_a_replay_under_the_check(kernel):
+    kernel.ok(SETUP)
+    kernel.ok("%%autograd_check\nh = net(X) * 1e30\nh = h.pow(2)\nh.sum().backward()")
+    assert line_of(kernel.report()["findings"][0]["culprit"]) == "h = h.pow(2)"

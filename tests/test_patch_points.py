@@ -27,6 +27,7 @@ def listed():
         patch_points.compiled_region_switch(),
         patch_points.frame_compilation(),
         patch_points.group_changes(),
+        patch_points.flex_attention(),
         allowlist.unknown_methods(internals.NATIVE),
     ]
     points = (p for table in tables for p in (table if type(table) is list else [table]))

@@ -192,7 +192,7 @@ def test_a_trial_runs_to_the_end_through_pure_code(kernel):
 
 def test_a_replay_that_does_not_fail_stops_where_the_cell_did(kernel):
     kernel.ok("n = 0; import zlib", silent=True)
-    cell = "n += 1; y = torch.ones(3, requires_grad=True).exp()\nif n == 1: y += 1\ny.sum().backward()\ninput()"
+    cell = "y = (torch.ones(3, requires_grad=True) * (n := n + 1)).exp()\nif n == 1: y += 1\ny.sum().backward()\ninput()"
     assert kernel.fail(cell).replay["reason"] == "it ran without an error"
 
 

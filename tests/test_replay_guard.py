@@ -192,7 +192,7 @@ def test_an_asked_replay_says_what_it_risks(bare):
     bare.ok("%load_ext ipy_autograd")
     assert bare.fail(in_step("next(source)")).replay["status"] == "stopped"
     reply = bare.ok("%autograd_replay")
-    assert any("will advance `source`" in " ".join(p["text/plain"].split()) for p in reply.panels)
+    assert any("will advance `source`" in text for text in reply.statuses)
     assert line_of(bare.report()["findings"][0]["culprit"]) == "y += 1"
     assert "It did advance `source`" in reply.text and "as the error left them" not in reply.text
 
@@ -249,7 +249,7 @@ def test_the_time_budget_ends_a_loop_without_torch_calls(kernel):
     kernel.ok("%config AutogradCheck.time_budget = 2.5\nn, t = 0, torch.zeros(1)")
     reply = kernel.fail(in_step(ENDLESS))
     assert (reply.replay["status"], reply.replay["reason"]) == ("stopped", "it ran out of time")
-    assert any("s so far" in panel["text/plain"] for panel in reply.panels)
+    assert any("s so far" in text for text in reply.statuses)
     assert kernel.value("[n, t.item()]") == [1, 1]
 
 

@@ -102,7 +102,7 @@ def test_a_late_failure_is_found_from_its_last_iteration(kernel, cell):
     reply = kernel.fail(cell)
     assert line_of(reply.finding["culprit"]) == "out *= 2"
     assert reply.finding["culprit"]["frames"][0]["cell"] == reply.number
-    assert "Replayed the last iteration of the loop" in reply.text and "(step=28)" in reply.text
+    assert "Replayed one iteration of the loop" in reply.text and "(step=28)" in reply.text
     assert {fix["grade"] for fix in reply.finding["fixes"]} == {"same-result"}
 
 

@@ -135,6 +135,11 @@ def is_users_module(module: types.ModuleType) -> bool:
     return isinstance(file, str) and role_of(file) is Role.USER
 
 
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or (module is not None and is_users_module(module))
+
+
 @dataclass(frozen=True)
 class Unit:
     """A cell or a file, with its text as the editor shows it."""

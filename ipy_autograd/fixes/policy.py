@@ -30,6 +30,8 @@ class FixPolicy:
     """Like `is_cut`, for some situations: an edit that detaches can itself bring the fault about."""
     needs_culprit: bool = True
     """Its fixers have nothing to offer for a finding without one."""
+    rewinds: bool = False
+    """The fault spoils the weights, so its steps start from the last good state."""
     by_origin: bool = False
     """Two faults with one culprit differ if their origins do."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..code.source import unit_name
 from ..errors import contained
@@ -38,15 +38,22 @@ Identity = tuple[str | None, ...]
 
 
 def with_fixes(
-    report: Report, baselines: Baselines, failed: FailedRun, policies: Mapping[str, FixPolicy]
+    report: Report,
+    baselines: Baselines,
+    runs: Sequence[FailedRun],
+    policies: Mapping[str, FixPolicy],
 ) -> Report:
-    """The report, with fixes for its findings and hints. A bug costs only the fixes of one."""
+    """The report, with fixes for its findings and hints. A bug costs only the fixes of one.
+
+    `runs` has the run as the error left it, and then as it was at its first NaN, if that is kept.
+    """
     versions = Versions(baselines.runner.planner.cells)
     shown: set[object] = set()
 
     def fixed(finding: Finding) -> Finding:
         with contained():
             if finding.culprit or not policies[finding.kind].needs_culprit:
+                failed = runs[-1] if policies[finding.kind].rewinds else runs[0]
                 fixes = Trials(finding, report, baselines, failed, versions, policies).fixes()
                 fixes = tuple(fix for fix in fixes if not fix.edits or fix.edits not in shown)
                 shown.update(fix.edits for fix in fixes)
@@ -76,6 +83,8 @@ class Trials:
         self._others = list(others)
         is_first = report.findings[:1] == (finding,)
         self._is_error = is_first and report.error is not None and not report.ended_by
+        self._is_error &= failed.last_good is None
+        self._continues = self._is_error or failed.last_good is not None
         self._search = baselines.for_fault(finding, self._meets_fault, is_first, self._is_error)
         self._baselines: list[Plan] = []
         self._no_baseline = ""
@@ -151,7 +160,7 @@ class Trials:
         fix = self._grader.grade(candidate, plan, run)
         if fix is None or any(_adds_nothing(fix, other) for other in self._found):
             return fix
-        if not (self._is_error and self.planner.has_session):
+        if not (self._continues and self.planner.has_session):
             return self._with_steps(fix, writer)
         followed = self._follower.follow(writer, fix.grade == "same-result")
         later = followed.run
@@ -311,7 +320,7 @@ class Trials:
         """With steps that need no trial, or get none."""
         if not (self.planner.has_session and self.versions.current):
             return fix
-        if self._is_error:
+        if self._continues:
             return _with_procedure(fix, self._follower.untried(writer))
         with internals.unobserved():
             return _with_procedure(fix, writer.after_silent_fault(self.versions.current[-1].unit))

@@ -22,8 +22,15 @@ else:
 class AutogradCallback(CheckOptions, Callback):
     """Checks the first `steps` optimizer steps of a `fit`, and with `watch` records the rest lightly."""
 
-    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
-        super().__init__(steps, watch, auto_replay=auto_replay)
+    def __init__(
+        self,
+        steps: int = 3,
+        watch: bool = True,
+        *,
+        auto_replay: bool = True,
+        on_nan: str = "continue",
+    ) -> None:
+        super().__init__(steps, watch, auto_replay=auto_replay, on_nan=on_nan)
         self._check: TrainingCheck | None = None
         self._global_step = 0
         self._patches = Patches()

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import logging
 
-from ..checking import CheckedRun
+from ..checking import CheckedRun, checked_on_nan
 from ..latest import untold
 from ..report import Report
 
@@ -16,21 +16,31 @@ _STEPS_BETWEEN_LOOKS = 200
 class CheckOptions:
     """The arguments of a callback."""
 
-    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
+    def __init__(
+        self,
+        steps: int = 3,
+        watch: bool = True,
+        *,
+        auto_replay: bool = True,
+        on_nan: str = "continue",
+    ) -> None:
         if type(steps) is not int or steps < 1:
             raise ValueError(f"steps must be a whole number from 1, not {steps!r}")
         self.steps, self.watch, self.auto_replay = steps, watch, auto_replay
+        self.on_nan = checked_on_nan(on_nan)
 
 
 class TrainingCheck:
-    """One `fit`. It tells of each fault once, and never stops the training."""
+    """One `fit`. It tells of each fault once, and stops the training only if asked to."""
 
     def __init__(self, options: CheckOptions, logger: logging.Logger, rank: int | None) -> None:
         self._steps, self._watch, self._logger = options.steps, options.watch, logger
         self._prefix = "" if rank is None else f"[rank {rank}] "
         self._done = self._incidents = 0
         self._told: set[object] = set()
-        self._run: CheckedRun | None = CheckedRun(tell=self._log, auto_replay=options.auto_replay)
+        self._run: CheckedRun | None = CheckedRun(
+            tell=self._log, auto_replay=options.auto_replay, on_nan=options.on_nan, can_rewind=True
+        )
 
     @property
     def is_replaying(self) -> bool:

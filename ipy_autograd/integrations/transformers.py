@@ -20,15 +20,23 @@ class AutogradCallback(CheckOptions, TrainerCallback):
     step and the optimizer's step, and is never left on.
     """
 
-    def __init__(self, steps: int = 3, watch: bool = True, *, auto_replay: bool = True) -> None:
-        super().__init__(steps, watch, auto_replay=auto_replay)
+    def __init__(
+        self,
+        steps: int = 3,
+        watch: bool = True,
+        *,
+        auto_replay: bool = True,
+        on_nan: str = "continue",
+    ) -> None:
+        super().__init__(steps, watch, auto_replay=auto_replay, on_nan=on_nan)
         self._check: TrainingCheck | None = None
         self._patches, self._epoch_patch = Patches(), Patches()
         self._is_in_epoch = False
         self._trainer: weakref.ref[Trainer] | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[int, bool], dict[str, bool]]:
-        return type(self), (self.steps, self.watch), {"auto_replay": self.auto_replay}
+    def __reduce__(self) -> tuple[type, tuple[int, bool], dict[str, object]]:
+        options = {"auto_replay": self.auto_replay, "on_nan": self.on_nan}
+        return type(self), (self.steps, self.watch), options
 
     def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
         self._end(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
 from typing import Any
@@ -60,6 +61,15 @@ def hooks_that_ran(trainer: Any) -> list[tuple[object, str]]:
 
 def finished_steps(trainer: Any) -> int:
     return trainer.state.global_step
+
+
+def epoch(trainer: Any) -> int:
+    return int(trainer.state.epoch or 0)
+
+
+def saved_progress(trainer: Any) -> Callable[[Any], None]:
+    state = copy.deepcopy(trainer.state)
+    return lambda later: vars(later.state).update(vars(copy.deepcopy(state)))
 
 
 def lost_by_resuming(trainer: Any) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..patches import Patches, package_of
@@ -37,6 +38,15 @@ def hooks_that_ran(trainer: Any) -> list[tuple[object, str]]:
 
 def finished_steps(trainer: Any) -> int:
     return trainer.global_step
+
+
+def epoch(trainer: Any) -> int:
+    return trainer.current_epoch
+
+
+def saved_progress(trainer: Any) -> Callable[[Any], None]:
+    state = copy.deepcopy(trainer.fit_loop.state_dict())
+    return lambda later: later.fit_loop.load_state_dict(copy.deepcopy(state))
 
 
 def lost_by_resuming(trainer: Any) -> str:

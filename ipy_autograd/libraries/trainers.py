@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from ..patches import package_of
@@ -26,6 +27,12 @@ class Library(Protocol):
         """By owner and name, the hooks that the run had passed, and that resuming calls again."""
 
     def finished_steps(self, trainer: Any) -> int: ...
+
+    def epoch(self, trainer: Any) -> int:
+        """The running one, as the library's own logs count."""
+
+    def saved_progress(self, trainer: Any) -> Callable[[Any], None]:
+        """A function that takes the trainer's counts back to today's."""
 
     def lost_by_resuming(self, trainer: Any) -> str: ...
 

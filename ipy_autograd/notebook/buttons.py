@@ -18,6 +18,7 @@ from ..errors import apology
 from ..file_edits import save_edits
 from ..render.words import files_of, has_untried, numbered_fixes
 from ..report import Fix, Report
+from ..rewinding import rewind
 
 Action = Callable[[], str]
 """What a button does. It returns the status to show."""
@@ -28,6 +29,17 @@ def caption_for(report: Report) -> str:
     if report.replay.offer:
         return "Replay"
     return "Try the fixes" if has_untried(report) else ""
+
+
+def rewinding_actions(report: Report) -> dict[str, Action]:
+    def go_back() -> str:
+        try:
+            return rewind().replace("`", "")
+        except LookupError as problem:
+            return f"Not rewound, because {problem}.".replace("`", "")
+
+    can_rewind = report.bad_step is not None and report.bad_step.can_rewind
+    return {"Rewind to the last good step": go_back} if can_rewind else {}
 
 
 def saving_actions(report: Report) -> dict[str, Action]:

@@ -17,7 +17,7 @@ from ..code.source import Sources, top_level_steps
 from ..errors import contained
 from ..latest import publish
 from ..needs import Condition
-from ..patches import Patches, nothing
+from ..patches import Patches, loaded, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
 from ..report import Fix, Lines, Report
 from ..rules import classify
@@ -48,6 +48,11 @@ def _contained(clean_up: Callable[[], object] = nothing) -> Iterator[None]:
             yield
     except KeyboardInterrupt:
         print("ipy_autograd: interrupted.", file=sys.stderr)
+
+
+def _drop_last_good() -> None:
+    if drop := loaded("ipy_autograd.recovery.last_good:drop"):
+        drop()
 
 
 class _Cell(threading.local):
@@ -86,6 +91,7 @@ class Hook:
         undo.callback(self._recording.close)
         undo.callback(self._stop_recording)
         undo.callback(self._forget)
+        undo.callback(_drop_last_good)
 
     def pre_execute(self) -> None:
         """A request on another thread waits for a replay, whose rollback would undo its work."""
@@ -120,6 +126,7 @@ class Hook:
         cell.session, cell.early_panel = self._recording.begin_cell(text, cell.id, is_checked), None
         if (session := cell.session) is not None:
             session.monitor.keeps_steps = settings.auto_replay
+            session.on_nan(settings.on_nan)
             session.tell_at_once(self._show_early, self.budget_in_cell)
 
     def budget_in_cell(self) -> Budget | None:
@@ -127,7 +134,9 @@ class Hook:
         return Budget(settings.time_budget, settings.memory) if settings.auto_replay else None
 
     def _show_early(self, report: Report) -> None:
-        """Show a fault while its cell still runs. A notebook updates that output when the cell ends."""
+        """Show a fault while its cell still runs. A notebook moves it to the end when the cell ends."""
+        if self._cell.early_panel is not None:
+            self._cell.early_panel.withdraw()
         self._cell.early_panel = self._new_panel()
         self._cell.early_panel.diagnosis(report)
 
@@ -183,7 +192,10 @@ class Hook:
             self._recording.pause()
 
     def _end_cell(self) -> None:
+        session = self._cell.session
         self._stop_recording()
+        if session is not None:
+            session.monitor.forget_step()
         self._cell.is_checked, self._recording.watching = False, self.settings.watch
         self._cell.early_panel = None
         self._recording.release()
@@ -216,7 +228,8 @@ class Hook:
         return self._panel
 
     def _investigate(self, session: Session, error: BaseException | None, warning: str) -> None:
-        early = None if classify(error) else self._cell.early_panel
+        if early := self._cell.early_panel:  # `clear_output` may have erased it
+            early.withdraw()
         self._panel = None if early else self._panel
         self._remember(session, error)
         publish(session.update(anomaly_warning=warning))

@@ -13,6 +13,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from ..file_edits import are_saved, save_edits
 from ..latest import last_report, publish
 from ..report import Report
+from ..rewinding import rewind
 from .check_magic import MISPLACED
 from .hook import Hook
 
@@ -59,6 +60,19 @@ class AutogradMagics(Magics):
             raise UsageError(f"%autograd_watch takes `on` or `off`, not {word!r}")
         else:
             print(f"autograd: the watch is {'on' if self.hook.settings.watch else 'off'}.")
+
+    @line_magic
+    def autograd_rewind(self, line: str) -> None:
+        """Go back to the last state before a NaN: %autograd_rewind [--drop | --force].
+
+        --drop only frees the copy. --force also overwrites weights that are finite again.
+        """
+        if (word := _argument(line)) not in ("", "--drop", "--force"):
+            raise UsageError(f"%autograd_rewind takes --drop or --force, not {word!r}")
+        try:
+            print(f"autograd: {rewind(drop=word == '--drop', force=word == '--force')}")
+        except LookupError as problem:  # as under Run All, once the fault is mended
+            print(f"autograd: nothing was changed, because {problem}.", file=sys.stderr)
 
     @line_magic
     def autograd_why(self, line: str) -> None:

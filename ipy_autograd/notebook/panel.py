@@ -64,6 +64,9 @@ class Panel:
         if shown := text.for_stream(report, self._stream, diagnosis=False):
             print(shown, file=self._stream, flush=True)
 
+    def withdraw(self) -> None:
+        """Blank what has been shown. What is shown next goes to the end of the cell's output."""
+
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
         """Offer a button for the work that was left undone."""
 
@@ -146,13 +149,22 @@ class NotebookPanel(Panel):
     def fixes(self, report: Report) -> None:
         self.diagnosis(report)
 
+    def withdraw(self) -> None:
+        for part in self._outputs:
+            self._shell.display_pub.publish(_BLANK, transient=self._transient(part), update=True)
+        self._id, self._outputs, self._shown, self._graphs = uuid.uuid4().hex, {}, None, False
+
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
         from ..render.html import echo
-        from .buttons import Bar, caption_for, saving_actions
+        from .buttons import Bar, caption_for, rewinding_actions, saving_actions
 
         def actions(shown: Report) -> dict[str, Callable[[], str]]:
             caption = caption_for(shown)
-            return ({caption: run} if caption else {}) | saving_actions(shown)
+            return (
+                ({caption: run} if caption else {})
+                | rewinding_actions(shown)
+                | saving_actions(shown)
+            )
 
         def run() -> str:
             self._revision += 1

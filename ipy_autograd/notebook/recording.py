@@ -62,6 +62,8 @@ class Recording:
         self._thread = threading.get_ident()
         session = self._new_session()
         session.monitor.start(light=not (is_checked or self._is_retry))
+        if session.monitor.recorder is not None:
+            session.monitor.recorder.sampling.note_cell(text)
         return session
 
     def pause(self) -> None:
@@ -88,8 +90,10 @@ class Recording:
             self._retry = None
 
     def untold(self, session: Session) -> tuple[Finding, ...]:
-        """The silent faults that the watch has not told of yet."""
-        return untold(session.report.findings, self._told, session.model)
+        """The silent faults that the watch has not told of yet, and those that it told of at once."""
+        findings = session.report.findings
+        fresh = untold(findings, self._told, session.model)
+        return tuple(one for one in findings if one in fresh or one in session.told_early)
 
     def release(self) -> None:
         """Drop the evidence, unless it is still wanted."""

@@ -3,8 +3,10 @@
 import sys
 
 from IPython.core.interactiveshell import InteractiveShell
-from traitlets import Bool, Float, Int, TraitError
+from traitlets import Bool, Enum, Float, Int, TraitError
 from traitlets.config import Config, Configurable
+
+from ..checking import ON_NAN
 
 
 class AutogradCheck(Configurable):
@@ -18,6 +20,12 @@ class AutogradCheck(Configurable):
         10.0, min=0, help="The most seconds of automatic work for one failure.", config=True
     )
     watch = Bool(False, help="Record every cell, as `%autograd_watch on` does.", config=True)
+    on_nan = Enum(
+        ON_NAN,
+        "continue",
+        help="At a NaN in a recorded cell, keep the last good state and go on, or stop the run.",
+        config=True,
+    )
     record_cells = Int(
         20,
         min=0,

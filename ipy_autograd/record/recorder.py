@@ -45,6 +45,7 @@ from .evidence.records import Event, TensorRecord
 from .evidence.timeline import Timeline
 from .interception import torch_hooks
 from .interception.compiled import CompiledCode
+from .interception.dropped import DroppedGradients
 from .interception.full_passes import BackwardRecorder, NoAnomalyWarning
 from .interception.full_writes import WriteLog
 from .interception.light_passes import LightPasses
@@ -96,9 +97,8 @@ class Recorder(TorchFunctionMode):
         self.observers = Observers(self.ledger, rules.observers)
         self.light_writes = LightWrites(self.ledger, self.is_mine)
         self._compiled = CompiledCode(self, self.containment, self.light_writes)
-        self.after_incident: Callable[[], None] = nothing
-        """Is called after each outermost backward pass while there is an incident. There it may stop
-        the recorder for a while."""
+        self.after_pass: Callable[[], None] = nothing
+        """Is called after each outermost backward pass. It may stop the recorder for a while, or raise."""
         self.writes = WriteLog(self.ledger, self.observers)
         self.failed_call: FailedCall | None = None
         self.sampling = Sampling(self.ledger, self.set_mode)
@@ -107,8 +107,9 @@ class Recorder(TorchFunctionMode):
         self._is_brief = internals.SEES_SAVED and mode is not Mode.REPLAY
         """A routine op needs no record beyond its node's event."""
         self._classify, self._lines = rules.classify, self.ledger.lines
-        self._backward = BackwardRecorder(self.ledger, self.observers, self)
-        self.light_passes = LightPasses(self.ledger, self.observers)
+        dropped = DroppedGradients(self.containment)
+        self._backward = BackwardRecorder(self.ledger, self.observers, self, dropped)
+        self.light_passes = LightPasses(self.ledger, self.observers, dropped)
         writes = self.writes, self.light_writes
         self._optimizers = OptimizerRecorder(
             self, self.ledger, self.observers, writes, self.sampling.after_update
@@ -138,6 +139,7 @@ class Recorder(TorchFunctionMode):
             self.set_mode(Mode.FULL)
         self.sampling.begin_cell()
         self.ledger.health.restart()
+        self.ledger.updates.first_pass = self.timeline.passes
         for notify in self.observers.calling(Observer.on_start):
             notify()
         self.install()
@@ -213,6 +215,7 @@ class Recorder(TorchFunctionMode):
                 self.containment.clean_up(notify)
         else:
             self._optimizers.light_updates.forget_groups()
+            self.light_passes.known.forget()
         if self._is_installed:
             self.containment.clean_up(self._apply_mode)
 
@@ -379,6 +382,8 @@ class Recorder(TorchFunctionMode):
 
     def _before(self, call: Call, args: Args, kwargs: Kwargs) -> list[PendingWrite] | None:
         if targets := targets_of(call, args, kwargs):
+            if call.cause == "statistics" and self.writes.are_only_updated(targets):
+                return None
             self._note_change(call, targets, args)
             if call.name != "grad=" and call.name not in ops.FLAG_SETTERS:
                 return self.writes.begin(call, targets, args, kwargs)
@@ -443,6 +448,8 @@ class Recorder(TorchFunctionMode):
             return
         inputs = tensors_in(values)
         event = made or self.timeline.now(sys._getframe(), call.name)
+        if self.writes.has_statistics:
+            self.writes.note_use(call, args, kwargs, inputs)
         if pending:
             self.writes.finish(pending, event)
             outputs += [write.tensor for write in pending if write.tensor is not result]
@@ -494,8 +501,7 @@ class Recorder(TorchFunctionMode):
                 self.containment.clean_up(self._backward.after_failure, args[0])
             raise
         if not is_nested:
-            if self.ledger.incidents:
-                self.after_incident()
+            self.after_pass()
             self.sampling.after_pass()
         return result
 

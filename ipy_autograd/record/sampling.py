@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import re
+import sys
+import weakref
 from collections.abc import Callable
 
 import torch
 
+from ..code.source import is_users
 from .evidence.ledger import Ledger, Mode
 from .interception import torch_hooks
 from .weak import expiring
@@ -16,6 +21,8 @@ FIRST_STEPS, FIRST_PASSES = 8, 40
 """When training starts, it observes this many optimizer steps in full, within this many passes."""
 FULL_CALLS = 5000
 """It stops observing when this many calls go by without a backward pass."""
+_observed: weakref.WeakKeyDictionary[torch.optim.Optimizer, set[int]] = weakref.WeakKeyDictionary()
+"""For each optimizer, the loops and cells that were observed without a finding, in any recording."""
 
 
 class Sampling:
@@ -31,11 +38,21 @@ class Sampling:
         """The count of calls then, or at the last pass."""
         self._steps_to_observe = FIRST_STEPS
         self._optimizers: dict[int, object] = {}
-        """By id, those that have been seen to step and that are alive."""
+        """By id, those that have stepped in the running cell and that are alive."""
+        self._cell = 0
+        self._seen: list[tuple[weakref.ref[torch.optim.Optimizer], int]] = []
+        """The loop of each of the first steps that the running cell has observed."""
 
     def begin_cell(self) -> None:
         self._steps_to_observe = FIRST_STEPS
+        self._optimizers.clear()
         self.begin_window()
+
+    def note_cell(self, text: str) -> None:
+        """A cell that has been observed before, perhaps with other numbers, starts lightly."""
+        self._cell = hash(re.sub(r"\d+", "0", text))
+        if self.is_on and text and any(self._cell in known for known in list(_observed.values())):
+            self._set_mode(Mode.LIGHT)
 
     def begin_window(self) -> None:
         self._window_start, self._calls_before = self._ledger.timeline.passes, self._ledger.calls
@@ -56,14 +73,46 @@ class Sampling:
         self._alternate(FULL_PASSES)  # it waits that long for an optimizer's step
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        is_light = self._ledger.mode is Mode.LIGHT
         if self.is_on and id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = expiring(optimizer, self._optimizers, id(optimizer))
-            if self._ledger.mode is Mode.LIGHT:  # another model starts to train
+            if self._is_known(optimizer) and not self._seen:
+                self._steps_to_observe = 0
+                self._set_mode(Mode.LIGHT)
+                return
+            if is_light:  # another model, or another loop, starts to train
                 self._window_start -= LIGHT_PASSES
             self._steps_to_observe = FIRST_STEPS
-        if self._ledger.mode is not Mode.LIGHT or self._passes >= LIGHT_PASSES:
+        if self.is_on and not is_light and self._steps_to_observe > 0:
+            self._seen.append((weakref.ref(optimizer), self._loop(optimizer)))
+        if not is_light or self._passes >= LIGHT_PASSES:
             self._steps_to_observe -= 1
             self._alternate(0)
+
+    def _is_known(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether this very loop has trained this model under the watch before, with no finding."""
+        known = _observed.get(optimizer, ())
+        return bool(known) and not self._ledger.incidents and self._loop(optimizer) in known
+
+    def _loop(self, optimizer: torch.optim.Optimizer) -> int:
+        """Equal for the same loops and functions, graph and order of magnitude of each rate. The
+        constants in the code, such as the number of steps, do not count."""
+        codes = (code for code, *_ in self._ledger.timeline.now(sys._getframe()).stack)
+        code = [(c.co_code, c.co_names) for c in codes if is_users(c)]
+        rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
+        sizes = [
+            round(math.log10(r)) if type(r) is float and 0 < r < math.inf else r == 0
+            for r in rates
+            if not torch.is_tensor(r)
+        ]
+        return hash((*code, *sizes, self._ledger.updates.graph_size))
+
+    def end_cell(self, has_findings: bool) -> None:
+        is_whole = len(self._seen) >= FIRST_STEPS - 1 and not has_findings
+        for reference, loop in self._seen if is_whole else ():
+            if (optimizer := reference()) is not None:
+                _observed.setdefault(optimizer, set()).update((loop, self._cell))
+        self._seen.clear()
 
     def _alternate(self, slack: int) -> None:
         passes = self._passes - slack

@@ -108,6 +108,7 @@ def to_text(
     for finding in report.findings:
         if diagnosis:
             out.finding(finding)
+            out.say(words.bad_step_text(report) if finding is report.findings[0] else "")
         if fixes:
             for number, fix in words.numbered_fixes(report, finding):
                 out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")

@@ -166,6 +166,11 @@ def explanation(finding: Finding) -> str:
     return " ".join((finding.why, *remarks(finding)))
 
 
+def bad_step_text(report: Report) -> str:
+    step = report.bad_step
+    return " ".join(filter(None, (step.when, step.state, step.unkept))) if step else ""
+
+
 def suspect_lines(finding: Finding) -> list[str]:
     return [
         f"Suspect, unproven: `{frame.source.strip()}` ({unit_name(frame)}, line {frame.line})."
@@ -253,7 +258,8 @@ def _silenced(report: Report) -> list[str]:
 def size_text(size: float) -> str:
     for unit, name in ((2**30, "GB"), (2**20, "MB"), (2**10, "kB")):
         if size >= unit:
-            return f"{size / unit:,.{0 if size >= 100 * unit else 1}f} {name}"
+            number = f"{size / unit:,.{0 if size >= 100 * unit else 1}f}"
+            return f"{number.removesuffix('.0')} {name}"
     return f"{size:.0f} bytes"
 
 

@@ -134,7 +134,7 @@ def _replayed(
         return [watchers[-1]]
 
     roots = frozenset(name for condition in conditions for name in condition.roots)
-    plan = CellPlan(cells=cells, reaches=roots, is_diagnosed=False)
+    plan = CellPlan(cells=cells, reaches=roots, is_diagnosed=False, needs_stacks=True)
     attempt = replayer.attempt(plan, _DOING, lambda run: run.error is None, observers=watcher)
     answers = watchers[-1].answers if attempt.seen or watchers[-1].is_done else {}
     return {one: Lines(_narrowed(site, one, workspace.sources)) for one, site in answers.items()}

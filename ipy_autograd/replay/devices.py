@@ -19,7 +19,7 @@ HOST = torch.device("cpu")
 def free_memory(device: torch.device) -> int:
     """For an accelerator, what torch has cached counts as free. One that does not say has none."""
     if device.type == "cpu":
-        return _free_on_host()
+        return min(free_on_host(), _free_addresses())
     backend = getattr(torch, device.type, None)
     with contextlib.suppress(AttributeError, RuntimeError):
         if device.type == "mps":
@@ -32,8 +32,20 @@ def free_memory(device: torch.device) -> int:
     return 0
 
 
-def _free_on_host() -> int:
-    free = min(psutil.virtual_memory().available, _free_addresses())
+def spare_memory(device: torch.device) -> int:
+    """Like `free_memory`, without torch's cache, which the next step of a training needs again."""
+    backend, free = getattr(torch, device.type, None), free_memory(device)
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if device.type == "mps":
+            return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        if device != HOST and backend is not None:
+            return free - backend.memory_reserved(device) + backend.memory_allocated(device)
+    return free
+
+
+def free_on_host() -> int:
+    """Beyond this, the system kills the process. Beyond `ulimit -v`, an allocation only raises."""
+    free = psutil.virtual_memory().available
     try:  # a container or a cluster job may use less than the machine has
         group = pathlib.Path("/sys/fs/cgroup")
         limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))

@@ -11,8 +11,8 @@ import linecache
 import re
 import traceback
 import types
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _MAX_KEPT_ELEMENTS = 1 << 18
 """A computed tensor of up to this size is kept without its graph, in case it is carried state."""
 _MAX_OUTLINED_ELEMENTS = 1 << 22
+Stack = list[tuple[types.FrameType, int]]
 Outline = tuple[tuple[int, ...], bool]
 """A tensor's shape, and whether it is finite. Other draws of dropout seldom change either."""
 
@@ -76,22 +77,31 @@ def frames_of_error(error: BaseException) -> list[FrameState]:
     stack = [(entry.tb_frame, entry.tb_lasti) for entry in entries(error.__traceback__)]
     roots = roots_of_failed_pass(error)
     is_cut = bool(roots) and not any(root.requires_grad for root in roots)
-    raw, found = [frame for frame, _ in stack], []
-    for frame, lasti in _shown(stack):
-        variables = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
-        computed = computed_in({**_named_globals(frame), **variables}, is_cut)
-        outer = raw[: raw.index(frame)]
-        state = FrameState(
-            frame.f_code,
-            lasti,
-            frame.f_globals,
-            variables,
-            computed,
-            is_called_directly=not outer or role_of(outer[-1].f_code.co_filename) is not Role.NOISE,
-            is_in_module=any(one.f_code is internals.MODULE_CALL for one in outer),
-        )
-        found.append(state)
+    found = []
+    for state, frame in _states(stack):
+        variables = dict(frame.f_locals) if state.is_function else {}
+        computed = computed_in({**named_globals(frame), **variables}, is_cut)
+        found.append(replace(state, variables=variables, computed=computed))
     return found
+
+
+def _states(stack: Stack) -> Iterator[tuple[FrameState, types.FrameType]]:
+    """The frames that a report shows, each still without its variables."""
+    raw = [frame for frame, _ in stack]
+    for frame, lasti in itertools.takewhile(lambda entry: not internals.is_engine(entry[0]), stack):
+        if role_of(frame.f_code.co_filename) is not Role.NOISE:
+            outer = raw[: raw.index(frame)]
+            state = FrameState(
+                frame.f_code,
+                lasti,
+                frame.f_globals,
+                {},
+                frozenset(),
+                is_called_directly=not outer
+                or role_of(outer[-1].f_code.co_filename) is not Role.NOISE,
+                is_in_module=any(one.f_code is internals.MODULE_CALL for one in outer),
+            )
+            yield state, frame
 
 
 def roots_of_failed_pass(error: BaseException) -> list[torch.Tensor]:
@@ -102,28 +112,36 @@ def roots_of_failed_pass(error: BaseException) -> list[torch.Tensor]:
 
 def frames_now(
     start: types.FrameType | None, is_root: Callable[[types.CodeType], bool], has_gone_wrong: bool
-) -> list[FrameState]:
+) -> dict[types.FrameType, FrameState]:
     """The running frames, up to the innermost one for which `is_root` holds. No graph is kept."""
     stack = []
     for frame, _ in traceback.walk_stack(start):
         stack.append((frame, frame.f_lasti))
         if is_root(frame.f_code):
             break
-    found = []
-    for frame, lasti in _shown(stack[::-1]):
-        is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        variables = locals_of(frame) if is_function else _named_globals(frame)
+    found = {}
+    for state, frame in _states(stack[::-1]):
+        variables = variables_now(frame) if state.is_function else named_globals(frame)
         computed = computed_in(variables)
         outlines = outlines_of(variables) if has_gone_wrong else {}
-        if is_function:
+        if state.is_function:
             variables = without_graphs(variables, computed)
         else:  # the other globals stay where they are, and `del` must free them
             stored = _stored_by(frame.f_code) - computed
             variables = {k: v for k, v in variables.items() if k in stored}
-        found.append(
-            FrameState(frame.f_code, lasti, frame.f_globals, variables, computed, outlines)
-        )
+        found[frame] = replace(state, variables=variables, computed=computed, outlines=outlines)
     return found
+
+
+def variables_now(frame: types.FrameType) -> dict[str, object]:
+    """The locals of a running function. Top-level code has none."""
+    return locals_of(frame) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
+
+
+def rebound_globals(frame: types.FrameType) -> dict[str, object]:
+    """The globals that a frame's code binds, with their values but without their graphs."""
+    variables = {k: frame.f_globals[k] for k in _stored_by(frame.f_code) & frame.f_globals.keys()}
+    return without_graphs(variables, computed_in(variables))
 
 
 def outlines_of(variables: Mapping[str, object]) -> dict[str, Outline]:
@@ -144,12 +162,7 @@ def without_graphs(variables: dict[str, object], computed: frozenset[str]) -> di
     return variables
 
 
-def _shown(stack: list[tuple[types.FrameType, int]]) -> list[tuple[types.FrameType, int]]:
-    outside = itertools.takewhile(lambda entry: not internals.is_engine(entry[0]), stack)
-    return [entry for entry in outside if role_of(entry[0].f_code.co_filename) is not Role.NOISE]
-
-
-def _named_globals(frame: types.FrameType) -> dict[str, object]:
+def named_globals(frame: types.FrameType) -> dict[str, object]:
     """For top-level code, the variables of its cell. IPython compiles each statement on its own."""
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
@@ -160,7 +173,8 @@ def _named_globals(frame: types.FrameType) -> dict[str, object]:
 
 @functools.lru_cache(8)
 def _stored_by(code: types.CodeType) -> set[str]:
-    return {one.argval for one in dis.get_instructions(code) if one.opname.startswith("STORE_")}
+    stores = ("STORE_NAME", "STORE_GLOBAL")
+    return {one.argval for one in dis.get_instructions(code) if one.opname in stores}
 
 
 def computed_in(variables: Mapping[str, object], is_cut: bool = False) -> frozenset[str]:

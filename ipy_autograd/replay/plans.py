@@ -27,10 +27,14 @@ class Plan:
     """They run first. In the trial of a step, they swap the edited code in."""
     files: Mapping[str, Unit] = field(default_factory=dict)
     """By path, the text to use in place of each of these files."""
+    objects: Sequence[object] = ()
+    """What our own code changes during the run, besides what the user's code can reach."""
     horizon: int | None = None
     """How many backward passes to make before the run ends."""
     is_diagnosed: bool = True
     """Whether the rules' observers watch it."""
+    needs_stacks: bool = False
+    """Although it is not diagnosed, an observer asks where its events happen."""
     needs_gradients: bool = True
     """Without, a large forward pass saves only the versions of its tensors."""
 

@@ -43,16 +43,12 @@ class TrainingStep(StepSpec):
     @property
     def description(self) -> str:
         loop, name = self.statements.loop, f"`{self.frame.code.co_name}`"
-        count = "iteration" if self.turns == 1 else "two iterations"
+        count = "one iteration" if self.turns == 1 else "two iterations"
         if not self.frame.is_function:
-            return (
-                f"the last {count} of the loop at line {loop.lineno}"
-                if loop
-                else "the failing step"
-            )
+            return f"{count} of the loop at line {loop.lineno}" if loop else "the failing step"
         if loop is not None:
-            return f"the last {count} of the loop in {name}"
-        return f"the last step of {name}" + (" twice" if self.turns > 1 else "")
+            return f"{count} of the loop in {name}"
+        return f"one step of {name}" + (" twice" if self.turns > 1 else "")
 
     def edited(self, unit: Unit, new_lines: Iterable[str]) -> TrainingStep:
         """The same step in another version of its cell or file."""

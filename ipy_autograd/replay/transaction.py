@@ -71,6 +71,7 @@ class Attempt(Generic[T]):
     """The user's functions that it could have called."""
     read_files: bool = False
     has_same_results: bool = True
+    has_copied_on_devices: bool = False
     damage: tuple[str, ...] = ()
     """What may have changed."""
 
@@ -102,6 +103,8 @@ class Replayer:
         self.remarks: dict[str, None] = {}
         """What else the user should know."""
         self.verifier = Verifier()
+        self.copies_on_devices = True
+        """Until an attempt has lacked the room that such copies took."""
         self.error: BaseException | None = None
         """The user's error, while its graph may take the room that an attempt needs."""
         self._needed: set[object] | None = set()
@@ -140,6 +143,9 @@ class Replayer:
             damage[3:] = [f"{counted(len(damage) - 3, 'more object')} could not be restored."]
         self.harm.update(dict.fromkeys(damage))
         if result.stop and result.stop.is_for_lack_of_room and not damage:
+            if result.has_copied_on_devices:
+                self.copies_on_devices = False
+                return self.attempt(plan, doing, observe, setup, allowed, observers)
             held = failed_graph.size_of(self.error)
             if held >= failed_graph.WORTH_FREEING and self.budget.announce:
                 self._free_failed_graph(self.budget.announce)
@@ -190,7 +196,7 @@ class Transaction:
         self.watchdog = watchdog
         self.program = CompiledPlan(plan, workspace.namespace, workspace.sources)
         self.patches = Patches()
-        self.budget = MemoryBudget(watchdog)
+        self.budget = MemoryBudget(watchdog, replayer.copies_on_devices)
         # Tensors are put back first, then libraries, arrays and objects; the process comes last.
         self.process = UndoLog()
         self.state = self.process.branch()
@@ -211,7 +217,7 @@ class Transaction:
         ]
         rules = replayer.rules._replace(observers=every)
         self.recorder = Recorder(workspace.sources, rules, Mode.REPLAY)
-        self.recorder.timeline.keeps_stacks = plan.is_diagnosed
+        self.recorder.timeline.keeps_stacks = plan.is_diagnosed or plan.needs_stacks
         self.tensors = self.recorder.observers.get(TensorState)
         max_passes = plan.horizon or (_MAX_PASSES if isinstance(plan, StepPlan) else None)
         self.tensors.attach(watchdog, self.budget, self.state.branch(), max_passes)
@@ -254,6 +260,7 @@ class Transaction:
             result.has_same_results = self.program.has_same_results
         is_late = result.seen is not None and watchdog.stop and watchdog.stop.cause != "interrupt"
         result.stop = None if is_late else watchdog.stop
+        result.has_copied_on_devices = self.budget.has_used_devices
         result.damage = tuple(self.process.failures)
         for observer in self.observers:
             del observer.access
@@ -327,6 +334,8 @@ class Transaction:
                 snapshot.add_code(code, frame.globals)
         for _, variables in self.program.resumed:
             snapshot.add_variables(variables)
+        for one in plan.objects:
+            snapshot.add(one, "the state of the training")
         for root in (*internals.global_tables(), decimal.getcontext()):
             snapshot.add(root, "torch's settings")
         snapshot.add_variables(self.program.inputs)

@@ -45,9 +45,14 @@ def walk(
 
 
 def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
-    """The leaves to which a backward pass from these tensors gives a gradient, in the order of `walk`.
+    """The leaves to which a backward pass from these tensors gives a gradient, in the order of `walk`."""
+    return leaves_and_size(roots)[0]
 
-    The watch calls this after every pass. For a small graph, `walk` takes a third longer.
+
+def leaves_and_size(roots: Iterable[object]) -> tuple[list[torch.Tensor], int]:
+    """Those leaves, and how many nodes the graph has.
+
+    The watch may call this after every pass. For a small graph, `walk` takes a third longer.
     """
     queue: list[Any] = []
     reached: set[object] = {None}
@@ -66,7 +71,7 @@ def leaves_behind(roots: Iterable[object]) -> list[torch.Tensor]:
                     queue.append(child)
     if len(queue) > _DEEP:
         _free_iteratively(queue)
-    return leaves
+    return leaves, len(reached) - 1
 
 
 class _DeferredChildren:

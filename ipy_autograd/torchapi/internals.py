@@ -188,6 +188,11 @@ def is_wrapper(tensor: Any) -> bool:
     return tensor._python_dispatch
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a sharded tensor, the shard that this process holds. Any other is its own."""
+    return getattr(tensor, "_local_tensor", tensor) if is_wrapper(tensor) else tensor
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     parameter: Any = torch.nn.parameter
     return isinstance(tensor, parameter.UninitializedTensorMixin)
@@ -226,10 +231,15 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return found
 
 
+_dtype_of = operator.attrgetter("dtype")
+
+
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each tensor's norm, on its device. The fast kernel needs one dtype in each call."""
-    found = {}
-    for dtype in {tensor.dtype for tensor in tensors}:
+    found, dtypes = {}, set(map(_dtype_of, tensors))
+    if len(dtypes) == 1:
+        return list(without_grad(torch._foreach_norm, list(tensors)))
+    for dtype in dtypes:
         alike = [tensor for tensor in tensors if tensor.dtype is dtype]
         found[dtype] = iter(without_grad(torch._foreach_norm, alike))
     return [next(found[tensor.dtype]) for tensor in tensors]
@@ -626,6 +636,7 @@ RECOMPUTED = "outputs"
 """The variable in which its `backward` holds what the function returned when it ran again."""
 SCRIPT_INSTANCE = torch.jit._script.RecursiveScriptClass
 BATCH_NORM = torch.nn.modules.batchnorm._NormBase
+BATCH_NORM_FORWARD = torch.nn.modules.batchnorm._BatchNorm.forward.__code__
 LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 SINGLE_PROCESS_ITERATOR = torch.utils.data.dataloader._SingleProcessDataLoaderIter
 MODULE_CALL = torch.nn.Module.__call__.__code__

@@ -134,20 +134,26 @@ NAN_FREE_CALLS = name_set("""
     T mT transpose permute view reshape flatten squeeze unsqueeze expand __getitem__
     chunk split unbind narrow select detach data embedding max_pool2d avg_pool2d abs square copy
     zero fill zeros ones zeros_like ones_like randn rand randint arange eq ne lt le gt ge argmax
-    layer_norm mse_loss addcmul lerp clamp unflatten pad roll sin cos
+    layer_norm mse_loss addcmul lerp clamp unflatten pad roll sin cos batch_norm group_norm
+    instance_norm conv_transpose1d conv_transpose2d conv_transpose3d max_pool1d max_pool3d avg_pool1d
+    avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d interpolate hardtanh
+    hardswish relu6 elu dropout2d baddbmm type_as expand_as view_as repeat repeat_interleave
     """)
 """These pass non-finite values on, but short of an overflow they never make one."""
 NAN_FREE_NODES = name_set("""
     add sub rsub mul neg mm bmm addmm mv t transpose permute view unsafe_view reshape_alias
     expand squeeze unsqueeze select slice split split_with_sizes unbind cat stack clone to_copy sum
     mean relu leaky_relu tanh sigmoid gelu silu convolution embedding mse_loss as_strided alias
-    native_layer_norm native_dropout accumulate_grad""")
+    native_layer_norm native_dropout accumulate_grad native_batch_norm cudnn_batch_norm
+    miopen_batch_norm native_group_norm max_pool2_d_with_indices avg_pool2_d adaptive_avg_pool2_d
+    upsample_nearest2_d upsample_bilinear2_d hardtanh hardswish elu baddbmm repeat""")
 """The same holds for the backward pass of these."""
 MIXES_INFINITIES = name_set("mul sub")
 """These make a NaN of 0 × inf and of inf - inf."""
 CAN_OVERFLOW = name_set("""
     add sub mul mm bmm matmul addmm linear conv1d conv2d conv3d einsum dot sum square mse_loss
-    to half""")
+    to half type_as batch_norm group_norm instance_norm conv_transpose1d conv_transpose2d
+    conv_transpose3d baddbmm""")
 """These overflow in float16 on ordinary values."""
 
 # Losses

@@ -6,14 +6,12 @@ import ast
 import functools
 import itertools
 import math
-import sys
 import types
 from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from ...code.source import Role, role_of
 from ...objects import Name, has_history, is_public, look_up_path, parameters_of, walk
 from ...record.evidence.digests import can_be_nan, norms
 from ...replay.usage import is_definition
@@ -142,12 +140,6 @@ class Live:
 
     def name_for(self, module: types.ModuleType) -> str | None:
         return next((n for n, v in self.namespace.items() if v is module and n[0] != "_"), None)
-
-
-def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    file = vars(module).get("__file__") if module else None
-    return kind.__module__ == "__main__" or (bool(file) and role_of(str(file)) is Role.USER)
 
 
 def as_code(path: str) -> str | None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...code import syntax
 from ...code.source import Sources, Unit, unit_name
+from ...recovery.last_good import LastGood
 from ...replay import failed_graph
-from ...replay.frames import frames_of_error, roots_of_failed_pass
+from ...replay.frames import FrameState, frames_of_error, roots_of_failed_pass
 from ...replay.workspace import CellRun
 from ...report import Finding, Site
 from ..edits.editing import Candidate
@@ -23,18 +24,45 @@ class FailedRun:
 
     def __init__(
         self,
+        frames: Sequence[FrameState],
+        failure: Site | None,
+        backward: FailedPass,
+        sources: Sources,
+    ) -> None:
+        self.failure, self.backward, self.sources = failure, backward, sources
+        self.position = Position(frames, sources, failure.frames if failure else ())
+        self.error_type: type = type(None)
+        self.saved_bytes = 0
+        """What the graph of a failed backward pass still holds."""
+        self.last_good: LastGood | None = None
+        """For a run that met a NaN, the state to which the steps go back first."""
+
+    @classmethod
+    def of_error(
+        cls,
         error: BaseException | None,
         failure: Site | None,
         reached: Mapping[int, bool],
         sources: Sources,
-    ) -> None:
+    ) -> FailedRun:
         """Without the `error`, its frames are gone."""
-        self.failure, self.sources, self.error_type = failure, sources, type(error)
-        frames = frames_of_error(error) if error else []
-        self.position = Position(frames, sources, failure.frames if failure else ())
-        self.backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)
-        self.saved_bytes = failed_graph.size_of(error) if self.backward.roots else 0
-        """What the graph of a failed backward pass still holds."""
+        backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)
+        run = cls(frames_of_error(error) if error else [], failure, backward, sources)
+        run.error_type = type(error)
+        run.saved_bytes = failed_graph.size_of(error) if backward.roots else 0
+        return run
+
+    @classmethod
+    def of_bad_step(cls, last_good: LastGood, sources: Sources) -> FailedRun:
+        run = cls(last_good.frames, last_good.site(sources), FailedPass([], {}), sources)
+        run.last_good, run.position.has_run_on = last_good, last_good.has_run_on
+        run.error_type = type(None) if last_good.has_run_on else FloatingPointError
+        return run
+
+    @property
+    def has_used_graph(self) -> bool:
+        """Whether it stood at a backward pass, and not in the forward pass."""
+        return bool(self.backward.roots) or self.last_good is not None
 
     def close(self) -> None:
         self.position.close()
@@ -47,7 +75,8 @@ class FailedRun:
             return ""
         frame, counts = self.failure.frames[0], self.failure.iteration
         where = f"line {frame.line} of {unit_name(frame)}"
-        return f"The run stopped at {where}{f' ({counts})' if counts else ''}."
+        verb = "met the NaN" if self.last_good else "stopped"
+        return f"The run {verb} at {where}{f' ({counts})' if counts else ''}."
 
 
 class EditedRun:

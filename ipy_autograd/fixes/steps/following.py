@@ -24,7 +24,7 @@ from ...torchapi import internals
 from ..trials.checksums import Checksum, checksum, distance, of_numbers
 from ..trials.runner import Runner, TrialRun
 from .failed_run import FailedRun
-from .procedure import FAILED, PASSED, REPEATED, WALKED, Procedure
+from .procedure import FAILED, PASSED, REPEATED, REWOUND, WALKED, Procedure
 from .writing import StepWriter, Way
 
 _MOST_PASSES, _MOST_CALLS, _MOST_SECONDS = 40, 4000, 1.0
@@ -94,7 +94,10 @@ class Follower:
 
     def _run(self, procedure: Procedure, writer: StepWriter) -> tuple[TrialRun | None, _Measure]:
         cells = [piece.as_cell() for piece in procedure.pieces]
-        plan = CellPlan(cells=cells, files=writer.swaps.files, resumed=procedure.resumed)
+        owners = list(last_good.owners) if (last_good := self._failed.last_good) else []
+        plan = CellPlan(
+            cells=cells, files=writer.swaps.files, resumed=procedure.resumed, objects=owners
+        )
         measures = []
 
         def measure() -> list[TrialObserver]:
@@ -110,6 +113,8 @@ class Follower:
 
     def _told(self, procedure: Procedure, seen: _Measure, is_same: bool) -> list[str]:
         sentences, before = [], self._failed.backward.loss
+        if seen.meets_nan:
+            sentences.append("In the trial of these steps, a later pass was not finite again.")
         if seen.updated:
             sentences.append(
                 f"Computing the failed pass again updates the running state of "
@@ -151,7 +156,7 @@ class _Measure(TrialObserver):
         self._sources: Sources = runner.planner.sources
         self.part = ""
         self.has_passed = self.has_drawn = self.walk_draws = self.walk_has_effects = False
-        self.meets_old_graph = False
+        self.meets_nan = self.meets_old_graph = False
         """After the failed statement, a pass came to a used-up graph, which a transaction hides."""
         self.repeated: list[str] = []
         """What the steps change that the failed run had changed already."""
@@ -178,7 +183,9 @@ class _Measure(TrialObserver):
         patches.callback(setattr, self, "_moment", None)
 
     def at_mark(self, part: str) -> None:
-        if self.has_passed or (self.part, part) in ((REPEATED, REPEATED), (REPEATED, FAILED)):
+        if part == REWOUND and self._failed.last_good is not None:
+            self._failed.last_good.restore(variables=True)
+        elif self.has_passed or (self.part, part) in ((REPEATED, REPEATED), (REPEATED, FAILED)):
             self.part = part
         else:
             self._close_part()
@@ -191,7 +198,7 @@ class _Measure(TrialObserver):
 
     def _watch_failing_line(self) -> None:
         """What the failed statement does before it comes to the error, it has done before."""
-        if self._failed.backward.roots:
+        if self._failed.has_used_graph:
             return
         lines, frame = self.access.lines, self._failed.position.innermost
 
@@ -260,6 +267,10 @@ class _Measure(TrialObserver):
         elif self.part == REPEATED and backward.accumulates:
             self.repeated.append("the gradients")
             self.access.watchdog.refuse("repeat a backward pass")
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        if (reading := backward.reading) and not self.ledger.health.scaling.has_scaler:
+            self.meets_nan |= self._failed.last_good is not None and not reading.is_finite
 
     def before_call(self, func: object, args: object, kwargs: object) -> None:
         if self.has_passed and not internals.in_backward():

@@ -40,9 +40,16 @@ class Remainder:
 class LoopReader:
     """Reads a loop's place from its header and from the variables of its frame. It runs no code."""
 
-    def __init__(self, loop: ast.For, done: Sequence[ast.stmt], variables: Mapping[str, object]):
-        """`done` are the statements that the failed iteration had started."""
-        self._loop, self._variables = loop, variables
+    def __init__(
+        self,
+        loop: ast.For,
+        done: Sequence[ast.stmt],
+        variables: Mapping[str, object],
+        has_run_on: bool,
+    ):
+        """`done` are the statements that the failed iteration had started. With `has_run_on`,
+        iterators and progress bars no longer stand where they did."""
+        self._loop, self._variables, self._has_run_on = loop, variables, has_run_on
         self._rebound = {name for statement in done for name in syntax.bound_by(statement)}
         body = [effects_of(statement) for statement in loop.body]
         self._changing = {name for effects in body for name in effects.binds}
@@ -108,7 +115,7 @@ class LoopReader:
         """Whether it is an iterator that a variable still holds, and that so has kept its place."""
         if parts := self._calls(node, zip):
             return all(self._is_used_up_as_it_goes(self._without_bar(part)) for part in parts)
-        return self._is_iterator(node) and self._stays(node)
+        return self._is_iterator(node) and self._stays(node) and not self._has_run_on
 
     def _stays(self, node: ast.AST) -> bool:
         """Whether the loop's body leaves alone all that an expression reads."""
@@ -160,7 +167,11 @@ class LoopReader:
     def _index(self, node: ast.expr, target: ast.expr) -> int | None:
         """How many items came before the one of the failed iteration."""
         bar = self._value(node.target if isinstance(node, ast.NamedExpr) else node)
-        if tqdm.is_bar(bar) and (count := tqdm.finished_items(bar)) is not None:
+        if (
+            tqdm.is_bar(bar)
+            and not self._has_run_on
+            and (count := tqdm.finished_items(bar)) is not None
+        ):
             return count
         node, parts = self._without_bar(node), getattr(target, "elts", [])
         if parts and (given := self._calls(node, enumerate)):

@@ -69,6 +69,7 @@ class Level:
 
     def __init__(self, frame: FrameState, shown: Frame, old: Place, new: Place, live: Live) -> None:
         self.frame, self.shown, self.old, self.new, self.live = frame, shown, old, new, live
+        self.has_run_on = False
 
     @property
     def failing(self) -> ast.stmt:
@@ -159,6 +160,8 @@ class Position:
         """`failure` has the same frames as the report shows them."""
         self._frames: list[tuple[FrameState, Frame, Place | None]] = []
         self._lives: dict[FrameState, Live] = {}
+        self.has_run_on = False
+        """The run went on from here, and so has used up its iterators and progress bars."""
         loops = {(one.place, one.function.rpartition(".")[2]): one for one in failure}
         for frame in frames:
             shown = next(iter(sources.frames(((frame.code, frame.lasti, ()),))), None)
@@ -193,6 +196,7 @@ class Position:
             new = _after_edit(old, edited(old.unit))
             if new is None or not (level := Level(frame, shown, old, new, live)).can_go_on:
                 break
+            level.has_run_on = self.has_run_on
             found.append(level)
         return found
 

@@ -64,13 +64,16 @@ class Slicer:
         is_used_up: Callable[[torch.Tensor], bool],
         repaired: Collection[str],
         is_cut: bool,
+        results: Collection[str],
     ) -> None:
         """`repaired` are the variables that the fix's own lines change. With `is_cut`, the results
-        of the forward pass may have no history."""
+        of the forward pass may have no history. `results` are known to have a graph that is used up,
+        whatever they hold now."""
         self._finished, self._live, self._variables = finished, live, live.namespace
         self._repaired, self._is_cut = set(repaired), is_cut
         self._is_used_up = is_used_up
-        self._stale: dict[str, bool] = {}
+        self._results = results
+        self._stale = dict.fromkeys(results, True)
         self._made: dict[ast.stmt, frozenset[str]] = {}
 
     def _is_stale(self, name: str) -> bool:
@@ -242,7 +245,7 @@ class Slicer:
         return list(filter(has_history, found))
 
     def _has_graph(self, name: str) -> bool:
-        return bool(self._tensors(name))
+        return name in self._results or bool(self._tensors(name))
 
     def _is_container(self, name: str) -> bool:
         return type(self._variables.get(name)) in (list, dict)

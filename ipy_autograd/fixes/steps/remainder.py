@@ -132,7 +132,7 @@ class RemainderWriter:
         inner = range(depth + 1, len(place.path))
         done = [s for d in inner for s in place.before(d)]
         done += [s.target for s in place.path[depth + 1 :] if isinstance(s, ast.For)]  # type: ignore[misc]
-        rest = LoopReader(loop, done, self.level.variables).remainder()
+        rest = LoopReader(loop, done, self.level.variables, self.level.has_run_on).remainder()
         over = f"`{clip(ast.unparse(loop.iter), 40)}`"
         may_walk = rest.is_plain if self._walks_again is None else self._walks_again
         if rest.iterable is None or (rest.walks_again and not may_walk):

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from ...torchapi import internals
 from .failed_pass import Gradients
 from .failed_run import EditedRun, FailedRun
 from .position import Level
-from .procedure import FAILED, NEW, PASSED, REPEATED, Piece, Procedure
+from .procedure import FAILED, NEW, PASSED, REPEATED, REWOUND, Piece, Procedure
 from .recomputation import Recomputation, Slicer
 from .remainder import RemainderWriter, mark
 from .swaps import Swaps, edited_statements
@@ -87,6 +87,8 @@ class StepWriter:
         return Procedure((*procedure.pieces, piece), (f"{sentence}.",)).losing(spoilt)
 
     def _spoilt(self) -> str:
+        if self._run.last_good is not None:
+            return ""
         names = [name for name in self._live.roots if self._live.is_spoilt(name)][:1]
         return "".join(
             f"The weights of `{name}` are NaN already, and the steps do not mend them. Load a "
@@ -96,9 +98,10 @@ class StepWriter:
 
     def without_continuing(self, reason: str) -> Procedure:
         """Only the swap. `reason` completes "cannot continue the run, because"."""
-        pieces = tuple(self.swaps.preparation())
+        pieces = (*self._rewinding(False), *self.swaps.preparation())
         why = self.swaps.needs_rebuilding() or f"It cannot be continued, because {reason}."
-        return Procedure(pieces).losing(self._run.stood, why, self._spoilt())
+        unkept = self._run.last_good.unkept if self._run.last_good else ""
+        return Procedure(pieces).losing(self._run.stood, why, self._spoilt(), unkept)
 
     @functools.cached_property
     def _levels(self) -> list[Level]:
@@ -114,7 +117,7 @@ class StepWriter:
         if found.unmade & level.parameters:
             return False
         is_fresh = len(found.chosen) >= len(list(filter(_does_something, level.new.finished)))
-        is_forward = bool(found.lost) and not self._run.backward.roots and not level.new.loops
+        is_forward = bool(found.lost) and not self._run.has_used_graph and not level.new.loops
         needs_entering = level.new.loops or self._run.position.has_trained_beneath(level)
         return bool(needs_entering) or not (is_fresh or is_forward)
 
@@ -122,9 +125,10 @@ class StepWriter:
         lines = self.swaps.live_lines([*level.variables])
         repaired = {name for line in lines for name in syntax.names_in(syntax.parse(line))}
         backward = self._run.backward
-        is_cut = not any(root.requires_grad for root in backward.roots)
+        results = level.frame.computed if self._run.last_good else ()
+        is_cut = not (results or any(root.requires_grad for root in backward.roots))
         finished = self._edited.finished(level, self._run.sources)
-        return Slicer(finished, level.live, backward.has_used_up, repaired, is_cut)
+        return Slicer(finished, level.live, backward.has_used_up, repaired, is_cut, results)
 
     def _sliced(self, level: Level) -> Recomputation:
         place = level.new
@@ -154,7 +158,11 @@ class StepWriter:
         levels = self._levels_for(way)
         if not levels or (innermost := self._innermost(way, levels, walks_again is None)) is None:
             return None
-        pieces, loses, appended = list[Piece](), [innermost.loses], set[str]()
+        pieces, loses, appended = (
+            list[Piece](),
+            [*self._lost_by_rewinding(levels), innermost.loses],
+            set[str](),
+        )
         writers = [RemainderWriter(level, walks_again) for level in levels]
         own_lines = self._own_lines(levels)
         inner = ""  # the name of the rest of the function that a level calls
@@ -182,7 +190,13 @@ class StepWriter:
         elsewhere = [line for lines in own_lines.values() for line in lines]
         earlier = self._earlier_cells(innermost.recomputation, levels[-1])
         return Procedure(
-            (*self._freeing(), *self.swaps.preparation(elsewhere), *earlier, *pieces),
+            (
+                *self._freeing(),
+                *self._rewinding(True),
+                *self.swaps.preparation(elsewhere),
+                *earlier,
+                *pieces,
+            ),
             tuple(filter(None, loses)),
             can_be_tried=self._trainer() is None,
             repeats=way is Way.RECOMPUTE and not self._trainer(),
@@ -205,6 +219,34 @@ class StepWriter:
         note = f"Free the {size_text(self._run.saved_bytes)} that the failed graph has saved."
         piece = Piece.of_text("import ipy_autograd\nipy_autograd.free_failed_graph()", note)
         return [dataclasses.replace(piece, tree=ast.Module([], []))]
+
+    def _rewinding(self, with_variables: bool) -> list[Piece]:
+        """In its trial a mark stands for the call, which would drop the copy."""
+        if (last_good := self._run.last_good) is None:
+            return []
+        note = "Drop the gradients of the bad step."
+        if last_good.state is not None:
+            note = "Rewind the training to the state before the bad step."
+        call = f"ipy_autograd.rewind({'variables=True' * with_variables})"
+        piece = Piece.of_text(f"import ipy_autograd\n{call};", note)
+        assert piece.tree is not None
+        return [
+            dataclasses.replace(piece, tree=ast.Module([mark(REWOUND, piece.tree.body[0])], []))
+        ]
+
+    def _lost_by_rewinding(self, levels: Sequence[Level]) -> Iterator[str]:
+        if (last_good := self._run.last_good) is None:
+            return
+        yield last_good.unkept
+        if last_good.passes > 1 and not self._trainer():
+            earlier = counted(last_good.passes - 1, "earlier pass", "es")
+            yield f"The gradients of {earlier} since the last update are dropped with the bad ones."
+        if last_good.has_run_on:
+            yield "What the run did after the bad step is done again, its writes to files included."
+            loops = (level.new.path[depth] for level in levels for depth in level.new.loops)
+            calls = (n for loop in loops for n in ast.walk(loop) if syntax.callee(n) == "next")
+            if any(calls):
+                yield "An iterator that the loop takes its batches from goes on where it stands now."
 
     def _levels_for(self, way: Way) -> list[Level]:
         levels, position = list(self._levels), self._run.position
@@ -243,7 +285,7 @@ class StepWriter:
                 return None  # a `while` would begin the same iteration again
             sentence = "The steps leave out the rest of the iteration that failed."
             return _Innermost(None, first, loses=sentence + partial)
-        is_bare = isinstance(level.failing, ast.Expr) and bool(self._run.backward.roots)
+        is_bare = isinstance(level.failing, ast.Expr) and self._run.has_used_graph
         if not (is_bare and any(one.new.loops for one in levels)):
             return None
         sentence = "The steps leave out the backward pass that failed, so its batch trains nothing."
@@ -259,7 +301,7 @@ class StepWriter:
         if slicer.advances_an_iterator(failing):
             return None
         if found.lost:
-            if self._run.backward.roots:
+            if self._run.has_used_graph:
                 return None
             found = Recomputation()  # the graph is whole, so the run goes on with it
         if is_untried and not all(map(slicer.looks_harmless, (failing, *found.chosen.values()))):
@@ -294,7 +336,7 @@ class StepWriter:
         trainer = look_up(owner, level.variables)
         library = trainers.library_of(trainer)
         assert library is not None
-        if not library.finished_steps(trainer):
+        if not self._finished_steps(trainer):
             return _Innermost([level.failing])
         path, keyword = level.live.unused_name("_checkpoint"), library.RESUME_KEYWORD
         resumed = copy.copy(call)
@@ -304,8 +346,16 @@ class StepWriter:
         header = f"with ipy_autograd.checkpoint_of({ast.unparse(owner)}) as {path}: pass"
         block: Any = syntax.parsed_at(header, level.failing)
         block.body = [syntax.replaced(level.failing, call, resumed)]
-        loses = f"{_STEP_AGAIN} {library.lost_by_resuming(trainer)}".strip()
+        last_good = self._run.last_good
+        lost = last_good.lost_by_resuming if last_good else library.lost_by_resuming(trainer)
+        loses = f"{_STEP_AGAIN} {lost}".strip()
         return _Innermost([block], ["import ipy_autograd"], loses=loses)
+
+    def _finished_steps(self, trainer: object) -> int:
+        if self._run.last_good is not None:
+            return self._run.last_good.trainer_steps
+        library = trainers.library_of(trainer)
+        return library.finished_steps(trainer) if library else 0
 
     def _earlier_cells(self, found: Recomputation, level: Level) -> list[Piece]:
         older = (pair for pair in found.chosen.items() if pair[0].node not in level.new.finished)
@@ -340,12 +390,12 @@ class StepWriter:
         level = self._levels[-1]
         if (call := self._trainer()) is not None:
             trainer = look_up(call.func.value, level.variables)  # type: ignore[attr-defined]
-            library = trainers.library_of(trainer)
-            if library and (count := library.finished_steps(trainer)):
+            if count := self._finished_steps(trainer):
                 return f"Resume the trainer after its {counted(count, 'step')}, from a temporary checkpoint."
         counts = self._run.failure.iteration if self._run.failure else ""
         cell = self._levels[0].new.unit.cell
-        return f"Go on with cell {cell} where it stopped{f' ({counts})' if counts else ''}."
+        where = "from the bad step" if self._run.last_good else "where it stopped"
+        return f"Go on with cell {cell} {where}{f' ({counts})' if counts else ''}."
 
 
 def _does_something(statement: ast.stmt) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 
@@ -81,6 +82,9 @@ def digest(tensor: torch.Tensor, limit: int) -> Digest:
 
 def values_of(scalars: Sequence[torch.Tensor]) -> list[float]:
     """The number in each tensor, in one read from each device."""
+    with contextlib.suppress(RuntimeError):  # most often they lie on one device, and have no axes
+        if (stacked := internals.without_grad(torch.stack, list(scalars))).ndim == 1:
+            return cast(list[float], stacked.real.tolist())
     found = {}
     for device in {scalar.device for scalar in scalars}:
         own = [one.reshape(()) if one.ndim else one for one in scalars if one.device == device]

@@ -210,7 +210,8 @@ class Health:
         """
         series = None if place is None else self._route(place, leaves).series
         scale = self.scaling.scale_of(loss if series and leaves else None)
-        scalars, tested = [one for one in (loss, scale) if one is not None], {**gradients, **others}
+        scalars = [one.reshape(()) if one.ndim else one for one in (loss, scale) if one is not None]
+        tested = {**gradients, **others} if others else gradients
         sizes = values_of([*internals.norms(list(tested.values())), *scalars])
         factor = (sizes.pop() if scale is not None else 0.0) or 1.0
         value = (sizes.pop() if loss is not None else 0.0) / factor

@@ -19,6 +19,7 @@ from ..weak import expiring
 from .health import Health
 from .records import RECENT_WRITES, Event, QuickEvent, StorageRecord, TensorRecord, Write
 from .timeline import Timeline
+from .updates import Updates
 
 _MAX_TENSORS = 4096
 _MAX_DEPTH = 32
@@ -31,6 +32,14 @@ class Mode(enum.Enum):
     LIGHT = "notes in-place methods and tests each backward pass; the observers are off"
     FULL = "sees every torch call, and notes what a diagnosis could not find out later"
     REPLAY = "sees every torch call, and notes everything"
+
+
+class Nan(enum.Enum):
+    """What a backward pass means for the weights."""
+
+    NONE = "it was finite, or a loss scaler skips its step as it should"
+    HARMLESS = "it was not finite, but its update is skipped or has finite gradients"
+    SPOILS = "its update will spoil the weights"
 
 
 class Ledger:
@@ -51,11 +60,14 @@ class Ledger:
         """The keys of those that ruin the weights, and are explained while the run goes on."""
         self.has_gone_wrong = False
         """One of those was added during the running pass."""
+        self.nan = Nan.NONE
+        """For the running pass, also if a NaN of its loop has been reported before."""
+        self.updates = Updates()
         self.calls = 0
         """How many torch calls were observed."""
         self.on_incident: Callable[[], None] = nothing
-        self.on_training_pass: Callable[[Sequence[torch.Tensor], bool], None] = nothing
-        """Hears of each outermost `backward()`, with its leaves and whether it has just gone wrong."""
+        self.on_training_pass: Callable[[Sequence[torch.Tensor], bool, Nan], None] = nothing
+        """Hears of each outermost `backward()`, with its leaves, `has_gone_wrong` and `nan`."""
         self.flush: Callable[[], None] = nothing
         """Enters the optimizer steps that light recording has put off."""
         self.reached: dict[int, bool] = {}
@@ -196,8 +208,9 @@ class Ledger:
         memory.prune_at = max(4 * RECENT_WRITES, 2 * len(memory.writes))
 
     def forget_views(self) -> None:
-        """Light recording would not notice that another view has taken one's place."""
+        """Light recording would not notice that another view has taken one's place, or a new use."""
         for memory in list(self.storages.values()):
+            memory.is_only_updated = False
             if len(memory.records) > 1:
                 memory.records = {k: r for k, r in memory.records.items() if r.parent is None}
 

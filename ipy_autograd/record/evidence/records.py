@@ -216,6 +216,8 @@ class StorageRecord:
     """When a saved-tensor hook last took each tensor."""
     converted: Event | None = None
     """For float16 or float64 values, the op at which they first had that dtype."""
+    is_only_updated: bool = False
+    """It holds running statistics that nothing but their own update has used since the last."""
     prune_at: int = 4 * RECENT_WRITES
     part: Layout | None = None
     """For the record of one of several parameters on the storage, where that one lies."""

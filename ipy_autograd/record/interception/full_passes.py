@@ -16,7 +16,8 @@ from ...torchapi.layout import Layout
 from ..evidence.ledger import Ledger
 from ..evidence.records import Event, TensorRecord, Write
 from ..observer import BackwardPass, Observer, Observers
-from .pass_results import end_pass, loss_of, measure, place_of, trains
+from .dropped import DroppedGradients
+from .pass_results import Results, end_pass, loss_of, measure, place_of, trains
 from .torch_hooks import call_without
 
 __tracebackhide__ = True  # for pytest
@@ -39,8 +40,10 @@ class NoAnomalyWarning:
 class BackwardRecorder:
     """Stands in for the engine's entry point."""
 
-    def __init__(self, ledger: Ledger, observers: Observers, mode: object) -> None:
-        self.ledger = ledger
+    def __init__(
+        self, ledger: Ledger, observers: Observers, mode: object, dropped: DroppedGradients
+    ) -> None:
+        self.ledger, self._dropped = ledger, dropped
         self._mode = mode
         self._has_made_graphs = False
         self._before = observers.calling(Observer.before_backward)
@@ -123,6 +126,8 @@ class BackwardRecorder:
         ordered = [node for node in graph if node in running] if inputs else graph
         nodes = dict(zip(ordered, map(timeline.event_of, ordered), strict=True))
         backward = BackwardPass(event, roots, graph, nodes, wanted, receivers, retains, accumulates)
+        if accumulates and not is_nested and self._dropped.are_likely:
+            self._dropped.watch(receivers)
         for notify in self._before:
             notify(backward)
         for leaf in map(internals.leaf_of, receivers):
@@ -156,8 +161,12 @@ class BackwardRecorder:
 
     def _measure(self, backward: BackwardPass, has_loss: bool) -> None:
         nodes = [node for node, _ in backward.results or ()]
-        results = [(internals.leaf_of(node), gradient) for node, gradient in backward.results or ()]
+        results: Results = [
+            (internals.leaf_of(node), gradient) for node, gradient in backward.results or ()
+        ]
         place = None if internals.in_backward() else place_of(backward.event)
+        if backward.accumulates and place is not None:
+            results = self._dropped.filled_in(results)
         loss = loss_of(backward.roots) if has_loss else None
         reading = backward.reading = measure(self.ledger, place, loss, results)
         backward.norms = {nodes[position]: norm for position, norm in reading.norms.items()}
@@ -167,6 +176,9 @@ class BackwardRecorder:
         ledger, timeline = self.ledger, self.ledger.timeline
         timeline.backward = outer or timeline.backward
         timeline.outermost = outer and timeline.outermost
+        if outer is None:
+            self._dropped.close()
+            ledger.updates.graph_size = len(backward.graph), len(backward.receivers)
         for notify in self._after:
             notify(backward)
         if backward.accumulates and (backward.results is None or outer is not None):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...torchapi import internals
-from ...torchapi.calls import Args, Call, Kwargs
+from ...torchapi.calls import Args, Call, Kwargs, targets_of
 from ...torchapi.layout import Layout
 from ..evidence.ledger import Ledger
 from ..evidence.records import Event, Write
@@ -32,8 +32,19 @@ class WriteLog:
     def __init__(self, ledger: Ledger, observers: Observers) -> None:
         self.ledger = ledger
         self.count = 0
+        self.has_statistics = False
         self._before = observers.calling(Observer.before_write)
         self._after = observers.calling(Observer.after_write)
+
+    def are_only_updated(self, statistics: list[torch.Tensor]) -> bool:
+        """Whether no node can need their old values, so that their update needs no entry."""
+        return all((memory := self.ledger.find(t)) and memory.is_only_updated for t in statistics)
+
+    def note_use(self, call: Call, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]) -> None:
+        if not (call.cause == "statistics" and targets_of(call, args, kwargs)):
+            for tensor in inputs:
+                if not tensor.requires_grad and (memory := self.ledger.find(tensor)):
+                    memory.is_only_updated = False
 
     def begin(
         self, call: Call, targets: list[torch.Tensor], args: Args, kwargs: Kwargs
@@ -64,6 +75,8 @@ class WriteLog:
             after = internals.version(write.tensor)
             if after == write.before and not write.cause:
                 continue
+            if write.cause == "statistics" and after == write.before and not self.ledger.is_replay:
+                write.memory.is_only_updated = self.has_statistics = True
             self.count += 1
             entry = Write(event, write.before, after, write.target, write.cause, write.values, only)
             entry.index = None if write.part is None else Layout.of(write.part)

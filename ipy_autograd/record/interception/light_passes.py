@@ -14,19 +14,27 @@ from ...patches import Function
 from ...torchapi import graphs, internals
 from ...torchapi.calls import Args, Kwargs
 from ...torchapi.internals import is_tensor
+from ..evidence.health import Reading
 from ..evidence.ledger import Ledger
 from ..evidence.records import Event, QuickEvent
 from ..observer import Observer, Observers
-from .pass_results import Results, end_pass, loss_of, measure, place_of, trains
+from .dropped import DroppedGradients
+from .known_weights import Expectation, KnownWeights
+from .pass_results import Results, end_pass, loss_of, measure, measure_dense, place_of, trains
 
 __tracebackhide__ = True  # for pytest
 _MAX_PLACES = 256
+Route = tuple[tuple[int, ...], int]
+"""The stack of a pass, and how many nodes were made since the pass before."""
 
 
 class LightPasses:
     """Stands in for the engine's entry point."""
 
-    def __init__(self, ledger: Ledger, observers: Observers) -> None:
+    def __init__(self, ledger: Ledger, observers: Observers, dropped: DroppedGradients) -> None:
+        self._dropped, self.known = dropped, KnownWeights(ledger.updates)
+        self._sequence_nr = 0
+        """That of the first node after the latest pass."""
         self.ledger, self._after = ledger, observers.calling(Observer.after_light_pass)
         self.count = 0
         self._inner: dict[int, torch.Tensor] = {}
@@ -41,13 +49,24 @@ class LightPasses:
         timeline.backward, timeline.token.failed = event, None
         try:
             timeline.outermost = event
-            ledger.containment.run(ledger.health.scaling.note_roots, args[0])
+            accumulates = kwargs.get("accumulate_grad")
+            stack, size = (*map(id, event.codes), *event.offsets), internals.next_sequence_nr()
+            route = stack, size - self._sequence_nr
+            expected = ledger.containment.run(self._begin, args[0], accumulates and route)
             result = engine(*args, **kwargs)
-            returned = None if kwargs.get("accumulate_grad") else result
-            ledger.containment.run(self._finish, event, args, returned)
+            returned = None if accumulates else result
+            ledger.containment.run(self._finish, event, route, args, returned, expected)
         finally:
             timeline.outermost, self._inner = None, {}
+            self._sequence_nr = internals.next_sequence_nr()
+            self._dropped.close()
         return result
+
+    def _begin(self, roots: Args, route: Route | None) -> Expectation | None:
+        self.ledger.health.scaling.note_roots(roots)
+        if route and self._dropped.are_likely:
+            self._dropped.watch(graphs.walk(map(graphs.node_of, roots)))
+        return self.known.expect(route) if route else None
 
     def run_nested(self, engine: Function, args: Args, kwargs: Kwargs) -> object:
         """The weights inside a reentrant checkpoint are in no graph but that of its own pass."""
@@ -61,16 +80,33 @@ class LightPasses:
             if isinstance(leaf, torch.nn.Parameter):
                 self._inner[id(leaf)] = leaf
 
-    def _finish(self, event: QuickEvent, args: Args, returned: Any) -> None:
-        ledger, stack = self.ledger, (*map(id, event.codes), *event.offsets)
+    def _finish(
+        self,
+        event: QuickEvent,
+        route: Route,
+        args: Args,
+        returned: Any,
+        expected: Expectation | None,
+    ) -> None:
+        ledger, stack = self.ledger, route[0]
         if (place := self._places.get(stack)) is None:
             place = self._add_place(stack, event)
         roots, _, retains, makes_graph, inputs = args[:5]
         if not retains:
             event.sequence_nr = internals.next_sequence_nr()
             ledger.timeline.light_passes[stack] = event
-        if returned is None:
-            results: Results = [(leaf, leaf.grad) for leaf in graphs.leaves_behind(roots)]
+        if expected and not self._inner and (met := expected.met()):
+            weights, gradients = met
+            reading = measure_dense(
+                ledger, place, loss_of(roots), weights, dict(enumerate(gradients)), {}
+            )
+            self._tell(event, reading, weights)
+            end_pass(ledger, weights, True)
+        elif returned is None:
+            leaves, nodes = graphs.leaves_and_size(roots)
+            ledger.updates.graph_size = nodes, len(leaves)
+            self.known.learn(route, leaves)
+            results = self._dropped.filled_in([(leaf, leaf.grad) for leaf in leaves])
             self._measure(event, place, loss_of(roots), results, is_training=True)
         elif not makes_graph:  # or else its gradients are tested when they reach a loss
             is_training = trains(inputs, retains)
@@ -90,9 +126,12 @@ class LightPasses:
         inner = [(leaf, leaf.grad) for leaf in self._inner.values()]
         reading = measure(self.ledger, place, loss, results, inner)
         reached = [tensor for tensor, _ in (*results, *inner) if tensor is not None]
+        self._tell(event, reading, reached)
+        end_pass(self.ledger, [tensor for tensor in reached if tensor.is_leaf], is_training)
+
+    def _tell(self, event: Event, reading: Reading, reached: list[torch.Tensor]) -> None:
         for notify in self._after:
             notify(event, reading, reached)
-        end_pass(self.ledger, [tensor for tensor in reached if tensor.is_leaf], is_training)
 
     def _add_place(self, stack: tuple[int, ...], event: QuickEvent) -> object:
         if len(self._places) > _MAX_PLACES:

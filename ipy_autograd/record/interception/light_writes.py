@@ -40,7 +40,9 @@ class _Method:
         self.__name__, self.__doc__ = name, original.__doc__  # a bound method is pickled by name
 
     def __get__(self, tensor: Any, owner: type | None = None) -> object:
-        if self.log.is_noting and type(tensor) in PLAIN_TENSORS:
+        is_noted = self.log.is_noting and type(tensor) in PLAIN_TENSORS
+        # A batch norm only counts its batches. In a deep model, those are most of the writes.
+        if is_noted and sys._getframe(1).f_code is not internals.BATCH_NORM_FORWARD:
             return types.MethodType(self, tensor)
         return self.bind(tensor, owner)
 

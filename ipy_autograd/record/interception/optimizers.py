@@ -96,6 +96,7 @@ class OptimizerRecorder:
             return
         self.come_back()
         self._ledger.health.note_update()
+        self._ledger.updates.add(optimizer, self._ledger.timeline.passes)
         if self._ledger.mode is not Mode.LIGHT:
             for notify in self._after:
                 self._contained(notify, optimizer, _has_closure(args, kwargs))

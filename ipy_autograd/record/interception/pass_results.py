@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
@@ -12,7 +12,7 @@ from ...torchapi import internals
 from ...torchapi.calls import Args
 from ..evidence.digests import can_be_nan, dense_and_sparse
 from ..evidence.health import Growth, Reading, is_weight
-from ..evidence.ledger import Ledger
+from ..evidence.ledger import Ledger, Nan
 from ..evidence.records import Event
 
 Results = Sequence[tuple[torch.Tensor | None, torch.Tensor | None]]
@@ -31,7 +31,19 @@ def measure(
     nested = dense_and_sparse(enumerate((g for _, g in inner), len(results)))
     others = [*sparse, *nested[0], *nested[1]]
     leaves = [leaf for at, _ in dense if (leaf := results[at][0]) is not None]
-    reading = ledger.health.measure(place, loss, leaves, dict(dense), dict(others))
+    return measure_dense(ledger, place, loss, leaves, dict(dense), dict(others))
+
+
+def measure_dense(
+    ledger: Ledger,
+    place: object,
+    loss: torch.Tensor | None,
+    leaves: Sequence[torch.Tensor],
+    gradients: Mapping[int, torch.Tensor],
+    others: Mapping[int, torch.Tensor],
+) -> Reading:
+    """Like `measure`, for gradients that are known to be readable, by their positions."""
+    reading = ledger.health.measure(place, loss, leaves, gradients, others)
     if not ledger.is_replay:
         growth = ledger.health.growth(
             reading, leaves, lambda: ledger.timeline.now(sys._getframe(), "backward")
@@ -44,10 +56,11 @@ def measure(
 def end_pass(ledger: Ledger, leaves: Sequence[torch.Tensor], is_training: bool) -> None:
     """Call it after an outermost pass, once the observers have judged it."""
     has_gone_wrong, ledger.has_gone_wrong = ledger.has_gone_wrong, False
+    nan, ledger.nan = ledger.nan, Nan.NONE
     if is_training:
         ledger.health.scaling.scale = None
     if is_training or has_gone_wrong:
-        ledger.on_training_pass(leaves, has_gone_wrong)
+        ledger.on_training_pass(leaves, has_gone_wrong, nan)
 
 
 def place_of(event: Event) -> object:

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ...objects import parameters_of
 from ...torchapi import graphs, internals, ops
-from ...torchapi.calls import Args, Call
+from ...torchapi.calls import Args, Call, tensors_in
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
 from ..evidence.digests import (
@@ -28,7 +28,7 @@ from ..evidence.digests import (
     is_finite_on_host,
 )
 from ..evidence.health import Reading, Series
-from ..evidence.ledger import Ledger
+from ..evidence.ledger import Ledger, Nan
 from ..evidence.records import DataLook, Event, StorageRecord
 from ..observer import BackwardPass, Observer, Observers, Op
 from .nan_tracing import NanSource, NanTracer, NodeDigests
@@ -155,8 +155,15 @@ class NonFiniteObserver(Observer):
         if op.call.special or not op.outputs or internals.in_transform():
             return
         is_digested, data = self._is_digested(op.call, op.outputs[0]), []
+        if is_digested and not self.ledger.digests_every_op and _has_whole_domain(op):
+            is_digested = False
         self.ledger.health.scaling.has_float16 |= op.outputs[0].dtype is torch.float16
-        for tensor in op.inputs:
+        updates_statistics = (
+            op.call.cause == "statistics"
+            and op.call.targets
+            and tensors_in(op.call.targets(op.args, op.kwargs))
+        )
+        for tensor in op.inputs[:1] if updates_statistics else op.inputs:
             if not tensor.requires_grad and not (
                 self._is_known_finite(tensor, op.event) or is_finite_on_host(tensor)
             ):
@@ -279,6 +286,8 @@ class NonFiniteObserver(Observer):
 
     def after_backward(self, backward: BackwardPass) -> None:
         if (hooks := self._passes.pop() if self._passes else None) is None:
+            if backward.reading and not internals.in_backward():
+                self._note_known(backward.reading)
             return
         try:
             if backward.results is not None and self._passes and internals.in_backward():
@@ -339,6 +348,7 @@ class NonFiniteObserver(Observer):
             self._digests.forget_old()
             return
         if reading.series and reading.series.is_quiet:
+            self._note_known(reading)
             return
         inputs, bad = hooks.inputs | self._digests.pending, backward.spoilt
         self._digests.read()
@@ -398,7 +408,16 @@ class NonFiniteObserver(Observer):
         series.skipped, series.scaler_step = series.skipped + is_new, step
         return series.skipped
 
+    def _note_known(self, reading: Reading) -> None:
+        """After a report, the run may have got over its NaN, or may only have diverged so far."""
+        scaling = self.ledger.health.scaling
+        is_scaled = scaling.step is not None or scaling.is_by_other_means or self._has_other_scaler
+        if not (reading.is_finite or is_scaled):
+            self.ledger.nan = Nan.SPOILS if reading.bad else Nan.HARMLESS
+
     def _add(self, incident: BadGradient) -> None:
+        is_harmless = incident.skipped or incident.is_only_in_loss
+        self.ledger.nan = Nan.HARMLESS if is_harmless else Nan.SPOILS
         self.ledger.health.mark_reported(incident.series)
         self.ledger.add_incident(BadGradient, incident, is_urgent=True)
 
@@ -413,6 +432,7 @@ class NonFiniteObserver(Observer):
             or (series and series.is_quiet)
             or BadGradient in self.ledger.incidents
         ):
+            self._note_known(reading)
             return
         skipped = self._count_skip(reading, leaves) if reading.bad else 0
         by_scale = reading.is_loss_finite or self.ledger.health.scaling.is_by_other_means
@@ -446,6 +466,17 @@ class NonFiniteObserver(Observer):
         self._digests.read()
         memory = self.ledger.find(tensor)
         return self._tracer().forward([internals.grad_fn(tensor)], memory.digests if memory else ())
+
+
+def _has_whole_domain(op: Op) -> bool:
+    """Whether this call makes no NaN short of an overflow, although other calls of its op may."""
+    if op.outputs[0].dtype is torch.float16 or not op.inputs:
+        return False
+    if op.call.name == "mean":
+        return op.inputs[0].numel() > 0
+    return (
+        op.call.name == "pow" and len(op.args) == 2 and type(op.args[1]) is int and op.args[1] > 0
+    )
 
 
 def _stays_finite(target: torch.Tensor, value: object) -> bool:

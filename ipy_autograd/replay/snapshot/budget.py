@@ -10,7 +10,7 @@ import torch
 from ...errors import is_out_of_memory
 from ...render.words import size_text
 from ...torchapi.layout import bytes_of
-from ..devices import HOST, free_memory, synchronize
+from ..devices import HOST, free_memory, free_on_host, synchronize
 from ..watchdog import HOST_IS_FULL, Watchdog
 
 _WORTH_ASKING = 16 << 20
@@ -22,8 +22,9 @@ _SHARE_OF_FREE = 0.5
 class MemoryBudget:
     """The bytes that one snapshot may still copy."""
 
-    def __init__(self, watchdog: Watchdog) -> None:
-        self.watchdog = watchdog
+    def __init__(self, watchdog: Watchdog, may_use_devices: bool = True) -> None:
+        self.watchdog, self._may_use_devices = watchdog, may_use_devices
+        self.has_used_devices = False
         self.used = 0
         self._unchecked = collections.Counter[torch.device]()
         self._room: dict[torch.device, float] = {}
@@ -43,11 +44,12 @@ class MemoryBudget:
         """On the storage's own device if that has room to spare, and else on the host."""
         size, device, what = storage.nbytes(), storage.device, "its snapshot"
         self._count(size, what)
-        if device != HOST:
+        if device != HOST and self._may_use_devices:
             if device not in self._room:
                 self._room[device] = self._free(device) * _SHARE_OF_FREE
             if size <= self._room[device]:
                 self._room[device] -= size
+                self.has_used_devices = True
                 try:
                     return bytes_of(storage).clone()
                 except RuntimeError as error:  # the replay has filled it since
@@ -87,5 +89,5 @@ class MemoryBudget:
 
     def watch_host(self) -> Callable[[], str | None]:
         """A check for the watchdog: running out of host memory would kill the kernel."""
-        reserve = min(free_memory(HOST) // 4, 2 << 30)
-        return lambda: HOST_IS_FULL if free_memory(HOST) < reserve else None
+        reserve = min(free_on_host() // 4, 2 << 30)
+        return lambda: HOST_IS_FULL if free_on_host() < reserve else None

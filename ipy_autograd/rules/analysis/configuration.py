@@ -10,7 +10,7 @@ from collections.abc import Collection
 from torch import nn
 
 from ...code import syntax
-from ...fixes.edits.live import is_users_class
+from ...code.source import is_users_class
 from ...objects import split_path
 from ...record.context import RunContext
 from ...report import Site

@@ -124,7 +124,7 @@ def _surfaced(context: RunContext, observer: NonFiniteObserver | None) -> Findin
         needs = needs_for.paths_to(context, internals.grad_fn(tensor))
         needs |= needs_for.fault_in(context, tensor)
     names = [name for leaf in spoilt if (name := context.name(leaf))]
-    lost = f"NaN is now in {listed(names)}: go back to earlier weights." if names else ""
+    lost = f"NaN is now in {listed(names)}." if names else ""
     return _finding(
         context, source, context.failure, "the NaN is refused here", [lost], None, needs
     )
@@ -171,6 +171,7 @@ def _finding(
         why = "One such number spoils all that is computed from it."
         cause = builder.event("made", "first seen", "non-finite numbers reach this op", site)
         unknown, advice, op, site = "The op that made the first one is not known.", "", "", None
+        needs |= ReplayNeeds(every_op=source is None or source.phase == "unknown")
         if source and source.phase == "weights":
             name = quoted(context.name(source.memory), "A weight")
             unknown = f"{name} was not finite {source.values} before this pass."
@@ -297,5 +298,5 @@ RULE = Rule(
     is_urgent=True,
     follows_from=("diverging",),
     once=True,
-    fixing=FixPolicy(nans.FIXERS),
+    fixing=FixPolicy(nans.FIXERS, rewinds=True),
 )
