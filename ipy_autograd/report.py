@@ -137,11 +137,18 @@ class Region:
     title: str
     runs: tuple[tuple[int, int], ...]
     """Half-open ranges of the map's cells."""
+    ranges: tuple[tuple[int, int, int], ...] = ()
+    """In a map by axes, the start, the stop and the step along each axis."""
+    is_bound: bool = False
+    """The tensor's elements lie within what is drawn, and need not be all of it."""
 
 
 @dataclass(frozen=True)
 class MemoryMap:
-    """A storage drawn as cells, each of which stands for `scale` elements."""
+    """A storage, drawn by the axes of `shape` if it has one, and otherwise as cells.
+
+    A cell is one element. Only in reports of earlier releases does it stand for `scale` of them.
+    """
 
     name: str
     cells: int
@@ -155,6 +162,11 @@ class MemoryMap:
     """How many elements a row of the base has, if it has rows."""
     total: int = 0
     """If the map shows only the start of the storage, how many elements that has."""
+    shape: tuple[int, ...] = ()
+    shared: int | None = None
+    """How many elements both tensors use, or one uses at several indices, if that is known."""
+    shared_ranges: tuple[tuple[int, int, int], ...] = ()
+    """In a map by axes, those elements, if they make one slice."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +13,8 @@ from .words import clip, printable, width
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TEXT_ROWS, _TEXT_BAR = 30, 14
-_TALLEST = 450
+_WIDEST, _TALLEST = 500, 450
+"""In pixels. A panel in a window of 700 has room for a little more than this width."""
 _LAYER_SERIES = ("gradient norm", "update / weight")
 
 
@@ -52,40 +55,71 @@ class LogScale:
         ]
 
 
+class LinearScale:
+    """For values with a sign. It takes in zero, and ends at round numbers."""
+
+    def __init__(self, values: Iterable[float | None]) -> None:
+        known = [0.0, *(value for value in values if value is not None)]
+        unit = 10.0 ** max(math.floor(math.log10(max(map(abs, known)) or 1)), -300)
+        self.unit, self.low, self.high = (
+            unit,
+            math.floor(min(known) / unit),
+            math.ceil(max(known) / unit),
+        )
+
+    def share(self, value: float) -> float:
+        return (value / self.unit - self.low) / (self.high - self.low or 1)
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """The two ends, and zero if there is room between them."""
+        middle = [0] if most > 2 and 0.15 < self.share(0) < 0.85 else []
+        ticks = (count * self.unit for count in (self.low, *middle, self.high))
+        return [(self.share(tick), f"{tick:g}") for tick in ticks]
+
+
+class Series(NamedTuple):
+    """The values of one plot."""
+
+    name: str
+    scale: LogScale | LinearScale
+    values: list[float | None]
+
+
 def _svg(name: str, *args: object) -> str:
     from .markup import macros  # the text forms need no templates
 
     return getattr(macros("charts.svg"), name)(*args)
 
 
-def _history_series(samples: Sequence[Sample]) -> list[tuple[str, LogScale, list[float | None]]]:
-    series = {
-        "loss": [one.loss for one in samples],
-        "gradient norm": [one.gradient for one in samples],
-    }
-    return [(name, LogScale(values), values) for name, values in series.items()]
+def _history_series(samples: Sequence[Sample]) -> list[Series]:
+    losses, norms = [one.loss for one in samples], [one.gradient for one in samples]
+    is_signed = any(loss is not None and loss < 0 for loss in losses)
+    return [
+        Series("loss", (LinearScale if is_signed else LogScale)(losses), losses),
+        Series("gradient norm", LogScale(norms), norms),
+    ]
+
+
+def _scales(series: Sequence[Series]) -> str:
+    is_log = all(isinstance(one.scale, LogScale) for one in series)
+    return "on a log scale" if is_log else "with the gradient norm on a log scale"
 
 
 def history(samples: Sequence[Sample]) -> Picture:
-    title = (
-        "The size of the loss and the norm of the gradients at each backward pass, on a log scale."
-    )
-    crossed = " A cross is a value that is not finite." * any(
-        None in (s.loss, s.gradient) for s in samples
-    )
+    series = _history_series(samples)
+    title = f"The loss and the norm of the gradients at each backward pass, {_scales(series)}."
+    is_crossed = any(None in one.values for one in series)
+    caption = title + (" A cross is a value that is not finite." if is_crossed else "")
     return Picture(
-        _svg("history", _history_series(samples), [s.step for s in samples], title),
-        title + crossed,
-        title,
+        _svg("history", series, [s.step for s in samples], title, _WIDEST), caption, title
     )
 
 
 def history_lines(samples: Sequence[Sample]) -> list[str]:
     shown = samples[-24:]
-    lines = [
-        f"Backward passes {shown[0].step:,} to {shown[-1].step:,} of this loss, on a log scale:"
-    ]
-    for name, scale, values in _history_series(shown):
+    series, passes = _history_series(shown), f"{shown[0].step:,} to {shown[-1].step:,}"
+    lines = [f"Backward passes {passes} of this loss, {_scales(series)}:"]
+    for name, scale, values in series:
         bars = "".join("✗" if v is None else _BARS[round(7 * scale.share(v))] for v in values)
         finite = [value for value in values if value is not None]
         ends = " to ".join(f"{value:.2g}" for value in (*finite[:1], *finite[1:][-1:]))
@@ -93,17 +127,34 @@ def history_lines(samples: Sequence[Sample]) -> list[str]:
     return lines
 
 
-def _layer_series(layers: Sequence[LayerSizes]) -> list[tuple[str, LogScale, list[float | None]]]:
+def _layer_series(layers: Sequence[LayerSizes]) -> list[Series]:
     columns = [one.gradient for one in layers], [one.update for one in layers]
     return [
-        (name, LogScale(values), values)
+        Series(name, LogScale(values), values)
         for name, values in zip(_LAYER_SERIES, columns, strict=True)
         if any(value is not None for value in values)
     ]
 
 
-def _tail(name: str, columns: int) -> str:
-    return clip(printable(name)[::-1], columns)[::-1]
+def _names(layers: Sequence[LayerSizes], columns: int) -> list[str]:
+    """Where names are too long, the parts that all of them have go first, and then their starts."""
+    paths = [printable(one.name).split(".") for one in layers]
+    names = [".".join(path) for path in paths]
+    if max(map(width, names)) > columns and len(set(names)) > 1:
+        common = set(paths[0]).intersection(*paths)
+        for index, path in enumerate(paths):
+            runs = itertools.groupby(path, lambda part: part in common and not part.isdigit())
+            names[index] = "".join("…" if is_common else ".".join(run) for is_common, run in runs)
+    return [_clipped(name, columns) for name in names]
+
+
+def _clipped(name: str, columns: int) -> str:
+    """It keeps its end, and the number of its block."""
+    tail = clip(name[::-1], columns)[::-1]
+    number = re.search(r"\[\d+\]|\b\d+\b", name)
+    if number is None or number.start() > len(name) - len(tail) or tail == name:
+        return tail
+    return f"…{number[0]}{clip(name[::-1], columns - len(number[0]) - 1)[::-1]}"
 
 
 def by_layer(layers: Sequence[LayerSizes]) -> Picture:
@@ -112,8 +163,8 @@ def by_layer(layers: Sequence[LayerSizes]) -> Picture:
     title = "Sizes by layer, on a log scale."
     caption = title + " A cross is zero." * any(0 in values for *_, values in series)
     caption += f" One layer in {stride} is named." * (stride > 1)
-    names = [_tail(one.name, 30) for one in layers]
-    return Picture(_svg("layers", series, names, row, stride, title), caption, title)
+    svg = _svg("layers", series, _names(layers, 26), row, stride, title, _WIDEST)
+    return Picture(svg, caption, title)
 
 
 def layer_lines(layers: Sequence[LayerSizes]) -> list[str]:
@@ -125,8 +176,9 @@ def layer_lines(layers: Sequence[LayerSizes]) -> list[str]:
             *(f"{name} (log scale)" for name, *_ in series),
         ]
     ]
+    names = _names(layers, 28)
     for start in range(0, len(layers), size):
-        rows.append([_tail(layers[start].name, 28)])
+        rows.append([names[start]])
         for _, scale, values in series:
             known = [value for value in values[start : start + size] if value is not None]
             least, most = (
@@ -161,7 +213,7 @@ def dependence(picture: Dependence) -> Picture:
     caption = f"{title} The cells {_rule(picture)} must be empty."
     caption += " A slash marks one that is empty, and a cross marks a leak."
     caption = f"{caption} {_left_out(picture)}".strip()
-    return Picture(_svg("dependence", picture, shade, title), caption, title)
+    return Picture(_svg("dependence", picture, shade, title, _WIDEST), caption, title)
 
 
 def dependence_lines(picture: Dependence) -> list[str]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from ..report import Graph, Node
+from ..report import Edge, Graph, Node
 from .words import printable
 
 
@@ -29,9 +29,9 @@ STYLES = {
     "viewed": Style("#e0f2fe", "#0369a1", "view", {"style": "filled,dashed"}),
     "saved": Style("#ede9fe", "#6d28d9", "saved for backward", {"shape": "note"}),
     "made": Style("#e0f2fe", "#0369a1", "made", {"shape": "tab"}),
-    "needed": Style("#fef3c7", "#b45309", "needed", {"style": "filled,rounded"}),
+    "needed": Style("#fef3c7", "#b45309", "needed", {"style": "filled,rounded", "penwidth": "2"}),
     "guilty": Style("#fee2e2", "#c81e1e", "the cause", {"peripheries": "2", "penwidth": "1.3"}),
-    "op": Style("#ffffff", "#6b7280", "op", {"shape": "octagon", "margin": "0.02,0.02"}),
+    "op": Style("#ffffff", "#6b7280", "op", {"style": "filled,rounded", "margin": "0.07,0.04"}),
     "folded": Style("#ffffff", "#6b7280", "folded", {"shape": "folder"}),
     "omitted": Style("#ffffff", "#6b7280", "not drawn", {"style": "filled,dotted"}),
 }
@@ -122,14 +122,29 @@ def to_dot(graph: Graph, guilty: set[int], hidden: str, direction: str = "LR") -
         members = " ".join(key for node, key in nodes.items() if node.group == group)
         lines.append(f"subgraph cluster{index} {{ graph {box} {members} }}")
     keys = {node.id: key for node, key in nodes.items()}
-    for edge in graph.edges:
-        if edge.source in keys and edge.target in keys:
-            text = (("✗ " if edge.broken else "") + edge.text).strip()
-            broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
-            look = broken if edge.broken else {}
-            label = text and f" {_text(text)} "
-            lines.append(f"{keys[edge.source]} -> {keys[edge.target]} {_attributes(label, **look)}")
+    edges = [edge for edge in graph.edges if edge.source in keys and edge.target in keys]
+    grouped = {node.id for node in nodes if node.group}
+    sideways = _sideways(edges, grouped) if direction == "TB" else set()
+    for edge in edges:
+        text = (("✗ " if edge.broken else "") + edge.text).strip()
+        broken = {"style": "dashed", "color": STYLES["guilty"].outline, "class": "ag-broken"}
+        look = (broken if edge.broken else {}) | ({"minlen": "0"} if edge in sideways else {})
+        label = text and f" {_text(text)} "
+        lines.append(f"{keys[edge.source]} -> {keys[edge.target]} {_attributes(label, **look)}")
     return "digraph {\n" + "\n".join(lines) + "\n}\n"
+
+
+def _sideways(edges: list[Edge], grouped: set[str]) -> set[Edge]:
+    """Three inputs in a row are too wide for a narrow page. So one that nothing feeds stands beside
+    the node that it leads to: the cause if it can, which then is in view together with that node."""
+    inputs = collections.Counter(edge.target for edge in edges)
+    outputs = collections.Counter(edge.source for edge in edges)
+    chosen: dict[str, Edge] = {}
+    for edge in sorted(edges, key=lambda edge: not edge.broken):
+        is_loose = edge.source not in inputs and outputs[edge.source] == 1
+        if is_loose and inputs[edge.target] > 2 and grouped.isdisjoint((edge.source, edge.target)):
+            chosen.setdefault(edge.target, edge)
+    return set(chosen.values())
 
 
 def lay_out(sources: list[str]) -> list[str] | None:

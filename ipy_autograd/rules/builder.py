@@ -13,7 +13,7 @@ import torch
 from ..code.source import unit_name
 from ..record.context import RunContext
 from ..record.evidence.records import Event, StorageRecord, TensorRecord
-from ..render.words import code_at
+from ..render.words import counted
 from ..report import Edge, Finding, Frame, Graph, Label, Node, Site, TensorFacts
 from ..torchapi import internals
 from ..torchapi.layout import Layout
@@ -153,7 +153,7 @@ class FindingBuilder:
         **more: Any,
     ) -> str:
         """A node for something that a line did, and that line's label."""
-        subtitle = code_at(site.user_frame) if site else "line unknown"
+        subtitle = pictures.code_of(self.context, site) if site else "line unknown"
         label = self.label(role, text, site, primary)
         return self.node(role, title, subtitle, label=label, **more)
 
@@ -208,7 +208,7 @@ class FindingBuilder:
                 label=label,
                 site=site if label is None else None,
             )
-            self.link(start, node, f"{skipped} more views" if skipped else "")
+            self.link(start, node, counted(skipped, "more view") if skipped else "")
             start, skipped = node, 0
         return start
 

@@ -1,25 +1,34 @@
-"""The two optional pictures of a finding: the backward graph around it, and the memory map."""
+"""What a finding's pictures show: the code in a node, the backward graph, and the history."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
 
-import numpy
-
 from ..record.context import RunContext
 from ..record.evidence.health import Series
-from ..render.words import code_at, counted
-from ..report import Edge, Graph, Label, MemoryMap, Node, Region, Sample
+from ..render.expressions import has_more_lines, running_code, shortened
+from ..render.words import counted
+from ..report import Edge, Graph, Label, Node, Sample, Site
 from ..torchapi import graphs, internals
-from ..torchapi.layout import Layout
 
 _MAX_NODES = 10
 _MAX_UNFOLDED = 24
-_MAX_CELLS = 512
-_MAX_COLUMNS = 64
 _MAX_SAMPLES = 60
+
+
+def code_of(context: RunContext, site: Site) -> str:
+    """The user's code at a site, short enough for a node, and with the op that was running."""
+    frame = site.user_frame
+    code = running_code(frame)
+    if has_more_lines(frame):
+        with contextlib.suppress(KeyError, RecursionError):  # another run's frame, or a huge sum
+            if isinstance(node := context.sources.node_at(frame), (ast.expr, ast.AugAssign)):
+                code = ast.unparse(node)
+    return shortened(code)
 
 
 def backward_graph(
@@ -38,6 +47,10 @@ def backward_graph(
         if len(inputs) == 1 and internals.leaf_of(inputs[0]) is not None and inputs[0] not in shown:
             shown.append(inputs[0])
     keys = {node: f"b{index}" for index, node in enumerate((*shown, *unfolded))}
+
+    def left_out(node: internals.Node) -> int:
+        return len({child for child, _ in node.next_functions if child} - {*keys, *middle})
+
     nodes = []
     for node, key in keys.items():
         if (leaf := internals.leaf_of(node)) is not None:
@@ -46,14 +59,15 @@ def backward_graph(
             continue
         site = context.site(context.event_of(node))
         kind, index = (role, label) if node is focus else ("op", None)
+        hidden = [("inputs not drawn", str(count))] if (count := left_out(node)) else []
         nodes.append(
             Node(
                 key,
                 kind,
                 graphs.op_name(node) + (" (loss)" if node is path[-1] else ""),
-                code_at(site.user_frame) if site else "",
+                code_of(context, site) if site else "",
                 index,
-                details=(("node", node.name()),),
+                details=(("node", node.name()), *hidden),
                 fold="detail" if node in unfolded else "",
                 site=site if index is None else None,
             )
@@ -71,13 +85,11 @@ def backward_graph(
         nodes.append(Node("rest", "folded", f"{counted(rest, 'op')} not drawn", fold="detail"))
         edges += [Edge(keys[unfolded[-1]], "rest"), Edge("rest", keys[path[-2]])]
     if others := len(context.graph.keys() - {*shown, *middle}):
-        users = [
-            n
-            for n in keys
-            if any(c and c not in keys and c not in middle for c, _ in n.next_functions)
-        ]
+        users = [node for node in keys if left_out(node)]
         nodes.append(Node("others", "folded", f"{counted(others, 'more node')} not drawn"))
-        edges += [Edge("others", keys[node]) for node in users]
+        # An arrow to each op of a long unfolded path would take more room than the path itself.
+        linked = [node for node in users if node not in unfolded] or users[:1]
+        edges += [Edge("others", keys[node]) for node in linked]
         edges += [] if set(users) - set(unfolded) or not middle else [Edge("others", "fold")]
     return Graph(tuple(nodes), tuple(edges))
 
@@ -104,47 +116,4 @@ def history(series: Series | None) -> tuple[Sample, ...]:
     points = series.points[-_MAX_SAMPLES:] if series and series.count > 1 else []
     return tuple(
         Sample(p.number, *(v if math.isfinite(v) else None for v in p[1:])) for p in points
-    )
-
-
-def memory_map(
-    name: str | None, base: Layout, parts: list[tuple[str, str, Layout]], note: str = ""
-) -> MemoryMap | None:
-    """`parts` gives the role, the title and the layout of each tensor to draw on the storage."""
-    size = max(layout.end for layout in (base, *(part[2] for part in parts)))
-    if size < 2 or any(layout.dtype != base.dtype for *_, layout in parts):
-        return None
-    if all(layout.numel == size == layout.end for *_, layout in parts):
-        return None  # each covers all of it
-    offsets = [found for *_, layout in parts if (found := layout.offsets()) is not None]
-    if len(offsets) < len(parts) or not all(one.size for one in offsets):
-        return None
-    uses, counts = zip(*(numpy.unique(one, return_counts=True) for one in offsets), strict=True)
-    shared = numpy.intersect1d(uses[0], uses[-1], True) if uses[1:] else uses[0][counts[0] > 1]
-    scale, total = math.ceil(size / _MAX_CELLS), 0
-    in_both = numpy.intersect1d(uses[0] // scale, uses[-1] // scale) if uses[1:] else ()
-    if (
-        scale > 1
-        and len(in_both) > 8
-        and not len(shared)
-        and all(one[0] < _MAX_CELLS for one in uses)
-    ):
-        size, scale, total = _MAX_CELLS, 1, size  # only single elements show how the two interleave
-    cells = math.ceil(size / scale)
-    length = base.shape[-1] if len(base.shape) > 1 and base.stride[-1] == 1 else 0
-    columns = length if scale == 1 and 0 < length <= _MAX_COLUMNS else _MAX_COLUMNS
-    if cells / columns > 8:
-        columns *= min(_MAX_COLUMNS // columns, math.ceil(cells / columns / 8))
-
-    def runs(positions: numpy.ndarray) -> tuple[tuple[int, int], ...]:
-        covered = numpy.zeros(cells + 2, dtype=numpy.int8)
-        covered[positions[positions < size] // scale + 1] = 1
-        edges = numpy.flatnonzero(numpy.diff(covered)).tolist()
-        return tuple(zip(edges[::2], edges[1::2], strict=True))
-
-    regions = tuple(
-        Region(role, title, runs(one)) for (role, title, _), one in zip(parts, uses, strict=True)
-    )
-    return MemoryMap(
-        name or "", cells, min(columns, cells), scale, regions, note, runs(shared), length, total
     )

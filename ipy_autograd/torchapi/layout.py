@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,6 +14,10 @@ from . import internals
 
 EXACT_LIMIT = 1 << 22
 """Up to this many elements, overlaps are worked out element by element."""
+_MAX_NEW_AXES = 3
+
+Ranges = tuple[range, ...]
+"""For each axis of a tensor, the indices that a slice takes."""
 
 
 class Layout(NamedTuple):
@@ -62,40 +67,142 @@ class Layout(NamedTuple):
             found = found[..., None] + numpy.arange(size) * step
         return found.ravel()
 
-    def overlaps_itself(self) -> bool:
+    def compact(self) -> Layout:
+        """The same storage positions on as few axes as can be, with the largest stride first."""
+        if not self.numel:
+            return self._replace(shape=(0,), stride=(1,))
+        shape, stride = list[int](), list[int]()
+        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size == 1 or step == 0:
+                continue
+            if stride and step % stride[-1] == 0 and step <= stride[-1] * shape[-1]:
+                shape[-1] += (size - 1) * step // stride[-1]
+            else:
+                shape.append(size)
+                stride.append(step)
+        return self._replace(shape=tuple(shape[::-1]), stride=tuple(stride[::-1]))
+
+    def is_nested(self) -> bool:
+        """Whether each axis steps over all the finer ones. Expanded axes do not count."""
         reach = 1
         for step, size in sorted(zip(self.stride, self.shape, strict=True)):
-            if size > 1 and step < reach:
-                offsets = self.offsets()
-                return offsets is None or len(_distinct(offsets)) < len(offsets)
+            if size > 1 and 0 < step < reach:
+                return False
             reach += (size - 1) * step
-        return False
+        return True
 
-    def shared_with(self, other: Layout) -> numpy.ndarray | None:
-        """The storage positions that both cover, or None if that cannot be worked out."""
+    def is_expanded(self) -> bool:
+        return any(
+            size > 1 and not step for size, step in zip(self.shape, self.stride, strict=True)
+        )
+
+    def overlaps_itself(self) -> bool:
+        if not self.numel:
+            return False
+        if self.is_expanded():
+            return True
+        if self.is_nested():
+            return False
+        offsets = self.offsets()
+        return offsets is None or len(distinct(offsets)) < len(offsets)
+
+    def position_of(self, index: Sequence[Any]) -> Any:
+        return self.offset + sum(at * step for at, step in zip(index, self.stride, strict=True))
+
+    def index_of(self, position: Any) -> list[Any]:
+        """The index of a storage position, or of an array of them. The layout must be nested."""
+        rest, index = position - self.offset, [position * 0] * len(self.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -self.stride[axis]):
+            if self.stride[axis]:
+                index[axis] = numpy.clip(rest // self.stride[axis], 0, self.shape[axis] - 1)
+                rest = rest - index[axis] * self.stride[axis]
+        return index
+
+    def holds(self, position: Any) -> Any:
+        """Whether it covers a storage position, or each of an array. The layout must be nested."""
+        return self.position_of(self.index_of(position)) == position
+
+    def sliced(self, ranges: Ranges) -> Layout:
+        stride = tuple(one.step * step for one, step in zip(ranges, self.stride, strict=True))
+        offset = self.position_of([one.start for one in ranges])
+        return Layout(tuple(map(len, ranges)), stride, offset, self.dtype)
+
+    def ranges_of(self, other: Layout) -> Ranges | None:
+        """The slice that covers just what the other covers, if there is one. Size costs nothing."""
+        if not (self.numel and other.numel and self.is_nested()):
+            return None
+        wanted, ranges = other.compact(), []
+        first, last = self.index_of(other.offset), self.index_of(other.end - 1)
+        for start, end, size, stride in zip(first, last, self.shape, self.stride, strict=True):
+            if not stride:
+                ranges.append(range(size))
+                continue
+            steps = sorted({1, *(one // stride for one in wanted.stride if one % stride == 0)})
+            fitting = (step for step in steps if wanted.holds(other.offset + step * stride))
+            ranges.append(range(start, end + 1, next(fitting, 1) if end > start else 1))
+        return tuple(ranges) if self.sliced(tuple(ranges)).compact() == wanted else None
+
+    def overlap(self, other: Layout) -> Layout | numpy.ndarray | None:
+        """What both cover: a compact layout, or else storage positions. None if it is not known."""
         if self.dtype != other.dtype:
             return None
-        if self.end <= other.offset or other.end <= self.offset:
+        if not (self.numel and other.numel and self.meets(other)):
             return numpy.array([], dtype=int)
-        mine, theirs = self.offsets(), other.offsets()
-        if mine is None or theirs is None:
+        for start in dict.fromkeys((0, min(self.offset, other.offset))):
+            for whole in shapes_for((self, other), start, max(self.end, other.end)):
+                mine, theirs = whole.ranges_of(self), whole.ranges_of(other)
+                if mine is not None and theirs is not None:
+                    return whole.sliced(tuple(map(_in_both, mine, theirs))).compact()
+        few, many = sorted((self.compact(), other.compact()), key=lambda one: one.numel)
+        if (positions := few.offsets()) is None:
             return None
-        return numpy.intersect1d(_distinct(mine), _distinct(theirs), assume_unique=True)
+        if many.is_nested():
+            return distinct(positions[numpy.broadcast_to(many.holds(positions), positions.shape)])
+        others = many.offsets()
+        return None if others is None else distinct(positions[numpy.isin(positions, others)])
 
-    def indices_at(self, positions: numpy.ndarray) -> str:
-        """The smallest box of indices that holds the given storage positions: "[0, 3:20]"."""
-        offsets = self.offsets()
-        if offsets is None or not self.shape:
-            return "[...]"
-        where = numpy.nonzero(numpy.isin(offsets, positions).reshape(tuple(self.shape)))
-        ranges = [(int(axis.min()), int(axis.max()) + 1) for axis in where]
-        return "[" + ", ".join(f"{a}:{b}" if b - a > 1 else str(a) for a, b in ranges) + "]"
+    def shared_with(self, other: Layout) -> numpy.ndarray | None:
+        """The storage positions that both cover. Of a very large tensor, only that there are none."""
+        if (shared := self.overlap(other)) is None:
+            return None
+        if count_of(shared) and max(self.numel, other.numel) > EXACT_LIMIT:
+            return None
+        return shared.offsets() if isinstance(shared, Layout) else shared
 
 
-def _distinct(positions: numpy.ndarray) -> numpy.ndarray:
+def count_of(elements: Layout | numpy.ndarray) -> int:
+    return elements.numel if isinstance(elements, Layout) else len(elements)
+
+
+def distinct(positions: numpy.ndarray) -> numpy.ndarray:
     """`numpy.unique` hashes, which takes about a second for each million."""
     ordered = numpy.sort(positions, kind="stable")
     return ordered[numpy.diff(ordered, prepend=-1) != 0]
+
+
+def _in_both(one: range, other: range) -> range:
+    fine, coarse = sorted((one, other), key=lambda indices: indices.step)
+    later = coarse[max(0, -((coarse.start - fine.start) // coarse.step)) :]
+    stop = min(one.stop, other.stop)
+    start = next((index for index in later[: fine.step] if index in fine), stop)
+    return range(start, stop, math.lcm(one.step, other.step))
+
+
+def shapes_for(
+    parts: Sequence[Layout], start: int, end: int, strides: Sequence[int] = ()
+) -> Iterator[Layout]:
+    """Contiguous tensors over a stretch of a storage, of which the parts may be slices.
+
+    Each has the given strides, and some of the parts'. Those with fewer axes come first.
+    """
+    own = sorted({step for part in parts for step in part.compact().stride} - {1, *strides})
+    for count in range(_MAX_NEW_AXES + 1):
+        for chosen in itertools.combinations(own[::-1], count):
+            steps = sorted({1, *strides, *chosen}, reverse=True)
+            pairs = list(itertools.pairwise(steps))
+            if all(outer % inner == 0 for outer, inner in pairs):
+                shape = -((start - end) // steps[0]), *(outer // inner for outer, inner in pairs)
+                yield Layout(shape, tuple(steps), start, parts[0].dtype)
 
 
 def packed_parameter(tensor: torch.Tensor) -> Layout | None:

@@ -4,9 +4,8 @@
   const all = (root, selector) => [...root.querySelectorAll(selector)];
   const TARGET = "[data-node], .ag-row";
   const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
-  // At scale 1 the smallest text of a drawing is 11 px or a little more.
-  const SCALE = { legible: 1, roomy: 1.15, least: 0.4, most: 4 };
-  const TALLEST = 426;
+  // At scale 1 the smallest text of a drawing is 11 px or a little more. Fit leaves it 9 px.
+  const SCALE = { fitted: 0.82, legible: 1, roomy: 1.15, least: 0.2, most: 4 };
   const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
   // One view of a graph. It scrolls where it does not fit, and shrinks only when it is asked to.
@@ -26,9 +25,9 @@
       }, { passive: false });
     }
 
-    // The scale at which all of a drawing shows.
+    // The scale at which a drawing is as wide as the canvas.
     whole(svg) {
-      return Math.min((this.width - 14) / svg.getAttribute("width"), TALLEST / svg.getAttribute("height"));
+      return (this.width - 14) / svg.getAttribute("width");
     }
 
     choose(drawing) {
@@ -37,10 +36,17 @@
       this.shift = [0, 0];
     }
 
+    // The canvas grows as tall as the drawing, so only its width has to shrink.
     fit() {
       this.choose(this.drawings.reduce((best, svg) => (Math.min(this.whole(svg), 1) > Math.min(this.whole(best), 1) ? svg : best)));
-      this.scale = Math.min(this.whole(this.svg), SCALE.roomy);
+      this.element.classList.add("ag-fitted");
+      this.scale = clamp(this.whole(this.svg), SCALE.fitted, this.isFlat ? SCALE.roomy : SCALE.legible);
       this.draw();
+      this.revealCause();
+    }
+
+    get isFlat() {
+      return this.svg.getAttribute("height") < 260;
     }
 
     reset() {
@@ -49,10 +55,17 @@
       const room = this.width - 12;
       const across = (svg) => +svg.getAttribute("width");
       this.choose(this.drawings.find((svg) => across(svg) <= room) ?? this.drawings.at(-1));
-      const isFlat = this.svg.getAttribute("height") < 260;
-      this.scale = isFlat ? clamp(room / across(this.svg), SCALE.legible, SCALE.roomy) : SCALE.legible;
+      this.element.classList.remove("ag-fitted");
+      this.scale = this.isFlat ? clamp(room / across(this.svg), SCALE.legible, SCALE.roomy) : SCALE.legible;
       this.draw();
-      this.reveal(this.svg.querySelector(".ag-lit") ?? this.svg.querySelector(".ag-guilty, .ag-saved, .ag-made"));
+      this.revealCause();
+    }
+
+    // Each of these gives way to the next, where the canvas cannot show both.
+    revealCause() {
+      for (const selector of [".ag-saved, .ag-made", ".ag-broken", ".ag-guilty", ".ag-lit"]) {
+        this.reveal(this.svg.querySelector(selector));
+      }
     }
 
     draw() {
@@ -61,7 +74,7 @@
     }
 
     zoom(factor) {
-      this.scale = clamp(this.scale * factor, Math.min(SCALE.least, this.whole(this.svg)), SCALE.most);
+      this.scale = clamp(this.scale * factor, SCALE.least, SCALE.most);
       this.draw();
     }
 

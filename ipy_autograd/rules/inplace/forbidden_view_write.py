@@ -22,11 +22,11 @@ from ...fixes.policy import FixPolicy
 from ...fixes.trials.reference import Meaning
 from ...record.context import RunContext
 from ...record.evidence.records import Event, TensorRecord, Write
-from ...report import Finding, Site
+from ...report import Finding, MemoryMap, Site
 from ...torchapi import graphs, internals
 from ...torchapi.internals import Node
 from ...torchapi.layout import Layout
-from .. import needs_for, pictures
+from .. import needs_for
 from ..analysis import configuration
 from ..builder import (
     Explanation,
@@ -41,6 +41,7 @@ from ..builder import (
 )
 from ..fixers import copies, order, paths, writes
 from ..rule import Rule
+from . import mapping
 
 _VIEW = r"(?:Output \d+ of .+? is a view|A view was created in (?:no_grad|inference) mode) and "
 _SINGLE_VIEWS = (
@@ -230,15 +231,16 @@ def _situation(
 
 def _memory_map(
     context: RunContext, name: str | None, base: torch.Tensor | None, view: Any, write: Write | None
-) -> object:
+) -> MemoryMap | None:
     if base is None or internals.storage_of(base) is None:
         return None
-    parts = [("viewed", "the view", Layout.of(view))]
+    parts = [mapping.Part("viewed", "the view", Layout.of(view))]
     if write is not None:
-        parts.append(("written", "written", write.layout))
-    elif (target := context.written) is not None:
-        parts.append(("written", "to be written", Layout.of(target)))
-    return pictures.memory_map(name, Layout.of(base), parts)
+        parts.append(mapping.written_by(write))
+    elif (target := context.written) is not None and (call := context.call) is not None:
+        is_bound = mapping.picks_elements(call.name, is_sliced=target is not call.targets[0])
+        parts.append(mapping.Part("written", "to be written", Layout.of(target), is_bound))
+    return mapping.memory_map(name, [Layout.of(base)], parts)
 
 
 def drop_inplace_flag(finding: Finding, documents: Documents) -> Iterator[Candidate]:

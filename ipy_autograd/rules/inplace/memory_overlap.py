@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
-import numpy
 import torch
 
 from ...fixes.edits.editing import Candidate, Documents, cst, keyword, only
@@ -16,10 +14,10 @@ from ...record.context import RunContext
 from ...record.evidence.records import TensorRecord
 from ...record.observers.silent_writes import SilentOverlap, SilentWriteObserver
 from ...render.words import counted
-from ...report import Facts, Finding, Site
+from ...report import Facts, Finding, MemoryMap, Site
 from ...torchapi import internals
 from ...torchapi.layout import Layout
-from .. import needs_for, pictures
+from .. import needs_for
 from ..builder import (
     Explanation,
     FindingBuilder,
@@ -33,6 +31,7 @@ from ..builder import (
 )
 from ..fixers import copies, writes
 from ..rule import Rule
+from . import elements, mapping
 
 _WHY = {
     "self": "A view such as `expand` or `unfold` shows one stored value at several indices, so they "
@@ -91,9 +90,12 @@ def detect(context: RunContext) -> list[Finding]:
     for overlap in context.incidents(SilentOverlap):
         if overlap.wrong:
             write, culprit = overlap.write, context.site(overlap.write.event)
+            runs = (
+                f"{overlap.wrong} of {overlap.count} runs of this" if overlap.count > 1 else "This"
+            )
             note = (
-                f"Torch checks only dense operands, so it raised nothing. {overlap.wrong} of "
-                f"{overlap.count} runs of this line gave other numbers than a copy would."
+                f"Torch checks only dense operands, so it raised nothing. {runs} line gave other "
+                "numbers than a copy would."
             )
             name = context.name(overlap.memory) or context.target_text(culprit)
             found.append(
@@ -127,22 +129,22 @@ def _overlapping_view(
 def _ranges(written: Layout | None, read: TensorRecord | None) -> str:
     if written is None:
         return ""
+    if read is None:
+        return elements.repetition_text(written)
+    return elements.overlap_text(written, read.layout)
+
+
+def _memory_map(
+    name: str | None, base: Layout | None, written: Layout | None, read: TensorRecord | None
+) -> MemoryMap | None:
+    if base is None or written is None:
+        return None
+    parts, note = [mapping.Part("written", "the target", written)], ""
     if read is not None:
-        shared = written.shared_with(read.layout)
-        if shared is None or not len(shared):
-            return ""
-        return (
-            f"Target{written.indices_at(shared)} and operand{read.layout.indices_at(shared)} are "
-            f"the same {len(shared)} elements in memory."
-        )
-    offsets = written.offsets()
-    if offsets is None:
-        return ""
-    positions, counts = numpy.unique(offsets, return_counts=True)
-    return (
-        f"Target{written.indices_at(positions[counts > 1])} overlaps itself: its {len(offsets)} "
-        f"elements are only {len(positions)} in memory."
-    )
+        parts.insert(0, mapping.Part("saved", "the operand", read.layout))
+        if example := elements.reordering(written, read.layout):
+            note = f"Their order differs: {example}."
+    return mapping.memory_map(name, [base], parts, note, is_the_fault=True)
 
 
 def _root(builder: FindingBuilder, name: str | None, target: TensorRecord | None) -> str:
@@ -188,10 +190,8 @@ def _finding(
     last_written = builder.views(fork, mine[len(common) :], texts)
     write = builder.event("written", "written", "written here", culprit, primary=True)
     builder.link(last_written, write, "target", broken=read is None)
-    parts: list[Any] = [("written", "written", written)] if written else []
     if read is not None:
         builder.link(last_read, write, "reads the same memory", broken=True)
-        parts.insert(0, ("saved", "read", read.layout))
     ranges = _ranges(written, read)
     headline = f"{quoted(name, 'the target')} is written from memory that overlaps it"
     if situation == "self":
@@ -208,7 +208,7 @@ def _finding(
         facts=Facts(view.event.op if view and view.event else ""),
         notes=[ranges, *notes],
         tensors=(facts_of(name, None, **shape),) if shape else (),
-        memory=pictures.memory_map(name, base, parts) if base else None,
+        memory=_memory_map(name, base, written, read),
     )
 
 

@@ -51,7 +51,7 @@ _EXPLANATIONS = {
         "Clone the tensor that is passed to {op}.",
     ),
     "in-backward": (
-        "A backward pass wrote to {name}, and a later pass needs it as it was saved.",
+        "A backward pass wrote to {name}, which {op} still needs as it was saved.",
         "Compute a new tensor there instead of writing to a saved one.",
     ),
     "metadata": (

@@ -9,15 +9,16 @@ import torch
 from ...fixes.edits.editing import Fixer
 from ...record.context import RunContext
 from ...record.evidence.records import Event, StorageRecord, TensorRecord, Write
-from ...render.words import code_at, counted
+from ...render.words import counted
 from ...report import MemoryMap, Site, TensorFacts
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, internals, ops
 from ...torchapi.internals import Node
-from ...torchapi.layout import Layout
+from ...torchapi.layout import Layout, count_of
 from .. import pictures
 from ..analysis import loops
 from ..builder import FindingBuilder, layout_details, op_words, variable_of
 from ..fixers import copies, order, writes
+from . import mapping
 
 _MAX_UNFOLDED = 6
 
@@ -51,8 +52,8 @@ def saver(event: Event | None, node: Node | None) -> str:
 def disjoint(saved: Layout | None, write: Write) -> bool:
     if saved is None or saved.offset == write.layout.offset:
         return False
-    shared = saved.shared_with(write.layout)
-    return shared is not None and not len(shared)
+    shared = saved.overlap(write.layout)
+    return shared is not None and not count_of(shared)
 
 
 def view_ops(
@@ -115,7 +116,7 @@ def _after(layout: Layout | None, lineage: list[TensorRecord]) -> list[TensorRec
 
 
 def tell(
-    builder: FindingBuilder, overwritten: Overwrite, needed: Site | None, ops: int
+    builder: FindingBuilder, overwritten: Overwrite, needed: Site | None, distance: int
 ) -> int | None:
     """Returns the index of the "saved" label."""
     context, facts, write = builder.context, overwritten.facts, overwritten.write
@@ -162,7 +163,7 @@ def tell(
     _later_writes(builder, overwritten, written, new, group)
     text = ("read" if silent else "needed") + " here" + loops.later(context, culprit, needed)
     backward = builder.event("needed", "backward", text, needed)
-    builder.link(saved, backward, f"{ops} ops to the loss" if ops > 1 else "")
+    builder.link(saved, backward, f"{distance} ops to the loss" if distance > 1 else "")
     builder.link(new, backward, "wrong values" if silent else f"wants {then}", broken=True)
     return saved_label
 
@@ -182,7 +183,8 @@ def _later_writes(
     )
     if not later:
         return builder.link(start, end)
-    summary = builder.node("folded", f"× {count} more", "later writes", fold="summary", group=group)
+    what = "later write" if count == 1 else "later writes"
+    summary = builder.node("folded", f"× {count} more", what, fold="summary", group=group)
     builder.sequence(start, summary, end)
     shown = []
     for write in later[:_MAX_UNFOLDED]:
@@ -192,7 +194,7 @@ def _later_writes(
             if write.after == write.before
             else f"version {overwritten.version_after(write)}"
         )
-        subtitle = code_at(site.user_frame) if site else ""
+        subtitle = pictures.code_of(builder.context, site) if site else ""
         shown.append(builder.node("op", title, subtitle, fold="detail", group=group, site=site))
     if count > len(shown):
         rest = f"{counted(count - len(shown), 'write')} not drawn"
@@ -204,12 +206,19 @@ def memory_map(overwritten: Overwrite) -> MemoryMap | None:
     write, saved = overwritten.write, overwritten.layout
     if write is None or saved is None:
         return None
-    base = write.target.lineage()[0].layout
+    if write.event.op in ops.METADATA_WRITES and write.event.op not in ops.SETTERS:
+        return None  # it changes no element
+    bases = [write.target.lineage()[0].layout]
+    if (
+        overwritten.tensor is not None
+        and (base := internals.base_of(overwritten.tensor)) is not None
+    ):
+        bases.append(Layout.of(base))
     note = (
         "The two are disjoint: they share only a version counter." if disjoint(saved, write) else ""
     )
-    parts = [("saved", "saved for backward", saved), ("written", "written", write.layout)]
-    return pictures.memory_map(overwritten.facts.name, base, parts, note)
+    parts = [mapping.Part("saved", "saved for backward", saved), mapping.written_by(write)]
+    return mapping.memory_map(overwritten.facts.name, [*bases, saved], parts, note)
 
 
 def fixers(*first: Fixer) -> tuple[Fixer, ...]:
