@@ -325,7 +325,7 @@ def test_the_map_of_an_overwrite_is_true_of_any_shapes_and_strides(base, data):
         assert list(true_pictures.map_problems(finding.memory, scope["x"], *tensors)) == []
 
 
-@settings(max_examples=150, **SEEDED)
+@settings(max_examples=300, **SEEDED)
 @given(bases(), st.data())
 def test_what_is_said_and_drawn_of_an_overlap_is_true_of_any_shapes_and_strides(base, data):
     x = eval(base, {"torch": torch})

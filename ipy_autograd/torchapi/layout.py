@@ -14,6 +14,8 @@ from . import internals
 
 EXACT_LIMIT = 1 << 22
 """Up to this many elements, overlaps are worked out element by element."""
+_QUICK_TO_LIST = 4096
+"""Up to this many, that is also quicker than working them out from the strides."""
 _MAX_NEW_AXES = 3
 
 Ranges = tuple[range, ...]
@@ -163,6 +165,10 @@ class Layout(NamedTuple):
 
     def shared_with(self, other: Layout) -> numpy.ndarray | None:
         """The storage positions that both cover. Of a very large tensor, only that there are none."""
+        is_small = self.numel + other.numel <= _QUICK_TO_LIST
+        if is_small and self.dtype == other.dtype and self.meets(other):
+            mine, theirs = distinct(self.offsets()), distinct(other.offsets())
+            return numpy.intersect1d(mine, theirs, assume_unique=True)
         if (shared := self.overlap(other)) is None:
             return None
         if count_of(shared) and max(self.numel, other.numel) > EXACT_LIMIT:
