@@ -6,12 +6,13 @@ from .frontend import expect, run_all
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 
-TRAINING = """%%autograd_check
+TRAINING = """{magic}
 opt = torch.optim.SGD({model}.parameters(), lr=0.01)
 for i in range(12):
     opt.zero_grad()
     ({model}(images).square().mean() + {shift}).sqrt().backward()
     opt.step()"""
+LATE_NAN = "1 - 100 * (i == 11)"
 CELLS = {
     "start": """%load_ext ipy_autograd
 %config AutogradCheck.try_fixes = False
@@ -37,9 +38,12 @@ opt.step()
 objective.backward()""",
     "leak": "%autograd_probe --causal layer(tokens)",
     "clean probe": "%autograd_probe tower(images)",
-    "healthy": TRAINING.format(model="tower", shift="1"),
+    "healthy": TRAINING.format(magic="%%autograd_check", model="tower", shift="1"),
     "why": "%autograd_why tower",
-    "nan": TRAINING.format(model="head", shift="10.5 - i - 100 * (i == 11)"),
+    "nan": TRAINING.format(magic="%%autograd_check", model="head", shift=LATE_NAN),
+    "report": "%autograd_report",
+    "watch on": "%autograd_watch on",
+    "watch": TRAINING.format(magic="", model="encoder", shift=LATE_NAN),
 }
 IS_IN_VIEW = """element => {
     const box = element.getBoundingClientRect();
@@ -107,7 +111,7 @@ def test_the_cut_shows_its_op_and_has_the_double_border_of_its_key(outputs):
     expect(outputs["cut"].locator(".ag-key.ag-guilty")).to_have_css("border-top-style", "double")
 
 
-@pytest.mark.parametrize("name", ["axes", "cells", "cut", "deep", "leak", "nan"])
+@pytest.mark.parametrize("name", ["axes", "cells", "cut", "deep", "leak", "nan", "watch"])
 def test_each_graph_opens_with_its_cause_in_view(outputs, name):
     output = outputs[name]
     expect(output.locator(".ag-canvas:visible")).to_have_count(1)
@@ -130,8 +134,9 @@ def test_fit_keeps_a_deep_graph_legible(outputs):
         assert canvas.locator(".node.ag-guilty:visible").evaluate(IS_IN_VIEW)
 
 
-def test_the_history_shows_its_crosses(outputs):
-    history = chart(outputs["nan"], "The loss")
+@pytest.mark.parametrize("name", ["nan", "report", "watch"])
+def test_the_history_shows_its_crosses(outputs, name):
+    history = chart(outputs[name], "The loss")
     assert_whole_and_legible(history)
     crosses = history.locator("path[stroke-width]").all()
     assert len(crosses) == 2 and all(cross.evaluate(IS_IN_VIEW) for cross in crosses)
