@@ -3,12 +3,12 @@
 The variants of a ratio alternate, so that both see the same machine.
 """
 
+import argparse
 import contextlib
 import functools
 import os
 import platform
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -163,7 +163,30 @@ def check():
                 "watch": run(turns, before="%autograd_watch on", after="%autograd_watch off"),
             }
             measured = ", ".join(f"{what} {ratio}" for what, ratio in figures.items())
-            row(f"FixStep time against plain: {name}", measured, f"watch {target}x")
+            row(f"Step time against plain: {name}", measured, f"watch {target}x")
+
+
+def deep():
+    """A cell of 30 steps is timed as the front end sees it, with all that is done before and after."""
+    for name in ("thin_llama", "thin_resnet"):
+        with kernel() as k:
+            k.ok(f"step = workloads.{name}()")
+            cells = {"plain": [], "watch": [], "check": []}
+            for _ in range(6):
+                for way, times in cells.items():
+                    k.ok(f"%autograd_watch {'on' if way == 'watch' else 'off'}")
+                    started = time.perf_counter()
+                    k.ok(CHECK * (way == "check") + TIMED.format(30))
+                    times.append(time.perf_counter() - started)
+            plain, watched, checked = (min(times[1:]) for times in cells.values())
+            measured = f"watch {watched / plain:.2f}x, check {checked / plain:.2f}x"
+            row(f"A cell of 30 steps against plain: {name}", measured, "1.25x and 2.5x")
+            wait = seconds_to(k.fail("step(fails=True)"), "Fix 1")
+            row(
+                f"Line and tried fix: {name}",
+                f"{wait:.1f} s, {30 * wait / plain:.0f} steps",
+                "30 steps",
+            )
 
 
 def growth():
@@ -286,9 +309,18 @@ def replay_memory():
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
-    every = idle, check, growth, memory, answer, replay, replay_memory
+    every = idle, check, deep, growth, memory, answer, replay, replay_memory
     parts = {part.__name__: part for part in every}
-    print(f"{platform.platform()}, {os.cpu_count()} cores, {time.strftime('%Y-%m-%d')}\n")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(parts)}")
+    parser.add_argument("--device", default="cpu", help="on which the workloads make their tensors")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"there is no part {min(unknown)!r}")
+    os.environ["BENCHMARK_DEVICE"] = options.device
+    print(
+        f"{platform.platform()}, {os.cpu_count()} cores, {options.device}, {time.strftime('%Y-%m-%d')}\n"
+    )
     print("| figure | measured | target |\n|---|---|---|")
-    for name in sys.argv[1:] or parts:
+    for name in options.parts or parts:
         parts[name]()

@@ -360,5 +360,4 @@ def test_a_nan_is_shown_below_a_live_plot_and_its_button_rewinds(server, browser
     assert plot.bounding_box()["y"] < panel.bounding_box()["y"]
     page.get_by_role("button", name="Rewind to the last good step").click()
     expect(page.locator(".ag-button-bar")).to_contain_text("The training is back")
-    page.screenshot(path="/tmp/w/rewind.png")
     page.context.close()

@@ -16,6 +16,8 @@ T = TypeVar("T")
 COMPILED_CODE = "Ops inside torch.compile were not seen."
 STEP_IN_BACKWARD = "Gradients that an optimizer used up inside the backward pass were not tested."
 _NO_CONTEXT = contextlib.nullcontext()
+_FORGETS_TO_RESUME = sys.version_info[:2] == (3, 11)
+"""There `sys.call_tracing` only permits tracing, which starts again when it is next resumed."""
 if sys.version_info >= (3, 11):
     _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
     _suspend_tracing, _resume_tracing = (
@@ -94,4 +96,14 @@ def without_tracing(work: Callable[..., T], *args: object) -> T:
 
 def with_tracing(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Inside `without_tracing`, call something that they must see."""
-    return cast(T, sys.call_tracing(functools.partial(function, **kwargs), args))
+    call = functools.partial(function, *args, **kwargs)
+    return cast(T, sys.call_tracing(*((_resumed, (call,)) if _FORGETS_TO_RESUME else (call, ()))))
+
+
+def _resumed(call: Callable[[], T]) -> T:
+    thread = _thread_state()
+    try:
+        _suspend_tracing(thread)
+    finally:
+        _resume_tracing(thread)
+    return call()

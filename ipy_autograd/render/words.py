@@ -11,6 +11,7 @@ from wcwidth import wcswidth
 
 from ..code.source import unit_name
 from ..report import Edit, Finding, Fix, Frame, Label, Report, TensorFacts
+from .expressions import shortened
 
 _EVIDENCE = {
     "recorded": "Recorded from your own run.",
@@ -78,16 +79,6 @@ def place_of(frame: Frame) -> str:
     return printable(unit if frame.function == "<module>" else f"{unit}, in {frame.function}")
 
 
-def code_at(frame: Frame) -> str:
-    """The start of the code that a frame was running."""
-    span = frame.span
-    text = frame.source[span[1] : span[3] if span[2] == span[0] else None] if span else frame.source
-    if span and frame.source[span[3] :].lstrip().startswith("= "):  # `x[i] = value`
-        text = frame.source[span[1] :]
-    text = text.strip()
-    return text if len(text) <= 30 else text[:29] + "…"
-
-
 def line_key(frame: Frame) -> str:
     return f"{frame.cell if frame.file is None else place_of(frame)}:{frame.line}"
 
@@ -101,7 +92,7 @@ def _excerpt(frame: Frame, text: str, label: Label, index: int, columns: int) ->
         end = min(frame.span[3], end) if frame.span[2] == frame.line else end
     before, marked, after = map(printable, (source[indent:start], source[start:end], source[end:]))
     if width(before + marked + after) > columns:
-        marked = clip(marked, max(columns - 2, 8))
+        marked = clip(shortened(marked, max(columns - 2, 8)), max(columns - 2, 8))
         room = max(columns - width(marked), 2)
         before = clip(before[::-1], max(room // 2, room - width(after)))[::-1]
         after = clip(after, max(room - width(before), 1))

@@ -278,7 +278,7 @@ class TensorState(Observer):
 
     def protect(self, tensor: torch.Tensor) -> None:
         """Call before a tensor's values change."""
-        tensor = internals.unwrapped(tensor)
+        tensor = internals.local_part(internals.unwrapped(tensor))
         storage = internals.storage_of(tensor)
         if storage is None:
             is_new = internals.identity(tensor) in self._new_without_storage
