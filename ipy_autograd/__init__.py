@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .checking import check
 from .file_edits import edit_file
-from .freeing import free_failed_graph
+from .freeing import detach_all, free_failed_graph
 from .latest import last_report
 from .probing import probe
 from .report import Finding, Fix, Report, Site
@@ -25,6 +25,7 @@ __all__ = [
     "Site",
     "check",
     "checkpoint_of",
+    "detach_all",
     "edit_file",
     "free_failed_graph",
     "last_report",

@@ -14,9 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 __tracebackhide__ = True  # for pytest
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED", re.I
-)
+OUT_OF_MEMORY = r"(?i)out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED"
 _DEVICE_FAILURE = re.compile(r"(CUDA|CUDA driver|HIP|XPU|cuDNN|cuBLAS) error", re.I)
 _apologies: collections.deque[str] = collections.deque(maxlen=1)
 
@@ -29,7 +27,7 @@ def _message(error: BaseException | None) -> str:
 def is_out_of_memory(error: BaseException | None) -> bool:
     """Only some allocators have an error class for it, and all have a message."""
     is_typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_typed or bool(_OUT_OF_MEMORY.search(_message(error)))
+    return is_typed or bool(re.search(OUT_OF_MEMORY, _message(error)))
 
 
 def is_device_failure(error: BaseException | None) -> bool:

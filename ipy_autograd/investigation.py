@@ -77,7 +77,7 @@ class Investigation:
         if captured and captured.leaves and last_good and last_good.state and last_good.is_spoilt:
             self._captured = dataclasses.replace(captured, last_good=last_good)
         if replayer is not None:
-            replayer.error = self._error
+            replayer.error, replayer.unused_graphs = self._error, run.summary.needs.unused_graphs
         self._met: list[Plan] = []
         """The replays that met the fault again."""
         self._frames: list[FrameState] = []

@@ -62,6 +62,9 @@ class ReplayNeeds:
     """The fault may need two training steps to show, as when state is carried between them."""
     same_values_matter: bool = False
     """The fault lies in the numbers, so a replay on other numbers shows nothing."""
+    unused_graphs: str = ""
+    """The path of a variable whose graphs no backward pass needs. They count as a part of the failed
+    graph, which the user may have freed to make room."""
     every_op: bool = False
     """The NaN came from an op of which even a full recording keeps no digest."""
     compiled: bool = False

@@ -237,6 +237,44 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The bytes that one block of a model has of a holder's."""
+
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Holder:
+    """What keeps some of a device's memory. Each byte has one holder."""
+
+    role: str
+    """One of weights, gradients, optimizer, activations, tensors and other."""
+    name: str
+    bytes: int
+    site: Site | None = None
+    title: str = ""
+    """What it is, in words."""
+    parts: tuple[Part, ...] = ()
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """The bytes of the device that the holders share."""
+
+    device: str
+    total: int
+    allocated: int
+    """The sum of the holders."""
+    reserved: int
+    """With what the allocator keeps for later."""
+    others: int
+    """Those of other processes."""
+    requested: int = 0
+    """Those of the allocation that failed."""
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault: its lines, its explanation, its pictures and its fixes."""
 
@@ -272,6 +310,10 @@ class Finding:
     """The passes that led up to it."""
     needs: ReplayNeeds = dataclasses.field(default=ReplayNeeds(), compare=False, repr=False)
     """What a replay must do to complete it. This is not saved."""
+    usage: tuple[tuple[Holder, ...], DeviceMemory] | None = dataclasses.field(
+        default=None, compare=False, repr=False
+    )
+    """What it has found out for its report's `holders` and `device_memory`."""
 
     def site(self, role: str) -> Site | None:
         return next((label.site for label in self.labels if label.role == role), None)
@@ -404,6 +446,9 @@ class Report:
     silenced: int = 0
     """How many findings and hints an `# autograd: ignore[kind]` comment has left out."""
     bad_step: BadStep | None = None
+    holders: tuple[Holder, ...] = ()
+    """What holds the memory of a device, largest first."""
+    device_memory: DeviceMemory | None = None
 
     def to_dict(self) -> dict[str, object]:
         """The report as plain JSON data."""

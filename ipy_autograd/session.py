@@ -167,7 +167,10 @@ class Session:
         self._draft.report = Report(
             summary.error, replay, (*of_error, *early, *others), monitor.extent
         )
+        holders, memory = next((f.usage for f in of_error if f.usage), ((), None))
         return self.update(
+            holders=holders,
+            device_memory=memory,
             ended_by=type(error).__name__ if is_cut_short else "",
             environment=environment,
             hints=found.hints,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..code.source import Unit
 from ..errors import contained
+from ..record.context import RunContext
 from ..report import Finding
 from .edits.editing import Candidate, Documents, Fixer, cst
 from .trials.reference import Meaning
@@ -30,6 +31,9 @@ class FixPolicy:
     """Like `is_cut`, for some situations: an edit that detaches can itself bring the fault about."""
     needs_culprit: bool = True
     """Its fixers have nothing to offer for a finding without one."""
+    has_cause: Callable[[Finding, RunContext], bool] | None = None
+    """For an error that one step does not raise again: whether a run still has the finding's cause.
+    Its trials keep only the versions of what a forward pass saves."""
     rewinds: bool = False
     """The fault spoils the weights, so its steps start from the last good state."""
     by_origin: bool = False

@@ -54,10 +54,14 @@ def with_fixes(
         with contained():
             if finding.culprit or not policies[finding.kind].needs_culprit:
                 failed = runs[-1] if policies[finding.kind].rewinds else runs[0]
-                fixes = Trials(finding, report, baselines, failed, versions, policies).fixes()
+                has_cause = policies[finding.kind].has_cause
+                own = baselines.judged_by(finding, has_cause) if has_cause else baselines
+                fixes = Trials(finding, report, own, failed, versions, policies).fixes()
                 fixes = tuple(fix for fix in fixes if not fix.edits or fix.edits not in shown)
                 shown.update(fix.edits for fix in fixes)
-                return dataclasses.replace(finding, fixes=fixes)
+                return dataclasses.replace(
+                    finding, fixes=fixes or (finding.fixes if has_cause else ())
+                )
         return finding
 
     findings = tuple(map(fixed, report.findings))

@@ -11,7 +11,7 @@ import functools
 import itertools
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import apology
@@ -40,6 +40,15 @@ def rewinding_actions(report: Report) -> dict[str, Action]:
 
     can_rewind = report.bad_step is not None and report.bad_step.can_rewind
     return {"Rewind to the last good step": go_back} if can_rewind else {}
+
+
+def freeing_actions(report: Report, namespace: Mapping[str, object]) -> dict[str, Action]:
+    def free() -> str:
+        from . import memory_magic
+
+        return memory_magic.free(namespace, True).replace("`", "")
+
+    return {"Free what the error holds": free} if report.error and report.holders else {}
 
 
 def saving_actions(report: Report) -> dict[str, Action]:

@@ -75,6 +75,34 @@ class AutogradMagics(Magics):
             print(f"autograd: nothing was changed, because {problem}.", file=sys.stderr)
 
     @line_magic
+    def autograd_memory(self, line: str) -> None:
+        """Show what holds the device's memory: %autograd_memory [--free [--all]].
+
+        --free lets go of what the failed run and earlier tracebacks hold. With --all, that includes a
+        trained model that only a traceback holds.
+        """
+        words = sorted(_argument(line).split())
+        if words not in ([], ["--free"], ["--all", "--free"]):
+            raise UsageError("%autograd_memory takes --free, --free --all, or nothing")
+        if "torch" not in sys.modules:
+            return print("autograd: torch has not been imported, so no tensor holds any memory.")
+        from . import memory_magic
+
+        namespace = self.hook.shell.user_ns
+        if words:
+            return print(f"autograd: {memory_magic.free(namespace, '--all' not in words)}")
+        picture, last = memory_magic.picture(namespace), last_report()
+        if last and last.findings:  # its fixes must stay at hand
+            publish(
+                dataclasses.replace(
+                    last, holders=picture.holders, device_memory=picture.device_memory
+                )
+            )
+        else:
+            publish(picture)
+        return self.hook.show(picture)
+
+    @line_magic
     def autograd_why(self, line: str) -> None:
         """Say which parts of a model learn, and why not: %autograd_why [MODEL]."""
         from .why_magic import table_for

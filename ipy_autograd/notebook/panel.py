@@ -156,13 +156,14 @@ class NotebookPanel(Panel):
 
     def offer(self, report: Report, work: Callable[[], None], busy: Callable[[], bool]) -> None:
         from ..render.html import echo
-        from .buttons import Bar, caption_for, rewinding_actions, saving_actions
+        from .buttons import Bar, caption_for, freeing_actions, rewinding_actions, saving_actions
 
         def actions(shown: Report) -> dict[str, Callable[[], str]]:
             caption = caption_for(shown)
             return (
                 ({caption: run} if caption else {})
                 | rewinding_actions(shown)
+                | freeing_actions(shown, self._shell.user_ns)
                 | saving_actions(shown)
             )
 

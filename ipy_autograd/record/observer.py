@@ -85,6 +85,8 @@ class BackwardPass:
 class Observer:
     """Watches a recording for one thing. The recorder calls the methods that it overrides."""
 
+    is_only_for_replays = False
+
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger = ledger
 
@@ -168,7 +170,7 @@ class Observers:
         for one in wanted:
             if isinstance(one, Observer):
                 self.all[type(one)], one.ledger = one, ledger
-            else:
+            elif ledger.is_replay or not one.is_only_for_replays:
                 self.get(one)
 
     def get(self, kind: type[AnObserver]) -> AnObserver:

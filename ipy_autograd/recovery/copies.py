@@ -46,6 +46,7 @@ class Copies:
         """By the name of a device, or by `FILE`, the bytes that lie there."""
         self._room: dict[torch.device, float] = {}
         self._files = 0
+        self.tensors: list[torch.Tensor] = []
 
     @functools.cached_property
     def folder(self) -> tempfile.TemporaryDirectory[str]:
@@ -60,6 +61,7 @@ class Copies:
             if size <= self._room[device] and (copy := self._on(device, tensor)) is not None:
                 self._room[device] -= size
                 self.sizes[str(device)] += size
+                self.tensors.append(copy)
                 return Copy(copy, tensor.device)
         if size > shutil.disk_usage(self.folder.name).free * _SHARE_OF_SPARE:
             raise NoRoom

@@ -20,6 +20,7 @@ def to_markdown(report: Report) -> str:
         "ended early" if report.ended_by else "hints" if report.hints else "no faults"
     )
     title = "which parameters learn" if report.modules else title
+    title = "memory" if report.holders and not kinds else title
     parts = [f"### autograd: {title}", _fenced(to_text(report, fixes=False), "text")]
     for finding in (*report.findings, *report.hints):
         for number, fix in words.numbered_fixes(report, finding):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..report import Finding, Fix, Report
-from . import charts, table, words
+from . import charts, table, usage, words
 
 _COLOURS = {"headline": "1", "primary": "1;31", "secondary": "36", "dim": "2", "+": "32", "-": "31"}
 _DIFF_LINES = 6
@@ -103,12 +103,17 @@ def to_text(
     if diagnosis and report.modules:
         out.lines += table.to_lines(report, out.columns)
         out.plot(charts.layer_lines(report.layers) if report.layers else [])
+    elif diagnosis and report.device_memory and not report.findings:
+        out.lines += usage.to_lines(report, out.columns)
+        out.lines[0] = f"autograd: {out.lines[0][0].lower()}{out.lines[0][1:]}"
     elif diagnosis and not report.findings:
         out.say(" ".join((words.clean_line(report), *report.notes)), first="autograd: ")
     for finding in report.findings:
         if diagnosis:
             out.finding(finding)
             out.say(words.bad_step_text(report) if finding is report.findings[0] else "")
+            if report.device_memory and finding is report.findings[0]:
+                out.plot(usage.to_lines(report, out.columns - 2))
         if fixes:
             for number, fix in words.numbered_fixes(report, finding):
                 out.fix(number, fix, with_diff=fix is finding.fixes[0] or fix.grade == "untried")

@@ -7,6 +7,7 @@ import pathlib
 import sys
 import types
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -60,6 +61,44 @@ def _free_addresses() -> int:
     process = psutil.Process()
     limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
     return limit - process.memory_info().vms if limit >= 0 else sys.maxsize
+
+
+class Totals(NamedTuple):
+    """What the allocator and the system say of one device, in bytes. What they do not say is 0."""
+
+    total: int = 0
+    allocated: int = 0
+    reserved: int = 0
+    others: int = 0
+
+
+def totals(device: torch.device) -> Totals:
+    """Under a limit, the device ends there, and other processes do not count."""
+    if device == HOST:
+        own, free = psutil.Process().memory_info().rss, free_memory(HOST)
+        machine = psutil.virtual_memory()
+        is_limited = free < 0.9 * machine.available
+        total = own + max(free, 0) if is_limited else machine.total
+        return Totals(total, own, own, max(total - own - free, 0) * (not is_limited))
+    backend = getattr(torch, device.type, None)
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if device.type == "mps":
+            used = torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+            return Totals(torch.mps.recommended_max_memory(), *used)
+        if backend is not None:
+            (free, total), reserved = backend.mem_get_info(device), backend.memory_reserved(device)
+            share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1)(device)
+            others = max(total - free - reserved, 0)
+            if total * share < total - others:
+                total, others = int(total * share), 0
+            return Totals(total, backend.memory_allocated(device), reserved, others)
+    return Totals()
+
+
+def empty_caches() -> None:
+    for backend in internals.accelerators():
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend.empty_cache()
 
 
 def _reserved() -> dict[types.ModuleType, int]:

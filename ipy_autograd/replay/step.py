@@ -158,7 +158,10 @@ def steps_in(
             count += 1
             if step.statements.loop is not None or count == _MAX_FRAMES:
                 break  # the frames further out would start the whole training again
-    yield from forward_only[:1] + forward_only[1:][-1:]
+    loops = (
+        at for at, s in enumerate(forward_only) if s.statements.loop and not s.frame.is_in_module
+    )
+    yield from forward_only[:1] + forward_only[1 : next(loops, len(forward_only)) + 1][-1:]
 
 
 def _variants(step: TrainingStep, needs: ReplayNeeds) -> Iterator[TrainingStep]:

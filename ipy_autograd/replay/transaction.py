@@ -107,6 +107,8 @@ class Replayer:
         """Until an attempt has lacked the room that such copies took."""
         self.error: BaseException | None = None
         """The user's error, while its graph may take the room that an attempt needs."""
+        self.unused_graphs = ""
+        """See `ReplayNeeds`."""
         self._needed: set[object] | None = set()
         """The ids of the bulk data that earlier attempts used. None stands for all of it."""
 
@@ -146,7 +148,7 @@ class Replayer:
             if result.has_copied_on_devices:
                 self.copies_on_devices = False
                 return self.attempt(plan, doing, observe, setup, allowed, observers)
-            held = failed_graph.size_of(self.error)
+            held = failed_graph.size_of(self.error, self.unused_graphs)
             if held >= failed_graph.WORTH_FREEING and self.budget.announce:
                 self._free_failed_graph(self.budget.announce)
                 return self.attempt(plan, doing, observe, setup, allowed, observers)
@@ -166,7 +168,7 @@ class Replayer:
         return result
 
     def _free_failed_graph(self, announce: Callable[[str], None]) -> None:
-        size, self.error = size_text(failed_graph.free(self.error)), None
+        size, self.error = size_text(failed_graph.free(self.error, self.unused_graphs)), None
         announce(f"to make room, {size} that the failed graph had saved were freed")
         self.remarks[f"To make room, {size} that the failed graph had saved were freed."] = None
 

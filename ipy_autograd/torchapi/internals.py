@@ -193,6 +193,27 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor) if is_wrapper(tensor) else tensor
 
 
+def dense_parts(tensor: Any) -> list[torch.Tensor]:
+    """The ordinary tensors in which a tensor of any kind keeps its values."""
+    if type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided:
+        return [tensor]
+    if is_lazy(tensor):
+        return []
+    if is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for one in inner if is_tensor(one) for part in dense_parts(one)]
+    return [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
+
+
+def is_native_op(value: object) -> bool:
+    """Whether it is one of torch's functions that are written in C++, or such a method of a tensor."""
+    if type(value) is not types.BuiltinFunctionType:
+        return False
+    return (
+        is_tensor(value.__self__) or getattr(_C._VariableFunctions, value.__name__, None) is value
+    )
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     parameter: Any = torch.nn.parameter
     return isinstance(tensor, parameter.UninitializedTensorMixin)
@@ -535,6 +556,16 @@ def raw_saved_by(node: Node) -> Iterator[Any]:
         with contextlib.suppress(RuntimeError):  # a backward pass has freed them
             raw = getattr(node, "_raw_saved_" + slot)
             yield from filter(None, raw if isinstance(raw, (tuple, list)) else [raw])
+
+
+def inputs_of_checkpoint(value: object) -> list[Any]:
+    """The `SavedTensor`s of the inputs, if a value is what a checkpointed region's hooks share."""
+    if type(value) is not getattr(torch.utils.checkpoint, "_CheckpointFrame", None):
+        return []
+    saver = getattr(vars(value).get("input_saver"), "grad_fn", None)  # before torch 2.11
+    return list(
+        raw_saved_by(saver) if saver else filter(is_saved_tensor, vars(value).get("saved_args", ()))
+    )
 
 
 def _is_about(problem: Message | None, tensor: torch.Tensor | None) -> bool:

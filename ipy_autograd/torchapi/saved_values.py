@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import internals
+from . import held, internals
 from .internals import Node
 from .layout import Layout
 from .message import Message
@@ -64,10 +64,20 @@ class VersionOnly(internals.StandIn):
             return self.tensor.new_empty_strided(shape, stride).fill_(1)
 
 
-def activations(nodes: Iterable[Node]) -> Iterator[tuple[Node, Any, torch.Tensor]]:
+def activations(
+    nodes: Iterable[Node], with_checkpoints: bool = True
+) -> Iterator[tuple[Node, Any, torch.Tensor]]:
     """Each node with each of its saved tensors, raw and as a tensor, that is dense and no weight."""
+    regions: set[int] = set()
     for node in nodes:
-        for raw in internals.raw_saved_by(node):
+        own = list(internals.raw_saved_by(node))
+        own += (
+            one
+            for raw in own[:]
+            if with_checkpoints
+            for one in held.checkpoint_inputs(raw, regions)
+        )
+        for raw in own:
             if raw.unpack_hook is None and (tensor := raw.data) is not None:
                 base = tensor if (base := internals.base_of(tensor)) is None else base
                 is_weight = isinstance(base, torch.nn.Parameter)
@@ -76,11 +86,13 @@ def activations(nodes: Iterable[Node]) -> Iterator[tuple[Node, Any, torch.Tensor
 
 
 def replace(
-    nodes: Iterable[Node], stand_in: Callable[[torch.Tensor], internals.StandIn | None]
+    nodes: Iterable[Node],
+    stand_in: Callable[[torch.Tensor], internals.StandIn | None],
+    with_checkpoints: bool = False,
 ) -> None:
     """Small tensors stay, and so do stale ones, which are the evidence of their error."""
     stale: dict[Node, bool] = {}
-    for node, raw, tensor in activations(nodes):
+    for node, raw, tensor in activations(nodes, with_checkpoints):
         if tensor.untyped_storage().nbytes() < _LEAST_BYTES:
             continue
         if node not in stale:
@@ -102,5 +114,5 @@ def free(nodes: Iterable[Node]) -> int:
         sizes[storage.data_ptr()] = weakref.ref(storage), storage.nbytes()
         return Freed()
 
-    replace(nodes, stand_in)
+    replace(nodes, stand_in, with_checkpoints=True)
     return sum(size for storage, size in sizes.values() if storage() is None)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...code import syntax
 from ...code.source import Sources, Unit, unit_name
+from ...errors import is_out_of_memory
 from ...recovery.last_good import LastGood
 from ...replay import failed_graph
 from ...replay.frames import FrameState, frames_of_error, roots_of_failed_pass
@@ -49,7 +50,9 @@ class FailedRun:
         backward = FailedPass(roots_of_failed_pass(error) if error else [], reached)
         run = cls(frames_of_error(error) if error else [], failure, backward, sources)
         run.error_type = type(error)
-        run.saved_bytes = failed_graph.size_of(error) if backward.roots else 0
+        run.saved_bytes = (
+            failed_graph.size_of(error) if backward.roots or is_out_of_memory(error) else 0
+        )
         return run
 
     @classmethod
@@ -58,6 +61,12 @@ class FailedRun:
         run.last_good, run.position.has_run_on = last_good, last_good.has_run_on
         run.error_type = type(None) if last_good.has_run_on else FloatingPointError
         return run
+
+    @property
+    def drops_results(self) -> bool:
+        """Whether the steps start by dropping the graphs of all that the iteration had computed."""
+        is_freed = self.saved_bytes >= failed_graph.WORTH_FREEING and not self.backward.roots
+        return is_freed or self.last_good is not None
 
     @property
     def has_used_graph(self) -> bool:

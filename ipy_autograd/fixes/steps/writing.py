@@ -125,7 +125,7 @@ class StepWriter:
         lines = self.swaps.live_lines([*level.variables])
         repaired = {name for line in lines for name in syntax.names_in(syntax.parse(line))}
         backward = self._run.backward
-        results = level.frame.computed if self._run.last_good else ()
+        results = level.frame.computed if self._run.drops_results else ()
         is_cut = not (results or any(root.requires_grad for root in backward.roots))
         finished = self._edited.finished(level, self._run.sources)
         return Slicer(finished, level.live, backward.has_used_up, repaired, is_cut, results)
@@ -178,7 +178,8 @@ class StepWriter:
             body = writer.body(failing, chosen, is_partial)
             is_partial = writer.returns_partial
             lines = [*(f"import {name}" for name in writer.imports), *first]
-            head = [syntax.parsed_at(line, level.failing) for line in lines]
+            statements = (ast.unparse(one) for line in lines for one in syntax.parse(line).body)
+            head = [syntax.parsed_at(line, level.failing) for line in statements]
             at = level.failing
             body = [mark(NEW, at), *head, *writer.walks, mark(REPEATED, at), *body]
             piece, inner = self._piece(level, body, inner)
@@ -301,7 +302,7 @@ class StepWriter:
         if slicer.advances_an_iterator(failing):
             return None
         if found.lost:
-            if self._run.has_used_graph:
+            if self._run.has_used_graph or self._run.drops_results:
                 return None
             found = Recomputation()  # the graph is whole, so the run goes on with it
         if is_untried and not all(map(slicer.looks_harmless, (failing, *found.chosen.values()))):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from ...record.context import RunContext
 from ...replay.plans import CellPlan, Plan, StepPlan
 from ...replay.progress import FailurePoint
 from ...replay.step import EXTRA_TURNS
@@ -27,6 +29,17 @@ class Baselines:
     ) -> None:
         """`met` are the replays that met the first finding's fault."""
         self.runner, self._met, self._find_steps = runner, met, steps
+
+    def judged_by(
+        self, finding: Finding, has_cause: Callable[[Finding, RunContext], bool]
+    ) -> Baselines:
+        """The same, with runs that meet a finding's fault wherever they have its cause."""
+        runner = copy.copy(self.runner)
+        runner.diagnose = lambda run: (
+            [finding] if has_cause(finding, run) else self.runner.diagnose(run)
+        )
+        runner.needs_gradients = False
+        return Baselines(runner, (), self._find_steps)
 
     @functools.cached_property
     def _steps(self) -> list[StepPlan]:

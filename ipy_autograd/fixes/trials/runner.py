@@ -53,6 +53,7 @@ class Runner:
         self.planner, self.replayer, self.diagnose = planner, replayer, diagnose
         self.live = Live(planner.namespace)
         self.stopped = ""
+        self.needs_gradients = True
         reason = replayer.budget.exhausted if replayer else ""
         self._why_nothing_runs = reason and f"It was not tried, because {reason}."
         self.was_refused = False
@@ -110,7 +111,10 @@ class Runner:
             return None
         point = plan.point if isinstance(plan, CellPlan) else None
         is_trial = point is not None and point.passes is not None
-        started, recorded = time.monotonic(), dataclasses.replace(plan, is_diagnosed=diagnose)
+        started, recorded = (
+            time.monotonic(),
+            dataclasses.replace(plan, is_diagnosed=diagnose, needs_gradients=self.needs_gradients),
+        )
         attempt = self.replayer.attempt(recorded, TRYING, observe, setup, observers=start)
         if (stop := attempt.stop) and attempt.seen is None:
             self.stopped, self.was_refused = f"Its trial stopped: {stop.reason}.", bool(stop.action)

@@ -15,7 +15,7 @@ import torch
 
 from ... import objects
 from ...code.source import is_users
-from ...torchapi import graphs, internals
+from ...torchapi import graphs, held, internals
 from ...torchapi.internals import Node
 from ..evidence.ledger import Ledger
 from ..evidence.records import Event
@@ -196,12 +196,9 @@ class PileObserver(Observer):
     def _activations(self, root: Node) -> dict[int, tuple[int, Event | None]]:
         """By storage: the bytes that a graph keeps for backward, and the node that keeps them."""
         found = {}
-        for node in graphs.walk([root], _REACH):
-            event = self.ledger.timeline.event_of(node)
-            for saved in internals.saved_by(node, event is None or event.hooked):
-                storage = None if saved.tensor is None else internals.storage_of(saved.tensor)
-                if storage is not None:
-                    found[storage.data_ptr()] = storage.nbytes(), event
+        for node, tensor in held.held_by(graphs.walk([root], _REACH)):
+            if (storage := internals.storage_of(tensor)) is not None:
+                found[storage.data_ptr()] = storage.nbytes(), self.ledger.timeline.event_of(node)
         return found
 
 
@@ -238,8 +235,5 @@ def _items(container: object) -> tuple[int, list[Node]]:
 
 
 def _graph_in(item: object) -> Node | None:
-    parts = (
-        [item] if internals.is_tensor(item) else (child for _, child, _ in objects.children(item))
-    )
-    tensors = (part for part in itertools.islice(parts, 16) if internals.is_tensor(part))
+    tensors = itertools.islice(objects.tensors_near(item, 3), 16)
     return next(filter(None, map(internals.grad_fn, tensors)), None)

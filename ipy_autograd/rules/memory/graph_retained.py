@@ -43,7 +43,7 @@ def _keeper(context: RunContext, pile: Pile) -> Condition:
 
 
 def _holds_a_graph(container: object, variables: object) -> bool:
-    return any(map(has_history, tensors_near(container, 3)))
+    return any(map(has_history, tensors_near(container, 4)))
 
 
 def _empty(container: Any) -> None:

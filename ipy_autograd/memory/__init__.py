@@ -1,0 +1,1 @@
+"""What holds the memory of a device, found with nothing switched on beforehand."""

@@ -1,0 +1,1 @@
+"""The faults that fill the memory."""
