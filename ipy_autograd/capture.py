@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,6 +33,18 @@ class CapturedStep:
     def objects(self) -> list[object]:
         """What `prepare` changes."""
         return list(self.last_good.owners) if self.last_good else []
+
+    @property
+    def holds_variables(self) -> bool:
+        return any(frame.variables for frame in self.frames)
+
+    def without_globals(self) -> CapturedStep:
+        """The same step on the values that the global variables will have when it runs."""
+        frames = [
+            replace(f, variables=dict(f.variables) if f.is_function else {}, carried={})
+            for f in self.frames
+        ]
+        return CapturedStep(frames, (), None)
 
     def prepare(self) -> None:
         """Inside a transaction, go back to the state from which the step started."""

@@ -13,12 +13,14 @@ import torch
 
 from . import rules
 from .capture import CapturedStep
+from .code.source import Sources
 from .draft import Draft
 from .fixes.search import with_fixes
 from .fixes.steps.failed_run import FailedRun
 from .fixes.trials.baselines import Baselines
 from .fixes.trials.runner import Runner
 from .libraries import pytorch_lightning
+from .needs import ReplayNeeds
 from .patches import nothing
 from .record.containment import COMPILED_CODE
 from .record.context import RunContext
@@ -55,6 +57,18 @@ class Conclusion:
     """All of the run was recorded in full."""
     follows_from_nan: bool = False
     """Its error only refuses a NaN that was explained while it ran."""
+
+
+def step_plans(
+    frames: list[FrameState],
+    sources: Sources,
+    needs: ReplayNeeds | None = None,
+    repeats_pass: bool = False,
+) -> Iterator[StepPlan]:
+    stage = pytorch_lightning.stage_of(frame.variables.get("self") for frame in frames)
+    resume = functools.partial(pytorch_lightning.undo_teardown, *stage) if stage else nothing
+    for step in steps_in(frames, sources, needs or ReplayNeeds(), repeats_pass):
+        yield StepPlan(step=step, resume=resume)
 
 
 class Investigation:
@@ -115,12 +129,9 @@ class Investigation:
         else:
             return
         self._frames += frames
-        stage = pytorch_lightning.stage_of(frame.variables.get("self") for frame in frames)
-        resume = functools.partial(pytorch_lightning.undo_teardown, *stage) if stage else nothing
-        for step in steps_in(
-            frames, self._workspace.sources, self._run.summary.needs, repeats_pass
-        ):
-            yield StepPlan(step=step, prepare=prepare, resume=resume, objects=objects)
+        needs = self._run.summary.needs
+        for plan in step_plans(frames, self._workspace.sources, needs, repeats_pass):
+            yield dataclasses.replace(plan, prepare=prepare, objects=objects)
 
     def replay(self, only_steps: bool = False) -> None:
         """Look for the lines that the first finding lacks."""

@@ -35,6 +35,8 @@ class Monitor:
         """The user's outermost frame at a pass or an incident. By the time that a test's tensors need
         names, the test has returned."""
         self.step: CapturedStep | None = None
+        self.first_step: CapturedStep | None = None
+        """That one again, for whoever wants to keep it after the run."""
         self.keeps_steps = False
         """Whether to capture the first step, for the trial of a fix. One that goes wrong always is."""
         self.on_wrong_pass: Callable[[], None] | None = None
@@ -178,8 +180,10 @@ class Monitor:
             self.rescue.note_pass(recorder.ledger, leaves, self.roots, has_gone_wrong, nan)
         if has_gone_wrong and (tells or self.keeps_steps):
             self.step, self._is_due = capturer.capture(leaves, self.roots), tells
-        elif self.keeps_steps and self.step is None and not recorder.sampling.is_on:
-            self.step = capturer.capture((), self.roots)
+        elif self.keeps_steps and self.first_step is None:
+            step = capturer.capture((), self.roots)
+            self.step = self.step or (None if recorder.sampling.is_on else step)
+            self.first_step = step.without_globals()
         if tells or self.keeps_steps:
             capturer.note_pass(
                 recorder.timeline.sources if recorder.ledger.mode is Mode.FULL else None

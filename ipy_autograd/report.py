@@ -355,6 +355,20 @@ class LayerSizes:
 
 
 @dataclass(frozen=True)
+class Term:
+    """One of the terms that were added up to a loss."""
+
+    source: str
+    site: Site | None
+    value: float | None
+    """Its share of the loss, with its constant factors. None if that is not known or not finite."""
+    gradients: dict[str, float | None]
+    """By module, the norm of its gradient. None if that is not finite."""
+    opposes: tuple[str, ...] = ()
+    """The sources of the terms whose gradients point against its own."""
+
+
+@dataclass(frozen=True)
 class Dependence:
     """How strongly some outputs of a probe depend on some inputs, along one axis."""
 
@@ -445,6 +459,12 @@ class Report:
     """For a recorded run or a probe: what it showed, and what it had no chance to show."""
     silenced: int = 0
     """How many findings and hints an `# autograd: ignore[kind]` comment has left out."""
+    doubts: tuple[str, ...] = ()
+    """For a recorded training: the weights that did not learn, or were not seen to, in sentences."""
+    is_learning: bool = False
+    """Every weight of a recorded training is accounted for."""
+    terms: tuple[Term, ...] = ()
+    """The grid of `%autograd_why`."""
     bad_step: BadStep | None = None
     holders: tuple[Holder, ...] = ()
     """What holds the memory of a device, largest first."""

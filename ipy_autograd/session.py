@@ -30,7 +30,7 @@ from .replay.rivals import suspects
 from .replay.transaction import Replayer
 from .replay.workspace import Budget, Workspace
 from .report import MAX_SUSPECTS, BadStep, Finding, Replay, Report
-from .rules.analysis import training_logs
+from .rules.analysis import training_logs, verdict
 from .rules.learning import why
 from .torchapi import internals
 from .version import __version__
@@ -140,7 +140,7 @@ class Session:
         with contextlib.closing(context), internals.unobserved():
             found = rules.survey(context)
             summary = RunSummary.of(context, found.findings)
-            unchecked = training_logs.summary(context) if recorder else ""
+            judged = verdict.of(context) if recorder else verdict.Verdict()
             self.parameters = why.remember(context) if workspace.cells else {}
             optimizers, self.model = training_logs.trained(context)
             environment = environment_of(context, __version__)
@@ -175,7 +175,7 @@ class Session:
             environment=environment,
             hints=found.hints,
             silenced=found.silenced,
-            unchecked=unchecked,
+            **judged._asdict(),
             bad_step=self._bad_step(has_ended=not monitor.is_explaining),
         )
 

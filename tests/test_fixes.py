@@ -338,7 +338,7 @@ def test_a_write_to_a_split_inside_a_checkpoint_gets_a_fix_with_the_same_result(
     assert any(f["grade"] == "same-result" and "key = key * 0.5" in added(f) for f in fixes), fixes
 
 
-def test_weights_that_are_nan_are_not_built_again_and_the_fix_says_so(kernel):
+def test_weights_that_are_nan_are_rewound_and_not_built_again(kernel):
     kernel.ok("net = nn.Linear(2, 2)\nopt = torch.optim.SGD(net.parameters(), 0.1)")
     kernel.ok("""
         def fit():
@@ -349,10 +349,10 @@ def test_weights_that_are_nan_are_not_built_again_and_the_fix_says_so(kernel):
                 opt.step()
         """)
     (fix,) = kernel.fail("%%autograd_check\nfit()").finding["fixes"]
-    assert fix["grade"] == "runs" and "`net` are NaN already" in fix["loses"]
+    assert fix["grade"] == "runs" and "rewind(" in fix["steps"][0]["source"]
     kernel.ok("before = net")
     follow(kernel)
-    assert kernel.value("net is before")
+    assert kernel.value("net is before and bool(net.weight.isfinite().all())")
 
 
 def test_a_set_up_step_is_not_offered_as_a_forward_pass(kernel):

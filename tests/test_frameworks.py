@@ -65,6 +65,6 @@ def test_the_culprit_is_the_users_line(kernel, tmp_path, setup, fit, pause):
     assert (
         any(frame["library"] for frame in culprit["frames"]) and "site-packages" not in reply.text
     )
-    assert "the last" in report["replay"]["reason"]
+    assert "one " in report["replay"]["reason"]
     assert pause or report["findings"][0]["fixes"][0]["grade"] != "untried", reply.text
     assert before and files_in(tmp_path) == before and not reply.printed

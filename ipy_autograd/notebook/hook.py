@@ -19,7 +19,7 @@ from ..latest import publish
 from ..needs import Condition
 from ..patches import Patches, loaded, nothing
 from ..replay.workspace import Budget, CellRun, Workspace
-from ..report import Fix, Lines, Report
+from ..report import Fix, Lines, Report, Term
 from ..rules import classify
 from .channels import muter
 from .check_magic import is_checked, is_wrapped
@@ -31,6 +31,7 @@ from .steps_magic import key_in
 from .tracebacks import Tracebacks
 
 if TYPE_CHECKING:
+    from ..capture import CapturedStep
     from ..rules.learning.why import Seen
     from ..session import Session
     from .panel import Panel
@@ -82,6 +83,8 @@ class Hook:
         self._panel: Panel | None = None
         self._error_id = 0
         self._parameters: dict[int, Seen] = {}
+        self._step: CapturedStep | None = None
+        """The latest training step that was recorded, for `%autograd_why`."""
 
     def install(self, undo: Patches) -> None:
         self._tracebacks.install(undo)
@@ -92,6 +95,7 @@ class Hook:
         undo.callback(self._stop_recording)
         undo.callback(self._forget)
         undo.callback(_drop_last_good)
+        undo.callback(setattr, self, "_step", None)
 
     def pre_execute(self) -> None:
         """A request on another thread waits for a replay, whose rollback would undo its work."""
@@ -108,6 +112,8 @@ class Hook:
                 return
             with self._working:
                 cell.is_checked, cell.id = checked, getattr(info, "cell_id", None)
+                if self._step and self._step.holds_variables and not _ONLY_MAGICS.fullmatch(text):
+                    self._step = None
                 self.history.begin(text, cell.id)
                 self._recording.watching = self.settings.watch
                 self._begin_recording(text, checked)
@@ -116,6 +122,8 @@ class Hook:
 
     def set_watch(self, is_on: bool) -> None:
         """The rest of the running cell is recorded too. The setting outlasts `%reload_ext`."""
+        if not is_on and self._cell.session is not None:
+            self.parameters()  # the recording ends with this cell
         self.settings.watch = self.shell.config.AutogradCheck.watch = is_on
         self._recording.watching |= is_on
         if is_on and self._cell.session is None and self._requests.in_cell():
@@ -195,10 +203,22 @@ class Hook:
         session = self._cell.session
         self._stop_recording()
         if session is not None:
+            self._keep_step(session)
             session.monitor.forget_step()
         self._cell.is_checked, self._recording.watching = False, self.settings.watch
         self._cell.early_panel = None
         self._recording.release()
+
+    def _keep_step(self, session: Session) -> None:
+        if (step := session.monitor.first_step) is not None:
+            self._step, session.monitor.first_step = step, None
+
+    def terms(self) -> tuple[tuple[Term, ...], str]:
+        """Those of the latest recorded step, and a sentence on where they come from."""
+        from .why_magic import terms_of
+
+        with self._working:
+            return terms_of(self._step, self.workspace(), Budget(None, self.settings.memory))
 
     def _forget(self, is_superseded: bool = False) -> None:
         if self._panel is not None:
@@ -212,6 +232,7 @@ class Hook:
         session.workspace.cells = list(cells)
         session.conclude(error)
         self._parameters |= session.parameters
+        self._keep_step(session)
         self._stop_recording()
         return session
 

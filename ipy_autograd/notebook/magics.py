@@ -110,9 +110,11 @@ class AutogradMagics(Magics):
         table = table_for(
             _argument(line), self.hook.workspace(), self.hook.parameters(), self.hook.lines_of
         )
+        terms, note = self.hook.terms()
+        table = dataclasses.replace(table, terms=terms, notes=(*table.notes, note))
         last = last_report()  # its fixes must stay at hand
         publish(
-            dataclasses.replace(last, modules=table.modules, layers=table.layers)
+            dataclasses.replace(last, modules=table.modules, layers=table.layers, terms=terms)
             if last and last.findings
             else table
         )

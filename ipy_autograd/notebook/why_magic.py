@@ -8,11 +8,14 @@ from collections.abc import Mapping
 import torch
 from IPython.core.error import UsageError
 
+from ..capture import CapturedStep
+from ..investigation import step_plans
 from ..objects import Name, Names, look_up_path
 from ..record.context import RunContext, Setting
-from ..replay.workspace import Workspace
-from ..report import Report
-from ..rules.learning import why
+from ..replay.workspace import Budget, Workspace
+from ..report import Report, Term
+from ..rules.learning import loss_terms, why
+from ..session import standalone_replayer
 from ..torchapi import internals
 
 _WANTED = "%autograd_why takes a model (an `nn.Module`), such as `model` or `agent.actor`"
@@ -28,6 +31,22 @@ def table_for(argument: str, workspace: Workspace, seen: why.Remembered, ask: wh
     if argument:
         raise UsageError(f"`{argument}` has no parameters. {_WANTED}")
     raise UsageError(f"there is no model among your variables. {_WANTED}")
+
+
+def terms_of(step: CapturedStep | None, workspace: Workspace, budget: Budget) -> tuple[tuple[Term, ...], str]:
+    """The terms of a step's loss, and a sentence on where they come from or why there are none."""
+    if step is None:
+        return (), "To split the loss into its terms, run this directly after a checked cell that trains."
+    found, reason = tuple[Term, ...](), "no training step can run on its own"
+    with standalone_replayer(workspace, budget) as replayer:
+        if replayer is None:
+            return (), "The loss was not split into its terms, because nothing can run again now."
+        for plan in step_plans(step.without_globals().frames, workspace.sources):
+            if not found and plan.step.statements.differentiates:
+                found, reason = loss_terms.measured_on(plan, replayer)
+    note = "The terms come from one step that ran again on today's weights, and was rolled back."
+    note = note if found else f"The loss was not split into its terms, because {reason}."
+    return found, " ".join((note, *replayer.harm))
 
 
 def _named(argument: str, variables: Mapping[str, object]) -> Name:

@@ -17,7 +17,7 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from ..report import Report
-from . import assets, charts, dot, figure, fix_cell, manual, memory, table, usage, words
+from . import assets, charts, dot, figure, fix_cell, manual, memory, table, terms, usage, words
 from .charts import Picture
 from .diff_view import diff_lines
 from .markdown import to_markdown
@@ -29,7 +29,19 @@ _NARROW = 560
 templates.globals.update(
     {
         module.__name__.rpartition(".")[2]: module
-        for module in (assets, charts, dot, figure, fix_cell, manual, memory, table, usage, words)
+        for module in (
+            assets,
+            charts,
+            dot,
+            figure,
+            fix_cell,
+            manual,
+            memory,
+            table,
+            terms,
+            usage,
+            words,
+        )
     },
     COLUMNS=figure.COLUMNS,
     diff_lines=diff_lines,

@@ -19,6 +19,7 @@ def to_markdown(report: Report) -> str:
     title = kinds or (
         "ended early" if report.ended_by else "hints" if report.hints else "no faults"
     )
+    title = "not all weights learn" if report.doubts and title == "no faults" else title
     title = "which parameters learn" if report.modules else title
     title = "memory" if report.holders and not kinds else title
     parts = [f"### autograd: {title}", _fenced(to_text(report, fixes=False), "text")]

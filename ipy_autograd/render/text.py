@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..report import Finding, Fix, Report
-from . import charts, table, usage, words
+from . import charts, table, terms, usage, words
 
 _COLOURS = {"headline": "1", "primary": "1;31", "secondary": "36", "dim": "2", "+": "32", "-": "31"}
 _DIFF_LINES = 6
@@ -102,6 +102,9 @@ def to_text(
     out = _Writer(columns, colour)
     if diagnosis and report.modules:
         out.lines += table.to_lines(report, out.columns)
+        out.plot(terms.to_lines(report.terms, out.columns - 4) if report.terms else [])
+        for sentence in terms.remarks(report.terms):
+            out.say(sentence)
         out.plot(charts.layer_lines(report.layers) if report.layers else [])
     elif diagnosis and report.device_memory and not report.findings:
         out.lines += usage.to_lines(report, out.columns)

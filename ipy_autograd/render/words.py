@@ -222,9 +222,6 @@ def _ended_early(report: Report) -> str:
     return f"{ended} Only what ran before it was checked: {report.checked}."
 
 
-NOTHING_LEARNED = "No weight both got a gradient and moved"
-
-
 def clean_line(report: Report) -> str:
     """What a report without findings says."""
     if report.ended_by:
@@ -236,9 +233,18 @@ def clean_line(report: Report) -> str:
         verb = "needs" if len(report.hints) == 1 else "need"
         count = counted(len(report.hints), "hint")
         first = f"{count} {verb} your judgement, from {report.checked}."
-    elif report.unchecked.startswith(NOTHING_LEARNED):
-        first = f"nothing was learned, and no cause was found in {report.checked}."
-    return " ".join(filter(None, (first, report.unchecked, *_silenced(report))))
+    elif report.doubts:
+        first = f"No cause was found in {report.checked}."
+    if report.doubts and report.hints:
+        first = first[0].upper() + first[1:]
+    return " ".join(filter(None, (*report.doubts, first, report.unchecked, *_silenced(report))))
+
+
+def clean_sign(report: Report) -> str:
+    """A tick is only for a training whose every weight is accounted for, or for a clean probe."""
+    if report.ended_by or report.hints or report.doubts:
+        return "⚠"
+    return "✓" if report.is_learning or report.dependences else "○"
 
 
 def _silenced(report: Report) -> list[str]:

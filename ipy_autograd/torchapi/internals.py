@@ -47,6 +47,7 @@ class Node(Protocol):
 
 
 _OWN_OPERATORS = ("aten::", "prim::", "prims::", "profiler::", "quantized::", "quantization::")
+_CLIPPING_DEPTH, _LIMITS = 5, ("max_norm", "clip_value")
 _ORPHAN = "ipy_autograd.orphan"
 _PRESERVES_STACKS = "should_preserve_node_meta"
 SET_GRAD_MODE = "_set_grad_enabled"
@@ -685,6 +686,23 @@ def writes_only_in_kernel(optimizer: torch.optim.Optimizer) -> bool:
     has_kernel = patch_points.has_kernel(type(optimizer).__module__)
     has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return has_kernel and not (has_hooks or optimizer.defaults.get("differentiable"))
+
+
+def limit_of_clipping(frame: types.FrameType | None) -> float | None:
+    """If a frame is entering one of torch's functions that clip gradients, the limit that it was given."""
+    for _ in range(_CLIPPING_DEPTH):
+        if frame is None:
+            return None
+        if (
+            frame.f_code.co_filename == torch.nn.utils.clip_grad.__file__
+            and "func" in frame.f_code.co_freevars
+        ):
+            own = frame.f_locals
+            given = (*own["args"][1:2], *(v for k, v in own["kwargs"].items() if k in _LIMITS))
+            is_clipping = own["func"].__name__.startswith("clip_grad")
+            return next((one for one in given if is_clipping and type(one) in (int, float)), None)
+        frame = frame.f_back
+    return None
 
 
 def compiles_backward() -> bool:

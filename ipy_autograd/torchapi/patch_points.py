@@ -45,6 +45,7 @@ SET_ANOMALY, IS_ANOMALY, IS_ANOMALY_NAN = _points(
 (NEW_PARAMETER,) = _points(torch.nn.Parameter, "__new__")
 ENTER_INFERENCE, EXIT_INFERENCE = _points(torch.inference_mode, "__enter__ __exit__")
 NEW_OPTIMIZER, ZERO_GRAD = _points(torch.optim.Optimizer, "__init__ zero_grad")
+(EVAL,) = _points(torch.nn.Module, "eval")
 (NEW_SCHEDULER,) = _points(torch.optim.lr_scheduler.LRScheduler, "__init__")
 SCALE_LOSS, UPDATE_SCALE = _points(torch.amp.GradScaler, "scale update")
 (CUSTOM_BACKWARD,) = _points(torch.autograd.function.BackwardCFunction, "apply")

@@ -24,6 +24,7 @@ class Updates:
 
     def __init__(self) -> None:
         self._steps: dict[int, _Steps] = {}
+        self.total = 0
         self.first_pass = 0
         """How many backward passes had started when the running cell began."""
         self.graph_size = 0, 0
@@ -32,7 +33,7 @@ class Updates:
     def add(self, optimizer: Optimizer, passes: int) -> None:
         if (steps := self._steps.get(key := id(optimizer))) is None:
             steps = self._steps[key] = _Steps(expiring(optimizer, self._steps, key))
-        steps.count += 1
+        steps.count, self.total = steps.count + 1, self.total + 1
         steps.passes = passes
 
     def count(self, optimizer: Optimizer) -> int:

@@ -56,12 +56,10 @@ class DeadEndObserver(Observer):
                 memory = None if leaf is None else self.ledger.find(leaf)
                 if memory:
                     for record in memory.records.values():  # cut, then made a leaf
-                        if record.event:
+                        if made := record.event or record.flagged:
                             for cut in record.cuts:
                                 key = cut.kind, cut.event and cut.event.key, False
-                                self.found.setdefault(
-                                    key, DeadEnd(cut, record.event, backward.event)
-                                )
+                                self.found.setdefault(key, DeadEnd(cut, made, backward.event))
         return self._behind_flat_ops(backward)
 
     def _behind_flat_ops(self, backward: BackwardPass) -> set[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import types
 import weakref
@@ -66,6 +67,15 @@ class LeafLog:
     """When a `GradScaler` has divided its gradient since the latest pass, and the factor."""
     is_scaled: bool = False
     """The gradient still holds a scaler's factor."""
+    has_had_gradient: bool = False
+    """Some pass has left it one that is not None."""
+    is_input: bool = False
+    """The user's code has read its gradient, or has asked `autograd.grad` for one."""
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it looks meant to learn. An input is made anew, or is differentiated for its own sake."""
+        return self.is_parameter or (self.seen > 1 and not self.is_input)
 
     @property
     def has_only_zeros(self) -> bool:
@@ -132,6 +142,11 @@ class TrainingObserver(Observer):
         self._tracker = PassTracker()
         self.unscaled_twice: tuple[Event, Event] | None = None
         self._in_step = False
+        self._differentiated: set[int] = set()
+        self.discards: dict[int, tuple[Event, int]] = {}
+        """By the id of an optimizer, where and how often it has zeroed gradients that nothing used."""
+        self.updates = 0
+        """How many optimizer steps the recording had seen when these logs ended."""
         self._is_cleared_unseen: bool | None = None
         self._zeroing: tuple[object, Event] | None = None
 
@@ -149,6 +164,7 @@ class TrainingObserver(Observer):
                 self.by_hand,
                 self._gradients,
                 self.dead_ends,
+                self.discards,
             ):
                 table.clear()
 
@@ -177,6 +193,10 @@ class TrainingObserver(Observer):
 
     def before_backward(self, backward: BackwardPass) -> None:
         if not backward.accumulates:
+            leaves = (
+                leaf for leaf in map(internals.leaf_of, backward.receivers) if leaf is not None
+            )
+            self._differentiated = {*map(id, leaves), *itertools.islice(self._differentiated, 256)}
             return
         self._begin()
         self._in_step, self.passes = False, self.passes + 1
@@ -186,6 +206,7 @@ class TrainingObserver(Observer):
             if (leaf := internals.leaf_of(node)) is None or (log := self.log(leaf)) is None:
                 continue
             reached.append(log)
+            log.is_input |= id(leaf) in self._differentiated
             log.given, log.zeroed, log.unscaled, log.is_scaled = (
                 backward.event,
                 None,
@@ -208,8 +229,17 @@ class TrainingObserver(Observer):
             self._tracker.open[-1].is_read = True
         elif "norm" not in op.call.name and not internals.in_transform():
             for tensor in op.inputs[len(tensors_in(op.args[:1])) if op.wrote else 0 :]:
-                if not tensor.requires_grad and (log := self._log_of_gradient(tensor)):
+                if not tensor.requires_grad and (log := self.log_of_gradient(tensor)):
                     self._tracker.read(log)
+                    log.is_input = True
+
+    def on_escape(self, name: str, tensor: torch.Tensor, result: object) -> None:
+        if (
+            self._gradients
+            and internals.is_tensor(tensor)
+            and (log := self.log_of_gradient(tensor))
+        ):
+            log.is_input = True
 
     def _is_left(self, gradient: torch.Tensor) -> bool:
         """Whether a gradient is still there. It may have been cleared unseen, so the first one is read."""
@@ -226,7 +256,7 @@ class TrainingObserver(Observer):
                 log = self.leaves.get(id(internals.leaf_of(node)))
                 if log is not None and (size := backward.norms.get(node)) is not None:
                     log.size, log.seen = size / factor, log.seen + 1
-                    log.zeros = 0 if size else log.zeros + 1
+                    log.zeros, log.has_had_gradient = 0 if size else log.zeros + 1, True
                 elif log is not None and gradient is None:
                     log.size, log.seen, log.zeros = 0.0, log.seen + 1, log.zeros + 1
                 if log is not None and gradient is not None and gradient.layout is torch.strided:
@@ -253,13 +283,13 @@ class TrainingObserver(Observer):
     def _unscale(self, gradients: list[torch.Tensor], factor: torch.Tensor) -> None:
         """A scaler also calls this op with a factor of one, only to look for infinities."""
         event = self.ledger.timeline.now(sys._getframe(), "unscale_")
-        for log in filter(None, map(self._log_of_gradient, gradients)):
+        for log in filter(None, map(self.log_of_gradient, gradients)):
             if log.unscaled and not self.unscaled_twice and log.unscaled[1] != 1 and factor != 1:
                 self.unscaled_twice = log.unscaled[0], event
                 self._unsettle()
             log.used, log.unscaled, log.is_scaled = None, (event, factor), False
 
-    def _log_of_gradient(self, tensor: torch.Tensor) -> LeafLog | None:
+    def log_of_gradient(self, tensor: torch.Tensor) -> LeafLog | None:
         """The leaf whose gradient this is. The address of an earlier gradient may have been reused."""
         address = tensor.data_ptr() if internals.is_dense(tensor) else 0
         log = self._gradients.get(address)
@@ -267,15 +297,20 @@ class TrainingObserver(Observer):
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
         if self.is_current and not self._in_step:
+            is_unused = False
             for parameter in parameters_of(optimizer):
                 if (log := self.leaves.get(id(parameter))) and parameter.grad is not None:
+                    is_unused |= bool(log.given and not log.is_input and not log.writes)
                     log.gradient_address = 0
                     self._change(log, clears=True)
+            if is_unused and not self.optimizers:
+                event, count = self.discards.get(id(optimizer)) or (self._zeroing_event(), 0)
+                self.discards[id(optimizer)] = event, count + 1
 
     def _write(self, name: str, target: torch.Tensor) -> None:
         if not target.is_leaf or internals.in_transform() or not internals.is_dense(target):
             return
-        if log := self._log_of_gradient(target):
+        if log := self.log_of_gradient(target):
             if name.endswith(ops.RESCALING):
                 log.used, log.is_scaled = None, False
             else:
@@ -388,6 +423,9 @@ class TrainingObserver(Observer):
             self._unsettle()
 
     def conclude(self) -> None:
+        self.updates = self.ledger.updates.total if self.is_current else self.updates
+        if self.is_current and self.discards and not self.optimizers:
+            self._unsettle()
         if not (self.is_current and self.optimizers):
             return
         held = (log for steps in self.optimizers.values() for log in steps.leaves)

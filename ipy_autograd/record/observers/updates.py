@@ -43,6 +43,8 @@ class _Measured:
     rates: list[float | None]
     samples: dict[LeafLog, list[torch.Tensor]]
     """For each weight: its gradient, and its values before and after."""
+    number: int
+    """Its number among the optimizer's steps that the recording has seen."""
     movements: dict[LeafLog, Movement] | None = None
 
 
@@ -63,6 +65,12 @@ class UpdateLog:
                 step.movements, step.samples = _read(step), {}
                 self.has_moved.update(log for log, one in step.movements.items() if one.ratio)
         return [step.movements for step in self.measured if step.movements]
+
+    def moving(self) -> set[LeafLog]:
+        """Those that have moved, and those whose samples missed the few rows that had a gradient."""
+        latest = (self.movements() or [{}])[-1]
+        missed = {log for log, one in latest.items() if log.size and one.rate and not one.fed}
+        return self.has_moved | missed
 
     def is_stalled(self) -> bool:
         """Whether the latest steps changed less than half of the elements that had a gradient."""
@@ -87,6 +95,11 @@ class UpdateObserver(Observer):
         self._training = others.get(TrainingObserver)
         self.logs: dict[OptimizerLog, UpdateLog] = {}
         self._running: dict[int, _Measured] = {}
+        self._is_due = False
+
+    def on_light(self) -> None:
+        """The first step of the next sample is measured."""
+        self._is_due = True
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         steps = self._training.optimizers[id(optimizer)]
@@ -97,7 +110,8 @@ class UpdateObserver(Observer):
         log.steps += 1
         if log.idle or 0 in rates:
             log.idle = {at: log.idle.get(at, 0) + 1 for at, rate in enumerate(rates) if rate == 0}
-        if log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1):
+        is_due, self._is_due = self._is_due, False
+        if is_due or log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1):
             samples = {}
             for leaf, parameter in self._weights(optimizer):
                 gradient, values = parameter.grad, spread(parameter, _SAMPLE)
@@ -108,7 +122,9 @@ class UpdateObserver(Observer):
                     else torch.zeros_like(values)
                 )
                 samples[leaf] = [fed, values]
-            self._running[id(optimizer)] = _Measured(rates, samples)
+            self._running[id(optimizer)] = _Measured(
+                rates, samples, self.ledger.updates.count(optimizer) + 1
+            )
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         step = self._running.pop(id(optimizer), None)

@@ -41,6 +41,13 @@ class Blockage:
     """How many of its inputs require grad."""
     has_layers_behind: bool
     leaves: list[LeafLog] = field(default_factory=list)
+    is_one_operand: bool = False
+    """It passed a gradient on to its other operands."""
+    is_custom: bool = False
+    has_all_data: bool = False
+    """Every layer that takes data lies behind it."""
+    factor: Event | None = None
+    """For a product with a tensor that has no history and is all zeros, where that was made."""
 
 
 @dataclass
@@ -51,6 +58,7 @@ class _Look:
     handles: list[RemovableHandle] = field(default_factory=list)
     flags: dict[Node, tuple[Flags, Flags]] = field(default_factory=dict)
     constants: set[Node] = field(default_factory=set)
+    factors: dict[Node, tuple[Event, torch.Tensor | None]] = field(default_factory=dict)
 
 
 class ZeroObserver(Observer):
@@ -88,6 +96,14 @@ class ZeroObserver(Observer):
             look.handles.append(node.register_hook(hook))
             if graphs.op_name(node) == "mul" and _has_constant_factor(node):
                 look.constants.add(node)
+            elif graphs.op_name(node) == "mul" and graphs.is_linear(node):
+                self._note_factor(look, node)
+
+    def _note_factor(self, look: _Look, node: Node) -> None:
+        for saved in internals.saved_by(node):
+            record = None if saved.tensor is None else self.ledger.find_record(saved.tensor)
+            if record and not internals.in_transform() and (made := record.lineage()[0].event):
+                look.factors[node] = made, _is_nonzero(saved.tensor)
 
     def after_backward(self, backward: BackwardPass) -> None:
         if (look := self._running.pop() if self._running else None) is None:
@@ -100,14 +116,21 @@ class ZeroObserver(Observer):
 
     def _judge(self, backward: BackwardPass, look: _Look) -> None:
         flags = [flag for pair in look.flags.values() for part in pair for flag in part]
-        known = [flag for flag in flags if flag is not None]
+        known = [
+            flag for flag in (*flags, *(f for _, f in look.factors.values())) if flag is not None
+        ]
         is_set = dict(zip(map(id, known), norms(known) if known else (), strict=True))
-        closed, open_places = [], set()
+        closed, open_places, partly = [], set(), {}
         for node, (received, given) in look.flags.items():
             bias = ops.BIAS_INPUT.get(graphs.op_name(node))
             passes_on = any(is_set.get(id(flag)) for at, flag in enumerate(given) if at != bias)
             if not passes_on and any(is_set.get(id(flag)) for flag in received):
                 closed.append(node)
+            elif passes_on and _may_close_one_operand(node):
+                edges = zip((child for child, _ in node.next_functions), given, strict=False)
+                partly[node] = [
+                    child for child, flag in edges if child and not is_set.get(id(flag))
+                ]
         if closed:
             for node, event in backward.nodes.items():
                 if event is not None and node not in closed and type(node) in map(type, closed):
@@ -137,6 +160,51 @@ class ZeroObserver(Observer):
                 if leaf in behind and log.zeros:
                     blockage.leaves.append(log)
                     self.found.setdefault(log, []).append(blockage)
+            made, flag = look.factors.get(node, (None, None))
+            blockage.factor = None if is_set.get(id(flag)) else made
+        for node, children in partly.items():
+            self._judge_operands(backward, look, node, children)
+
+    def _judge_operands(
+        self, backward: BackwardPass, look: _Look, node: Node, children: list[Node]
+    ) -> None:
+        """For the weights whose gradient no whole op was seen to stop."""
+        behind, event = graphs.walk(children), backward.nodes.get(node)
+        logs = [log for leaf, log in look.suspects.items() if leaf in behind and log.zeros]
+        logs = [log for log in logs if all(one.is_one_operand for one in self.found.get(log, ()))]
+        if event is None or not logs:
+            return
+        blockage = Blockage(
+            event,
+            event.op or graphs.op_name(node),
+            backward.event,
+            False,
+            False,
+            False,
+            0,
+            False,
+            logs,
+            True,
+        )
+        blockage.is_custom = internals.custom_function(node) is not None
+        fed = [one for one in backward.nodes if _takes_data(one)]
+        blockage.has_all_data = bool(fed) and all(one in behind for one in fed)
+        for log in logs:
+            self.found.setdefault(log, []).append(blockage)
+
+
+def _may_close_one_operand(node: Node) -> bool:
+    function = internals.custom_function(node)
+    is_own = function is not None and not function.__module__.startswith("torch.")
+    return is_own or graphs.op_name(node) in ("cat", "stack")
+
+
+def _takes_data(node: Node) -> bool:
+    """Whether it is a layer whose input has no history."""
+    name = graphs.op_name(node)
+    if name == "embedding":
+        return True
+    return name in ops.LAYERS and node.next_functions[name == "addmm"][0] is None
 
 
 def _note(

@@ -68,6 +68,10 @@ _EXPLANATIONS = {
         "`{distribution}.sample()` draws without building a graph.",
         "Use `rsample()`, which passes gradients on to the distribution's parameters.",
     ),
+    "rewrapped": (
+        "`nn.Parameter` makes a new leaf, without the history of the tensor that it is given.",
+        "Use the computed tensor as it is, as `torch.func.functional_call` can.",
+    ),
     "sample-only": (
         "`{distribution}.sample()` draws without building a graph, and there is no `rsample()`.",
         "Weight `log_prob` of the draw by its reward, or use a relaxed distribution.",
@@ -111,7 +115,8 @@ _EXPLANATIONS = {
 _BY_OP = {
     "autograd.grad": "gradient",
     internals.SPARSE_VALUES: "sparse",
-    **dict.fromkeys(("detach", ".data", "nn.Parameter"), "detach"),
+    **dict.fromkeys(("detach", ".data"), "detach"),
+    "nn.Parameter": "rewrapped",
     **dict.fromkeys(ops.FROM_PYTHON, "rebuilt"),
     **dict.fromkeys(("long", "int", "bool", "byte", "short"), "cast"),
     **dict.fromkeys(("lt", "le", "gt", "ge"), "compared"),  # a parameter on the right swaps them

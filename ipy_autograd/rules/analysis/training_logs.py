@@ -8,13 +8,10 @@ from typing import Any
 import torch
 
 from ...objects import parameters_of
-from ...record.containment import COMPILED_CODE, STEP_IN_BACKWARD
 from ...record.context import RunContext
 from ...record.evidence.records import Cut
 from ...record.observers.dead_ends import DeadEnd
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
-from ...record.observers.updates import UpdateObserver
-from ...render.words import NOTHING_LEARNED, counted
 from . import cutting
 
 
@@ -75,44 +72,3 @@ def assume_steps(context: RunContext, optimizers: Iterable[torch.optim.Optimizer
             )
             if reached and id(optimizer) not in training.optimizers:
                 training.count_step(optimizer, None)
-
-
-def summary(context: RunContext) -> str:
-    """What a run has shown of whether its weights learn."""
-    training, updates = context.observed(TrainingObserver), context.observed(UpdateObserver)
-    unseen = context.recorder.unseen if context.recorder else ()
-    if training is None or updates is None or not training.is_current or not training.passes:
-        passes = context.recorder and context.recorder.timeline.passes
-        what = "No `backward()`" if passes else "No backward pass"
-        verb = "was seen" if COMPILED_CODE in unseen else "ran"
-        return f"{what} {verb}, so nothing is known about whether a model learns."
-    if STEP_IN_BACKWARD in unseen:
-        return "An optimizer steps inside the backward pass, so learning was not checked."
-    if not training.optimizers:
-        if steps := max((one.steps for one in training.by_hand.values()), default=0):
-            tensors = counted(len(training.by_hand), "tensor")
-            return f"{tensors} got a gradient and an update by hand, over {counted(steps, 'step')}."
-        verb = "was seen to step" if COMPILED_CODE in unseen else "stepped"
-        return (
-            f"No optimizer of `torch.optim` {verb}, so whether the weights change was not checked."
-        )
-    held = {leaf for one in training.optimizers.values() for leaf in one.leaves}
-    moved = {leaf for log in updates.logs.values() if log.movements() for leaf in log.has_moved}
-    learned = sum(leaf in moved and leaf.was_reached and not leaf.has_only_zeros for leaf in held)
-    steps = max(one.steps for one in training.optimizers.values())
-    share = "All" if learned == len(held) > 1 else f"{learned:,} of"
-    tensors = counted(len(held), "trainable tensor")
-    hidden = sum(one.hidden for one in training.optimizers.values())
-    not_seen = f"Whether {counted(hidden, 'sharded or quantised tensor')} learned was not seen."
-    if hidden and not learned:
-        return not_seen
-    text = f"{share} {tensors} got a gradient and moved, over {counted(steps, 'step')}."
-    if not learned:
-        text = f"{NOTHING_LEARNED}, over {counted(steps, 'step')}."
-    if learned < len(held):
-        text += " `%autograd_why` shows the others." if any(True for _ in context.history()) else ""
-    if hidden:
-        text += f" {not_seen}"
-    if steps < 3:
-        text += " Some faults take three steps to show."
-    return text

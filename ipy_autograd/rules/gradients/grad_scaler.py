@@ -21,7 +21,7 @@ from .. import needs_for
 from ..analysis import training_logs
 from ..builder import Explanation, FindingBuilder, Missing
 from ..fixers import paths
-from ..learning import missing_gradient, optimizer_mismatch, step_order
+from ..learning import clipping, missing_gradient, optimizer_mismatch, step_order
 from ..rule import Rule
 
 _ORDER = "Each update needs one `unscale_` at most, then one `step`, then `update`."
@@ -99,7 +99,9 @@ def detect(context: RunContext) -> list[Finding]:
     if training.unscaled_twice:
         return [_unscaled_twice(context, *training.unscaled_twice)]
     steps = (one for one in training.optimizers.values() if 1 < one.scaled == one.steps)
-    return [_never_unscaled(context, one) for one in steps]
+    return [_never_unscaled(context, one) for one in steps] or [
+        *clipping.findings(context, ("clipped-scaled",))
+    ]
 
 
 def _unscaled_twice(context: RunContext, first: Event, second: Event) -> Finding:
@@ -205,6 +207,7 @@ RULE = Rule(
         (
             only(stay_in_float32, "half"),
             only(scale_the_loss, "not-scaled"),
+            only(clipping.unscale_first, "clipped-scaled"),
             only(step_order.move_the_zeroing, "zeroed-early"),
             *optimizer_mismatch.RULE.fixing.fixers,
             *paths.FIXERS,

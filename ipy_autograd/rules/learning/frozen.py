@@ -39,13 +39,16 @@ def findings(context: RunContext, training: TrainingObserver) -> list[Finding]:
     update = context.site(logs[0].step)
     found = [_not_unfrozen(context, *pair, update) for pair in _plain_attributes(context)]
     weights = [p for steps in logs for p in parameters_of(steps.optimizer())]
-    if found or not weights or any(one.leaves or one.hidden or not one.frozen for one in logs):
+    if found or any(one.leaves or one.hidden or one.optimizer() is None for one in logs):
         return found
     if any(log.is_parameter for log in training.orphans()):
         return []  # other weights get the gradients, which is `optimizer-mismatch`
     name = quoted(training_logs.optimizer_name(context, logs[0]), "the optimizer")
+    modules = (name for name in context.names.tensors if isinstance(name.value, nn.Parameter))
+    headline = f"every weight that {name} holds is frozen" if weights else f"{name} holds no weight"
+    weights = weights or [one.value for one in modules]
     words = Explanation(
-        f"every weight that {name} holds is frozen",
+        headline,
         "Backward raises no error, because something else in the loss requires grad.",
         "Turn `requires_grad` back on for the parameters that should learn.",
     )
@@ -64,6 +67,8 @@ def findings(context: RunContext, training: TrainingObserver) -> list[Finding]:
         missing = Missing("The line that froze them is not known.")
         return builder.finish(words, "frozen", missing, suspects=suspects)
 
+    if not weights or any(weight.requires_grad for weight in weights):
+        return [tell(Lines(), Lines())]
     ends = map(functools.partial(freezing_of, context), (weights[0], weights[-1]))
     return [needs_for.asking(tell, *ends)]
 

@@ -10,6 +10,7 @@ from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.evidence.records import Cut
 from ...record.observers.dead_ends import DeadEnd
+from ...record.observers.dead_terms import DeadTermObserver
 from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.updates import rates_of
 from ...record.observers.zeros import ZeroObserver
@@ -24,6 +25,7 @@ from . import frozen, zero_gradient
 _NOT_A_WAY_TO_FREEZE = (
     "escape", "exported", "rebuilt", "discrete", "gradient", "sparse", "gathered", "untracked",
     "cast", "compared", "checkpoint", "flat", "rounded", "normal", "sample", "sample-only",
+    "rewrapped",
 )  # fmt: skip
 """People freeze a part of a model with `detach` or `no_grad`. Nobody does so with these."""
 
@@ -43,11 +45,12 @@ def detect(context: RunContext) -> list[Finding]:
     training = training_logs.training_of(context)
     if training is None or not training.optimizers or not training.passes:
         return []
-    return [
+    found = [
         *findings(context, training),
         *zero_gradient.zero_gradients(context, training),
         *frozen.findings(context, training),
     ]
+    return found or list(zero_gradient.dead_terms(context))
 
 
 def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
@@ -166,7 +169,7 @@ RULE = Rule(
     "Backward raises an error only if the whole loss has no history. If just one path is cut, the "
     "loss still falls, and the parameters behind the cut stay as they are.",
     detect=detect,
-    observers=(TrainingObserver, ZeroObserver),
+    observers=(TrainingObserver, ZeroObserver, DeadTermObserver),
     fixing=FixPolicy(
         paths.FIXERS, {"zeros": (), "still-frozen": (call_requires_grad,)}, is_cut=True
     ),

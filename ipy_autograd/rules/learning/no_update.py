@@ -13,6 +13,7 @@ from ...needs import Condition
 from ...objects import attributes, parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
+from ...record.observers.averages import AverageObserver, Stalled
 from ...record.observers.dtypes import DtypeObserver
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...record.observers.updates import KEPT_STEPS, UpdateLog, UpdateObserver, rates_of
@@ -43,7 +44,34 @@ def detect(context: RunContext) -> list[Finding]:
                     _zero_rate(context, training, steps, log)
                     or _rounded_away(context, optimizer, steps, log)
                 )
+    found += (_stalled_average(context, one) for one in context.incidents(Stalled) if training)
     return list(filter(None, found))
+
+
+def _stalled_average(context: RunContext, stalled: Stalled) -> Finding:
+    dtype, names = str(stalled.dtype).removeprefix("torch."), context.names_on(stalled.memory)
+    share = f"{stalled.share:.1%}" if stalled.share else "none"
+    words = Explanation(
+        f"the updates of {quoted(context.name(stalled.memory), 'a moving average')} round away in {dtype}",
+        f"They changed {share} of the sampled elements that differ from the trained weights. An update "
+        f"that is below half the spacing of {dtype} is lost.",
+        "Keep the moving average in float32.",
+    )
+    update = context.site(stalled.event)
+
+    def tell(cause: Lines) -> Finding:
+        builder = FindingBuilder(context)
+        builder.chain(
+            builder.event("made", dtype, f"the values become {dtype} here", cause.site, True)
+            if cause.site
+            else None,
+            builder.node("tensor", "average", dtype),
+            builder.event("needed", "update", "this hardly changes it", update),
+            breaks="rounds away",
+        )
+        return builder.finish(words, "average", suspects=cause.suspects)
+
+    return needs_for.asking(tell, _conversion(context, names[0].value) if names else None)
 
 
 def _zero_rate(
@@ -206,7 +234,7 @@ RULE = Rule(
     "A step adds the learning rate times a direction to each weight, and rounds the sum to the "
     "weight's dtype. If the rate is zero, or the sum rounds to the old value, nothing is learned.",
     detect=detect,
-    observers=(TrainingObserver, UpdateObserver, AssemblyObserver, DtypeObserver),
+    observers=(TrainingObserver, UpdateObserver, AssemblyObserver, DtypeObserver, AverageObserver),
     fixing=FixPolicy((keep_float32,)),
     follows_from=("grad-scaler",),
 )

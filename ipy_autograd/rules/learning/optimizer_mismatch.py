@@ -16,14 +16,14 @@ from ...code.source import Sources
 from ...fixes.edits.editing import Candidate, Document, Documents, cst
 from ...fixes.policy import FixPolicy
 from ...needs import Condition
-from ...objects import Name, attributes, look_up, look_up_path, parameters_of
+from ...objects import Name, attributes, has_history, look_up, look_up_path, parameters_of
 from ...record.context import RunContext
 from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.cuts import mark_of
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...render.words import listed
 from ...report import Facts, Finding, Lines, Site
-from ...torchapi import internals
+from ...torchapi import graphs, internals
 from .. import needs_for
 from ..analysis import learning_rates, training_logs
 from ..builder import Explanation, FindingBuilder, Missing, filled, quoted
@@ -31,7 +31,7 @@ from ..fixers import order
 from ..rule import Rule
 
 _UNKNOWN = "Could not find where the optimizer and the model got different parameters."
-_UNEXPLAINED, _HIDDEN = ("other-model", "swapped", "left-out"), ("container", "tensor")
+_UNEXPLAINED, _HIDDEN = ("other-model", "swapped", "left-out"), ("container", "tensor", "converted")
 # What the line did, why, advice.
 _EXPLANATIONS = {
     "replaced": (
@@ -58,6 +58,16 @@ _EXPLANATIONS = {
         "a plain tensor is not among `parameters()`",
         "A module registers only attributes that are an `nn.Parameter`.",
         "Wrap it in `nn.Parameter`.",
+    ),
+    "converted": (
+        "this is a converted copy, and no longer the `nn.Parameter`",
+        "Converting an `nn.Parameter` gives a plain tensor, which a module does not register.",
+        "Convert the tensor first and wrap it last, or convert the whole model.",
+    ),
+    "bare": (
+        "",
+        "It requires grad, and nothing updated it or read its gradient.",
+        "If it is meant to learn, give it to the optimizer.",
     ),
     "swapped": (
         "",
@@ -104,7 +114,13 @@ def findings(context: RunContext, training: TrainingObserver | None) -> list[Fin
             return [_finding(context, steps, cause)]
     parameters = [name for name in orphans if isinstance(name.value, nn.Parameter)]
     if not parameters:
-        return []
+        is_long = max(steps.steps for steps in logs) > 2
+        bare = [
+            n
+            for n in orphans
+            if n.path and n.value.dim() < 2 and training.leaves[id(n.value)].is_weight
+        ]
+        return [_finding(context, logs[0], _Cause("bare", bare))] if bare and is_long else []
     bereft = next((one for one in logs if _has_lost_parameters(context, one)), None)
     situation = "other-model" if is_unfed else "swapped" if bereft else "left-out"
     line = _parting(context, bereft or logs[0], parameters[0])
@@ -172,6 +188,9 @@ def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
                 continue
             path = f"{owner.path}.{attribute}"
             hidden = [name for name in orphans if re.match(rf"{re.escape(path)}(\[|$)", name.path)]
+            if is_tensor and has_history(value) and _is_converted(context, value, orphans):
+                name = Name(path, owner.root, owner.is_global, value)
+                return _Cause("converted", [name], _assignment(context, owner, attribute), path)
             root = context.namespace.get(owner.root)
             model = root if isinstance(root, nn.Module) else owner.value
             if not (hidden and any(id(p) in context.optimized for p in model.parameters())):
@@ -182,6 +201,13 @@ def _unregistered(context: RunContext, orphans: list[Name]) -> _Cause | None:
             )
             return _Cause("tensor" if is_tensor else "container", hidden, line, path)
     return None
+
+
+def _is_converted(context: RunContext, tensor: torch.Tensor, orphans: list[Name]) -> bool:
+    """Whether it is all that is left of a parameter which gets gradients."""
+    nodes = list(graphs.walk([graphs.node_of(tensor)], 4))
+    leaf = internals.leaf_of(nodes[-1]) if 1 < len(nodes) < 4 else None
+    return leaf is not None and any(not n.path and n.value is context.memory(leaf) for n in orphans)
 
 
 def _assignment(context: RunContext, owner: Name, attribute: str) -> Condition | None:
@@ -256,12 +282,13 @@ def _finding(context: RunContext, steps: OptimizerLog, cause: _Cause) -> Finding
         return builder.finish(
             Explanation(f"{subject} {verb} in no optimizer", why, advice),
             situation,
-            Missing(None if situation == "left-out" else _UNKNOWN),
+            Missing(None if situation in ("left-out", "bare") else _UNKNOWN),
             suspects=() if situation == "left-out" else changed.suspects,
             culprit=built.site if is_optimizers else site,
             origin=built.site,
             facts=Facts(names=(optimizer or "", holder)),
-            is_hint=situation == "left-out" or is_handed_in,  # it may be hidden on purpose
+            is_hint=situation in ("left-out", "bare")
+            or is_handed_in,  # it may be hidden on purpose
         )
 
     return needs_for.asking(tell, learning_rates.builder_of(context, steps.optimizer()), cause.line)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...code import syntax
+from ...code.index import scope_at
 from ...fixes.edits.editing import Candidate, Documents, cst, only
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
+from ...record.observers.clipping import ClippingObserver
 from ...record.observers.passes import Recurring
 from ...record.observers.training import OptimizerLog, TrainingObserver
 from ...render.words import counted
@@ -15,10 +18,51 @@ from ..analysis import training_logs
 from ..builder import Explanation, FindingBuilder, quoted
 from ..fixers import order
 from ..rule import Rule
+from . import clipping
+
+_CLIPPINGS = ("clipped-late", "clipped-early", "clipped-nothing")
 
 
 def detect(context: RunContext) -> list[Finding]:
-    return findings(context, training_logs.training_of(context))
+    training = training_logs.training_of(context)
+    return [
+        *findings(context, training),
+        *clipping.findings(context, _CLIPPINGS),
+        *(_never_stepped(context, training) if training and not training.optimizers else ()),
+    ]
+
+
+def _never_stepped(context: RunContext, training: TrainingObserver) -> Iterator[Finding]:
+    """A scaler skips steps, and compiled code hides them."""
+    assert context.recorder is not None
+    if context.recorder.unseen or context.recorder.ledger.health.scaling.has_scaler:
+        return
+    for key, (event, count) in training.discards.items():
+        name, site = context.names.optimizers.get(key), context.site(event)
+        if count < 2 or name is None or site is None or training.by_hand or site.frames[-1].library:
+            continue
+        scopes = (
+            scope_at(context.sources.unit_of(f), f.line) for f in site.frames if not f.library
+        )
+        if any(syntax.callee(node).endswith("step") for scope in scopes for node in scope.nodes):
+            continue  # its turn may be yet to come
+        words = Explanation(
+            f"`{name.path}` never steps",
+            f"It zeroed the gradients of {counted(count, 'backward pass', 'es')}, and nothing had used them.",
+            f"Call `{name.path}.step()` after the backward pass.",
+        )
+        builder = FindingBuilder(context)
+        builder.chain(
+            builder.event(
+                "made",
+                "backward",
+                "this computes gradients",
+                context.site(context.recorder.timeline.backward),
+            ),
+            builder.event("written", "zeroed", "this throws them away", site),
+            breaks="no step",
+        )
+        yield builder.finish(words, "never-stepped", is_hint=True)
 
 
 def findings(context: RunContext, training: TrainingObserver | None) -> list[Finding]:
@@ -230,13 +274,14 @@ RULE = Rule(
     "Backward adds to `.grad`, a step applies whatever is there, and only zeroing clears it. Each "
     "step needs them in that order: backward, step, zero.",
     detect=detect,
-    observers=(TrainingObserver,),
+    observers=(TrainingObserver, ClippingObserver),
     fixing=FixPolicy(
         (
             only(call_the_zeroing, "never-zeroed"),
             only(zero_after_the_step, "never-zeroed"),
             only(move_the_zeroing, "zeroed-early", "discarded"),
             only(zero_the_leftovers, "leftovers"),
+            only(clipping.clip_before_the_step, "clipped-late", "clipped-early"),
         ),
         cut_situations=("zeroed-early", "discarded"),
     ),

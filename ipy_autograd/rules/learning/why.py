@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,8 @@ class Seen(NamedTuple):
     gradient: Answer | None = None
     held: Answer | None = None
     moved: Answer | None = None
-    version: int | None = None
+    norm: float | None = None
+    """Its own, by which later training is known. A fused optimizer raises no version."""
     size: float | None = None
     """The norm of its gradient after the latest pass."""
     ratio: float | None = None
@@ -67,7 +68,10 @@ def remember(context: RunContext) -> Remembered:
     training = context.observed(TrainingObserver)  # under the watch, that of an earlier cell
     if context.recorder is None or training is None or not context.recorder.ledger.calls:
         return {}
+    if not training.is_current and training.updates != context.recorder.ledger.updates.total:
+        return {}  # lightly recorded steps have outdated them
     found: dict[int, Seen] = {}
+    sizes = _norms(n.value for n in context.names.tensors if id(n.value) in training.leaves)
     gradients, holders = _gradients(context, training), _holders(context, training)
     moves = _moves(context)
     for parameter in (n.value for n in context.names.tensors if isinstance(n.value, nn.Parameter)):
@@ -77,11 +81,17 @@ def remember(context: RunContext) -> Remembered:
         if memory and log:
             moved, ratio = moves.get(log, (None, None))
             answers = gradients[log], holders.get(log), moved
-            version = internals.version(parameter)
-            found[id(parameter)] = Seen(memory.storage, flagged, *answers, version, log.size, ratio)
+            found[id(parameter)] = Seen(
+                memory.storage, flagged, *answers, sizes.get(id(parameter)), log.size, ratio
+            )
         elif memory and flagged:
             found[id(parameter)] = Seen(memory.storage, flagged)
     return found
+
+
+def _norms(weights: Iterable[torch.Tensor]) -> dict[int, float]:
+    dense = {id(one): one for one in weights if not internals.is_lazy(one) and can_be_nan(one)}
+    return dict(zip(dense, norms(list(dense.values())) if dense else (), strict=True))
 
 
 def _gradients(context: RunContext, training: TrainingObserver) -> dict[LeafLog, Answer]:
@@ -105,8 +115,14 @@ def _gradients(context: RunContext, training: TrainingObserver) -> dict[LeafLog,
                 else "the last backward pass"
             )
             where = ", and becomes zero at this line" if len(sites) == 1 else ""
-            reason = f"Its gradient was all zeros in {when}{where}"
-            found[log] = Answer("was zero", True, reason, sites.pop() if where else None)
+            what = "all zeros" if log.has_had_gradient else "None"
+            reason = f"Its gradient was {what} in {when}{where}"
+            found[log] = Answer(
+                "was zero" if log.has_had_gradient else "no",
+                True,
+                reason,
+                sites.pop() if where else None,
+            )
     return found
 
 
@@ -130,11 +146,15 @@ def _moves(context: RunContext) -> dict[LeafLog, tuple[Answer, float]]:
     if updates:
         for log in updates.logs.values():
             for leaf, move in (log.movements() or [{}])[-1].items():
-                answer = Answer("no", True, "The last step that was measured left it as it was")
+                answer = Answer(
+                    "no",
+                    True,
+                    f"Step {log.measured[-1].number:,}, the last that was measured, left it as it was",
+                )
                 if move.ratio and (leaf.has_only_zeros or not leaf.stepped_with):
                     answer = Answer("decays", True, "Only weight decay or momentum moves it")
                 elif move.ratio:
-                    answer = _YES
+                    answer = Answer(f"yes, at step {log.measured[-1].number:,}")
                 elif move.rate == 0:
                     answer = Answer("no", True, "Its learning rate was zero")
                 elif leaf.stepped_with is False:
@@ -157,16 +177,18 @@ def table(context: RunContext, models: Sequence[Name], seen: Remembered, ask: As
         for p in group["params"]
     }
     entries: list[_Entry] = []
-    is_recorded = False
+    is_recorded = is_outdated = False
     for model in models:
         named = [(p, t) for p, t in _parameters(model.value) if not internals.is_lazy(t)]
         given = [t for _, t in named if t.is_leaf and can_be_nan(t.grad)]
         sizes = dict(zip(map(id, given), norms([t.grad for t in given]), strict=True))  # type: ignore[misc]
-        own = []
+        own, now = [], _norms(t for _, t in named if id(t) in seen and t.requires_grad)
         for path, tensor in named:
             known = seen.get(id(tensor))
             if known and known.storage() is not internals.storage_of(tensor):
                 known = None
+            if known and known.norm not in (None, now.get(id(tensor), known.norm)):
+                known, is_outdated = Seen(known.storage, known.frozen_at, held=known.held), True
             is_recorded |= bool(known and known.gradient)
             size = sizes.get(id(tensor))
             if site := frozen_by.get(id(tensor)):
@@ -178,13 +200,17 @@ def table(context: RunContext, models: Sequence[Name], seen: Remembered, ask: As
             answers = _answers(tensor, size, groups.get(id(tensor)), bool(optimizers), known)
             own.append(_Entry(path, answers, 1, tensor.numel(), (size or 0) ** 2))
         entries += [e._replace(path=(model.path, *e.path)) for e in _fold(own)]
+    what = (
+        "The weights have changed since the last step that was recorded in full"
+        if is_outdated
+        else "No training step was recorded in full"
+    )
     notes = (
         ()
         if is_recorded
         else (
-            "No training step was recorded, so this is based on the current weights and gradients "
-            "only. Run a step under `%%autograd_check` or "
-            "`%autograd_watch on` to add whether the weights move, and where a gradient stops.",
+            f"{what}, so this is based on the current weights and gradients only. Run a step under "
+            "`%%autograd_check` to add whether the weights move, and where a gradient stops.",
         )
     )
     sizes_by_layer = tuple(itertools.starmap(_layer, layers.items()))
@@ -262,12 +288,13 @@ def _answers(
         if has_optimizers
         else "No optimizer is among your variables"
     )
-    held = Answer(holder[0].path) if holder else (known and known.held) or Answer("no", True, lacks)
+    held = (
+        Answer(_shown(holder[0])) if holder else (known and known.held) or Answer("no", True, lacks)
+    )
     if not tensor.requires_grad:
         why_not = dataclasses.replace(_FROZEN, site=known and known.frozen_at)
         moved = _UNKNOWN if holder and size is not None else why_not
         return why_not, why_not, held if holder else why_not, moved
-    is_current = known is not None and known.version == internals.version(tensor)
     state = attributes(holder[0].value).get("state", {}) if holder else {}
     if known and known.gradient and known.gradient.is_no and not size:
         gradient = known.gradient
@@ -286,12 +313,22 @@ def _answers(
         gradient = Answer("no", True, "The optimizer has stepped, but never with a gradient for it")
     else:
         gradient = Answer("none now")
-    moved = known.moved if known and known.moved and is_current else _UNKNOWN
-    if holder and type(rate := holder[1].get("lr")) in (int, float) and not rate and moved != _YES:
+    moved = known.moved if known and known.moved else _UNKNOWN
+    if (
+        holder
+        and type(rate := holder[1].get("lr")) in (int, float)
+        and not rate
+        and moved == _UNKNOWN
+        and not state
+    ):
         moved = Answer("no", True, "Its learning rate is zero")
-    elif known and known.gradient and is_current and held.is_no and not known.moved:
+    elif known and known.gradient and held.is_no and not known.moved:
         moved = held
     return _YES, gradient, held, moved
+
+
+def _shown(optimizer: Name) -> str:
+    return type(optimizer.value).__name__ if "._" in optimizer.path else optimizer.path
 
 
 def _merged(path: tuple[str, ...], entries: Sequence[_Entry]) -> _Entry:

@@ -1,0 +1,120 @@
+"""What a run without findings has shown of whether its weights learn, and what it has not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...objects import Name, parameters_of
+from ...record.containment import COMPILED_CODE, STEP_IN_BACKWARD
+from ...record.context import RunContext
+from ...record.observers.training import LeafLog, TrainingObserver
+from ...record.observers.updates import UpdateObserver
+from ...render.words import counted, listed
+from ...torchapi import internals
+from . import training_logs
+
+_TESTED = (
+    "Tested: NaNs, writes to saved tensors, the loss and its terms, zeroing, clipping, eval mode and "
+    "kept graphs."
+)
+
+
+class Verdict(NamedTuple):
+    """The parts of a report that say how far it can be trusted."""
+
+    unchecked: str = ""
+    doubts: tuple[str, ...] = ()
+    """The weights that did not learn, or that were not seen to, in sentences."""
+    is_learning: bool = False
+    """Every weight of the run is accounted for."""
+
+
+def of(context: RunContext) -> Verdict:
+    training, updates = context.observed(TrainingObserver), context.observed(UpdateObserver)
+    unseen = context.recorder.unseen if context.recorder else ()
+    if training is None or updates is None or not training.is_current or not training.passes:
+        passes = context.recorder and context.recorder.timeline.passes
+        what = "No `backward()`" if passes else "No backward pass"
+        verb = "was seen" if COMPILED_CODE in unseen else "ran"
+        return Verdict(f"{what} {verb}, so nothing is known about whether a model learns.")
+    if STEP_IN_BACKWARD in unseen:
+        return Verdict("An optimizer steps inside the backward pass, so learning was not checked.")
+    if not (training.optimizers or training.by_hand):
+        verb = "was seen to step" if COMPILED_CODE in unseen else "stepped"
+        return Verdict(
+            f"No optimizer of `torch.optim` {verb}, so whether the weights change was not checked."
+        )
+    doubts, learned = _account(context, training, updates)
+    steps = max(one.steps for one in (*training.optimizers.values(), *training.by_hand.values()))
+    how = "moved" if training.optimizers else "an update by hand"
+    share = "All " * (not doubts and learned > 1 and bool(training.optimizers))
+    tensors = counted(learned, "other tensor" if doubts else "trainable tensor")
+    sentences = [
+        f"{share}{tensors} got a gradient and {how}, over {counted(steps, 'step')}."
+    ] * bool(learned)
+    if doubts and any(True for _ in context.history()):
+        sentences.append("`%autograd_why` says more.")
+    elif not doubts:
+        sentences.append("Some faults take three steps to show." if steps < 3 else _TESTED)
+    return Verdict(" ".join(sentences), tuple(doubts), not doubts and bool(learned))
+
+
+def _account(
+    context: RunContext, training: TrainingObserver, updates: UpdateObserver
+) -> tuple[list[str], int]:
+    """The doubts, and how many weights did learn."""
+    held = list(dict.fromkeys(leaf for one in training.optimizers.values() for leaf in one.leaves))
+    moved = {leaf for log in updates.logs.values() for leaf in log.moving()}
+    groups: dict[str, list[LeafLog]] = {}
+    for leaf in held:
+        if not leaf.was_reached or (leaf.has_only_zeros and not leaf.has_had_gradient):
+            groups.setdefault("got no gradient", []).append(leaf)
+        elif leaf.has_only_zeros:
+            groups.setdefault("got only zeros for a gradient", []).append(leaf)
+        elif leaf not in moved:
+            groups.setdefault("got a gradient, and did not move", []).append(leaf)
+    learned = len(held) - sum(map(len, groups.values())) + len(training.by_hand)
+    if orphans := [log for log in training.orphans() if log.is_weight]:
+        groups["got a gradient, and no update"] = orphans
+    doubts = [
+        f"{_subject(training_logs.names_of(context, logs), len(logs))} {what}."
+        for what, logs in groups.items()
+    ]
+    if unused := [name.path for name in _unused(context, training)]:
+        them = "them" if unused[1:] else "it"
+        doubts.append(f"{listed(unused)} got no gradient, and no optimizer that stepped holds {them}.")
+    if hidden := sum(one.hidden for one in training.optimizers.values()):
+        doubts.append(
+            f"Whether {counted(hidden, 'sharded or quantised tensor')} learned was not seen."
+        )
+    if not (doubts or learned):
+        doubts.append("No optimizer that stepped holds a weight that requires grad.")
+    return doubts, learned
+
+
+def _subject(names: list[str], count: int) -> str:
+    return listed(names, count) if names else counted(count, "weight")
+
+
+def _unused(context: RunContext, training: TrainingObserver) -> Iterator[Name]:
+    """The weights of the models that train which require grad, and of which nothing was seen."""
+    if any(one.hidden for one in training.optimizers.values()):
+        return
+    stepped = {
+        id(p) for one in training.optimizers.values() for p in parameters_of(one.optimizer())
+    }
+    weights = [name for name in context.names.tensors if isinstance(name.value, torch.nn.Parameter)]
+    own = {id(name.value): name for name in reversed(weights) if not name.detour}
+    models = {name.root for key, name in own.items() if key in stepped}
+    for key, name in reversed(own.items()):
+        is_unseen = key not in stepped and key not in training.leaves
+        if (
+            name.root in models
+            and is_unseen
+            and name.value.requires_grad
+            and not internals.is_lazy(name.value)
+        ):
+            yield name
