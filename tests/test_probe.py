@@ -28,7 +28,7 @@ def blamed(report):
 
 
 def passes(report):
-    return int(re.search(r"(\d+) backward", report.checked)[1])
+    return int(re.search(r"(\d+) forward", report.checked)[1])
 
 
 def view_for_transpose(x):
@@ -232,10 +232,7 @@ def test_batch_norm_is_seen_past_and_nothing_changes():
     [
         (torch.tanh, (1, D), False, "one sample"),
         (torch.sum, (B, D), False, "no output has axis 0 of length 4"),
-        (lambda x: x.detach() * 2, (B, D), False, "no gradient path"),
-        (lambda x: x.argmax(1), (B, D), False, "no gradient path"),
         (lambda x: x.sum(1), (B, T, D), True, "axis 1 of length 6"),
-        (lambda x: x * 0, (B, D), False, "zero at every input"),
         (lambda x: x.tolist(), (B, D), False, "returns no tensor"),
         (lambda x: x @ x, (B, D), False, "failed at line .* RuntimeError"),
         (lambda x: x.t(), (B, B), False, "another axis"),
@@ -401,7 +398,7 @@ def test_real_models_are_clean(name):
             "llama",
             "attn_weights + attention_mask",
             "attn_weights + attention_mask.roll(1, -1).triu(2)",
-            "matmul(",
+            "attention_mask.roll(",
         ),
         ("gpt2", "softmax(attn_weights, dim=-1)", "softmax(attn_weights, dim=0)", "dim=0"),
         (

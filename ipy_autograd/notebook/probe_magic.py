@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
+import io
 import re
 import sys
+import tokenize
 import types
 from collections.abc import Mapping
 from typing import Any, cast
@@ -15,38 +18,61 @@ from IPython.core.error import UsageError
 from ..code import syntax
 from ..code.source import Unit
 from ..objects import look_up
-from ..probing.questions import Options, run_probe
+from ..probing.inputs import parameter_names
+from ..probing.options import Options
+from ..probing.running import run_probe
 from ..replay.workspace import Budget, Workspace
 from ..report import Report
 from ..torchapi.internals import is_tensor
 
-_USAGE = "%autograd_probe [--causal] [--batch-axis N] [--time-axis N] CALL, such as `model(x)`"
-_OPTION = re.compile(r"--(causal)(?:\s+|$)|--(batch|time)-axis[ =]\s*(\S+)\s*")
-_MARK = "__mark__"
+_USAGE = (
+    "%autograd_probe [--causal] [--causal-input NAME] [--batch-axis N] [--time-axis N] CALL, "
+    "such as `model(x)`"
+)
+_OPTION = r"--(?:(causal-input|batch-axis|time-axis)(?:=|\s+)(\S+)|([a-z][a-z-]*))"
+_LEADING, _TRAILING = re.compile(rf"^{_OPTION}(?:\s+|$)"), re.compile(rf"\s+{_OPTION}$")
+_MARKER = "__marker__"
+_LONGEST_NAME = 30
 
 
 def probe_line(line: str, workspace: Workspace, budget: Budget) -> Report:
     settings: dict[str, Any] = {}
-    while found := _OPTION.match(line):
-        if found[1]:
+    line, comment = _split_comment(line)
+    while found := _LEADING.search(line) or _TRAILING.search(line):
+        name, value, flag = found.groups()
+        if name:
+            settings[name.replace("-", "_")] = (
+                int(value) if value.isdecimal() else value.strip("'\"")
+            )
+        elif flag == "causal":
             settings["causal"] = True
+        elif f"[--{flag} " in _USAGE:
+            raise UsageError(f"--{flag} needs a value. Write {_USAGE}")
         else:
-            settings[f"{found[2]}_axis"] = int(found[3]) if found[3].isdecimal() else found[3]
-        line = line[found.end() :]
+            raise UsageError(f"there is no option --{flag}. Write {_USAGE}")
+        line = line[: found.start()] + line[found.end() :]
     if line.startswith("--"):
         raise UsageError(f"there is no option {line.split()[0]}. Write {_USAGE}")
-    function = _compiled(line, workspace)
+    function = _compiled(line + comment, workspace)
     try:
         options = Options(**settings)
         return run_probe(
-            lambda mark, own: own["call"](mark), {"call": function}, workspace, options, budget
+            lambda own, marker: own["call"](marker), {"call": function}, workspace, options, budget
         )
     except ValueError as problem:
         raise UsageError(str(problem)) from None
 
 
+def _split_comment(line: str) -> tuple[str, str]:
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        for token in tokenize.generate_tokens(io.StringIO(line).readline):
+            if token.type == tokenize.COMMENT:
+                return line[: token.start[1]].rstrip(), f"  {token.string}"
+    return line, ""
+
+
 def _compiled(call: str, workspace: Workspace) -> types.FunctionType:
-    """A function that makes the call, and passes each input through its one argument."""
+    """A function that makes the call, and passes each input through the marker that it is given."""
     cell = workspace.cells[-1].unit if workspace.cells else Unit(0, None, "")
     above = cell.text.partition("%autograd_probe")[0].count("\n")
     unit = Unit(cell.cell, None, "\n" * above + call)
@@ -57,15 +83,22 @@ def _compiled(call: str, workspace: Workspace) -> types.FunctionType:
     calls = [node for node in ast.walk(expression) if isinstance(node, ast.Call)]
     if not calls:
         raise UsageError(f"`{call}` calls nothing. Write {_USAGE}")
-    for node in [c for c in calls if not _is_plumbing(c, workspace.namespace)] or calls:
+    marked = [c for c in calls if not _is_plumbing(c, workspace.namespace)] or calls
+    texts = {
+        argument: ast.unparse(argument)
+        for argument in ast.walk(expression)
+        if isinstance(argument, ast.expr)
+    }
+    for node in marked:
+        names = parameter_names(look_up(node.func, workspace.namespace))
         for index, argument in enumerate(node.args):
             if isinstance(argument, ast.Starred):
-                argument.value = _marked(argument.value)
+                argument.value, names = _marked(argument.value, [texts[argument.value]]), []
             else:
-                node.args[index] = _marked(argument)
+                node.args[index] = _marked(argument, [texts[argument], *names[index : index + 1]])
         for keyword in node.keywords:
-            keyword.value = _marked(keyword.value)
-    tree = ast.parse(f"lambda {_MARK}: 0", mode="eval")
+            keyword.value = _marked(keyword.value, [texts[keyword.value], keyword.arg or ""])
+    tree = ast.parse(f"lambda {_MARKER}: 0", mode="eval")
     cast(ast.Lambda, tree.body).body = expression
     code = syntax.compiled(
         ast.fix_missing_locations(tree), workspace.sources.filename_for(unit), mode="eval"
@@ -87,5 +120,13 @@ def _is_plumbing(call: ast.Call, variables: Mapping[str, object]) -> bool:
     )
 
 
-def _marked(argument: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Call(ast.Name(_MARK, ast.Load()), [argument], []), argument)
+def _marked(argument: ast.expr, names: list[str]) -> ast.expr:
+    """The marker's count is read first, so that it can tell whether the argument used an input."""
+    names = [name for name in names if 0 < len(name) <= _LONGEST_NAME]
+    call = cast(
+        ast.Call, ast.parse(f"{_MARKER}.mark({_MARKER}.count, 0, {names!r})", mode="eval").body
+    )
+    for node in ast.walk(call):
+        ast.copy_location(node, argument)
+    call.args[1] = argument
+    return call

@@ -1,285 +1,353 @@
-"""Tests which inputs the outputs depend on, for many samples or positions in each backward pass."""
+"""Tests one axis for a leak: changes a part of the inputs, and sees whether other outputs follow."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import random
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from ..record.evidence.ledger import Ledger
-from ..record.evidence.records import Event
 from ..report import Dependence
-from . import locating
-from .inputs import Source
+from . import gradients, locating, tracing
+from .changes import Axes, Change, Shortening
+from .differences import Difference
+from .inputs import Input
+from .options import Untestable
+from .passes import Failed, Passes
 
-_MAX_TESTS = 7
+MAX_SPLITS = 7
 """With this many halves of a batch, every ordered pair of up to 35 samples is tested."""
-_MAX_CAUSAL_TESTS = 6
-_ROWS, _COLUMNS = 6, 24
-_ULPS, _MOST_NOISE = 32, 1e-3
-"""A dependence is rounding error if it is below this many units in the last place of the largest."""
+_MAX_CUTS = 6
+_MAX_NARROWINGS = 8
+_DRAWN = {"sample": 4, "position": 6}
+_ULPS, _LEAST_CHANGE = 8, 1e-4
+"""A change may be rounding error below this many units in the last place, or below this share."""
+_ABOVE_NOISE = 10
 
 
-class Untestable(Exception):
-    """The message says why a question cannot be answered for this call."""
+@dataclass
+class Crossing:
+    """A change of the inputs that has reached an output which it must not."""
 
-
-class Output(NamedTuple):
-    """A tensor that the call returned, and where in its result."""
-
-    path: str
-    tensor: torch.Tensor
+    where: torch.Tensor
+    path: str | None
+    """None if only gradients could be asked."""
+    size: float
+    is_doubtful: bool = False
+    """In low precision, rounding error may have tipped a router."""
 
 
 @dataclass
 class Leak:
-    """An output that depends on an input on which it must not."""
+    """An output that depends on inputs on which it must not."""
 
     axis: str
-    path: str
-    output: int
-    given: int
-    strength: float
-    """Relative to the input on which it depends most."""
-    cause: Event | None
+    crossing: Crossing
+    output: int | None
+    changed: list[int]
+    size: float
+    cause: locating.Cause
+    is_discrete: bool = False
+    picture: Dependence | None = None
+    input: Input | None = None
+    """Which one, if the call has several that could be meant."""
+    rivals: Sequence[Input] = ()
+    """The inputs that are causal, if the user has to say whether this one should be."""
 
 
-@dataclass
-class Verdict:
-    """The answer to one question."""
+class Question:
+    """Whether outputs depend on other samples, or on later positions, of some inputs."""
 
-    picture: Dependence
-    leak: Leak | None = None
-    summary: str = ""
-    """If there is no leak, what was tested."""
+    def __init__(
+        self, passes: Passes, inputs: Sequence[Input], axes: Axes, paths: Collection[str]
+    ) -> None:
+        """`axes` are those of the samples and, for a question about positions, of time."""
+        self.passes, self.axes = passes, axes
+        self.name = "sample" if len(axes) == 1 else "position"
+        self.inputs = dict.fromkeys(inputs, axes)
+        self.shape = tuple(inputs[0].shape[axis] for axis in axes)
+        self.length = self.shape[-1]
+        self.paths = [path for path in paths if self.fits(passes.baseline.outputs[path].shape)]
+        self.tolerance = max(_ULPS * passes.eps, _LEAST_CHANGE)
+        self._is_rough = self.tolerance > _LEAST_CHANGE
+        self.padding = self._padding()
+        self.splits = list(self._halves() if self.name == "sample" else self._cuts())
+        self.moved = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
+        """The places whose outputs were seen to follow their own inputs."""
+        self.rounding = 0.0
+        """The largest change that was put down to rounding error."""
+        self.obstacle = ""
+        """If some splits were tested by gradients alone, why."""
+        self._shortened: list[dict[str, torch.Size] | None] = []
 
+    def fits(self, shape: torch.Size) -> bool:
+        return all(shape[a : a + 1] == (n,) for a, n in zip(self.axes, self.shape, strict=True))
 
-@dataclass
-class Tester:
-    """Asks both questions of one graph."""
+    def _padding(self) -> torch.Tensor:
+        """A query from which padding hides every key attends to all of them, and is never used."""
+        baseline = self.passes.baseline
+        found = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
+        for blank in baseline.conduct.blank_rows if self.name == "position" else ():
+            if blank.shape[1] == self.length and len(blank) % self.shape[0] == 0:
+                found |= blank.reshape(self.shape[0], -1, self.length).all(1)
+        masks = [one for one in baseline.inputs if one.is_layout and not one.is_uniform]
+        is_padded = any(sorted(one.shape) == sorted(self.shape) for one in masks)
+        return found & (is_padded or bool((found != found[:1]).any()))
 
-    ledger: Ledger
-    outputs: list[Output]
-    sources: list[Source]
-    first_input: torch.Tensor
-    batch_axis: int
-    time_axis: int
-    _generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    def _places(self, chosen: Collection[int]) -> torch.Tensor:
+        where = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
+        where[..., list(chosen)] = True
+        return where
 
-    def __post_init__(self) -> None:
-        dtypes = {
-            one.dtype
-            for one in (*(o.tensor for o in self.outputs), *(s.zeros for s in self.sources))
-        }
-        self._noise = min(_ULPS * max(torch.finfo(dtype).eps for dtype in dtypes), _MOST_NOISE)
+    def _halves(self) -> Iterator[torch.Tensor]:
+        """Sets of samples such that, for each ordered pair, one has the first and lacks the second."""
+        enough = (n for n in range(2, MAX_SPLITS) if math.comb(n, n // 2) >= self.length)
+        tests = next(enough, MAX_SPLITS)
+        codes = list(itertools.combinations(range(tests), tests // 2))
+        generator, assigned = random.Random(0), list[tuple[int, ...]]()
+        while len(assigned) < self.length:
+            assigned += generator.sample(codes, len(codes))
+        halves = ([at for at in range(self.length) if n in assigned[at]] for n in range(tests))
+        return (self._places(half) for half in halves if 0 < len(half) < self.length)
 
-    def samples(self) -> Verdict:
-        count = self._length(self.batch_axis, "batch")
-        if count < 2:
-            raise Untestable(
-                "the batch has one sample, so there is no other that could leak into it"
-            )
-        question = _Question(self, "sample", {self.batch_axis: count})
-        for chosen in _halves(count):
-            if question.exceeds(chosen):
-                if question.drop_outputs_with_another_axis(chosen):
-                    continue
-                return question.narrow_down(chosen)
-        tested = f"among {count:,} samples"
-        if count > math.comb(_MAX_TESTS, _MAX_TESTS // 2):
-            tested = f"in {_MAX_TESTS} random splits of {count:,} samples"
-        shown = tuple(range(min(count, _ROWS)))
-        sizes = tuple(
-            tuple(float(row == at and row in question.reached) for at in shown) for row in shown
-        )
-        summary = f"No output depends on another sample, {tested}."
-        return Verdict(
-            Dependence("sample", shown, shown, sizes, count), summary=question.confirmed(summary)
-        )
+    def _cuts(self) -> Iterator[torch.Tensor]:
+        """The samples are known to be independent, so each one is changed from another position on."""
+        batch, starts = self.shape[0], list(range(1, self.length))
+        random.Random(0).shuffle(starts)
+        starts = list(dict.fromkeys([*sorted(starts)[:2], self.length - 1, *starts]))
+        first_used = (~self.padding).int().argmax(1).tolist()
+        for _ in range(_MAX_CUTS):
+            chosen = []
+            for first in first_used:
+                start = next((start for start in starts if start > first), None)
+                starts = [one for one in starts if one != start]
+                chosen.append(start or max((first + self.length) // 2, 1))
+            positions = torch.arange(self.length, device="cpu")
+            yield positions >= torch.tensor(chosen, device="cpu").reshape(batch, 1)
+            if not any(start > min(first_used) for start in starts):
+                return
 
-    def positions(self) -> Verdict:
-        """The samples are known to be independent, so each one tests another position."""
-        batch, count = self._length(self.batch_axis, "batch"), self._length(self.time_axis, "time")
-        if count < 2:
-            raise Untestable("the sequence has one position, so there is no later one")
-        question = _Question(self, "position", {self.batch_axis: batch, self.time_axis: count})
-        cuts = list(range(count - 1))
-        random.Random(0).shuffle(cuts)
-        cuts = list(dict.fromkeys([*sorted(cuts)[:2], count - 2, *cuts]))[
-            : batch * _MAX_CAUSAL_TESTS
-        ]
-        for start in range(0, len(cuts), batch):
-            part = torch.tensor(cuts[start : start + batch], device="cpu")
-            allowed = (
-                torch.arange(count, device="cpu")
-                <= part[torch.arange(batch, device="cpu") % len(part), None]
-            )
-            if (excess := question.excess(allowed)).any():
-                chosen = range(int(allowed[excess.any(1).nonzero()[0, 0]].sum()))
-                if not question.drop_outputs_with_another_axis(chosen):
-                    return question.narrow_down(chosen)
-        tested = f"among {count:,} positions"
-        if len(cuts) < count - 1:
-            tested = f"across {len(cuts):,} of the {count - 1:,} boundaries between positions"
-        summary = question.confirmed(f"No output depends on a later position, {tested}.")
-        return Verdict(question.picture(range(min(count, _ROWS)), ()), summary=summary)
+    @property
+    def boundaries(self) -> int:
+        """How many of those between two positions are tested."""
+        return len({start for where in self.splits for start in (~where).sum(1).tolist()})
 
-    def _length(self, axis: int, name: str) -> int:
-        if self.first_input.dim() <= axis:
-            raise Untestable(
-                f"the first input has shape {list(self.first_input.shape)}, so it has no {name} axis {axis}"
-            )
-        return self.first_input.shape[axis]
+    def _kept(self, where: torch.Tensor) -> torch.Tensor:
+        """The places whose outputs must not follow a change."""
+        return ~where if self.name == "sample" else (where.cumsum(1) == 0) & ~self.padding
 
-    def seed(self, tensor: torch.Tensor, mask: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-        """Random weights for the chosen outputs. Equal ones would cancel behind a softmax or a norm."""
-        weights = torch.randn(tensor.shape, generator=self._generator, device="cpu")
-        mask = mask.reshape(*mask.shape, *[1] * (tensor.dim() - len(axes)))
-        return (weights * mask.movedim(tuple(range(len(axes))), tuple(axes))).to(tensor)
+    def _differences(
+        self, where: torch.Tensor, inputs: Mapping[Input, Axes] | None = None
+    ) -> dict[str, Difference]:
+        return self.passes.differences(Change(inputs or self.inputs, where), self.paths)
 
-    def is_significant(self, sizes: torch.Tensor) -> torch.Tensor:
-        return sizes > self._noise * sizes.max()
+    def _excess(self, found: Difference, where: torch.Tensor, axes: Axes = ()) -> torch.Tensor:
+        return found.along(axes or self.axes) * self._kept(where)
 
+    def follows(self, where: torch.Tensor, inputs: Mapping[Input, Axes] | None = None) -> bool:
+        """Whether a change reaches an output that it must not, or cannot be made."""
+        try:
+            found = self._differences(where, inputs).values()
+        except Failed:
+            return True
+        return any(self._excess(one, where).max() > self.tolerance for one in found)
 
-class _Question:
-    """The outputs and the inputs that have the axes of one question."""
+    def sees_the_end(self, path: str) -> bool:
+        """Whether the first output follows the last positions, as it does for an encoder's input."""
+        where = self._places(range(self.length // 2 + 1, self.length) or [self.length - 1])
+        return bool(self._excess_of(where, path)[:, 0].any())
 
-    def __init__(self, tester: Tester, name: str, lengths: dict[int, int]) -> None:
-        self.tester, self.name = tester, name
-        self.axes, self.shape = list(lengths), tuple(lengths.values())
-        self.reached: set[int] = set()
+    def search(self, trusts_gradients: bool) -> Crossing | None:
+        """Gradients decide where the change is as small as rounding error, or cannot be made."""
+        blind, weakest = [], None
+        for where in self.splits:
+            try:
+                crossing = self._test(where)
+            except Failed as failure:
+                self.obstacle = self.obstacle or str(failure)
+                blind.append(where)
+                continue
+            if crossing and crossing.size > self.tolerance:
+                may_tip = self._is_rough and self.passes.baseline.conduct.chooses
+                crossing.is_doubtful = may_tip and not (trusts_gradients and self._crosses(where))
+                if not crossing.is_doubtful:
+                    return crossing
+            if crossing and (weakest is None or crossing.size > weakest.size):
+                weakest = crossing
+        if weakest and weakest.is_doubtful:
+            return weakest
+        if weakest:
+            is_measurable = self._is_rough or weakest.size > gradients.noise_of(self.passes)
+            if is_measurable and trusts_gradients and self._crosses(weakest.where):
+                self.passes.noise()
+                return weakest
+            self.rounding = weakest.size
+        return self._by_gradients(blind, trusts_gradients) if blind else None
 
-        def fits(tensor: torch.Tensor) -> bool:
-            return all(tensor.shape[axis : axis + 1] == (size,) for axis, size in lengths.items())
-
-        self.sources = [source for source in tester.sources if fits(source.input)]
-        self.outputs = [output for output in tester.outputs if fits(output.tensor)]
-        if not self.outputs:
-            wanted = " and ".join(f"axis {axis} of length {size}" for axis, size in lengths.items())
-            shapes = ", ".join(str(list(output.tensor.shape)) for output in tester.outputs[:4])
-            raise Untestable(
-                f"no output has {wanted}, as the first input does. The call returned {shapes}"
-            )
-        if not self.sources:
-            raise Untestable("no gradient can reach an input that has the axes of the first")
-
-    def _mask(self, chosen: Collection[int]) -> torch.Tensor:
-        mask = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
-        mask[..., list(chosen)] = True
-        return mask
-
-    def sizes(
-        self, mask: torch.Tensor, outputs: Sequence[Output] = (), axes: Sequence[int] = ()
-    ) -> torch.Tensor:
-        """One backward pass from the chosen outputs. Gives the size of the gradient at each input."""
-        tensors = [output.tensor for output in outputs or self.outputs]
-        seeds = [self.tester.seed(tensor, mask, axes or self.axes) for tensor in tensors]
-        zeros = [source.zeros for source in self.sources]
-        gradients = torch.autograd.grad(tensors, zeros, seeds, retain_graph=True, allow_unused=True)
-        total = torch.zeros(self.shape, dtype=torch.double, device="cpu")
-        for source, gradient in zip(self.sources, gradients, strict=True):
-            squares = source.sizes(gradient).movedim(tuple(self.axes), tuple(range(len(self.axes))))
-            total += squares.reshape(*self.shape, -1).sum(-1)
-        self.reached.update(total.nonzero()[:, -1].tolist())
-        return total.sqrt()
-
-    def excess(
-        self, allowed: torch.Tensor, outputs: Sequence[Output] = (), axes: Sequence[int] = ()
-    ) -> torch.Tensor:
-        return self.tester.is_significant(self.sizes(allowed, outputs, axes)) & ~allowed
-
-    def exceeds(self, chosen: Collection[int]) -> bool:
-        return bool(self.excess(self._mask(chosen)).any())
-
-    def confirmed(self, summary: str) -> str:
-        if not self.reached:
-            raise Untestable(
-                "the gradient of the outputs is zero at every input, so it shows nothing"
-            )
-        return summary
-
-    def drop_outputs_with_another_axis(self, chosen: Collection[int]) -> bool:
-        """An output may fit by chance, as an LSTM's state of (layers, batch, width) can. Returns
-        whether only such outputs had seemed to leak."""
-        mask, count = self._mask(chosen), len(self.outputs)
-        for output in list(self.outputs):
-            fitting = (
-                axis for axis, size in enumerate(output.tensor.shape) if size == self.shape[-1]
-            )
-            others = [[*self.axes[:-1], axis] for axis in fitting if axis not in self.axes][:2]
-            is_clean = (not self.excess(mask, [output], axes).any() for axes in others)
-            if others and self.excess(mask, [output]).any() and any(is_clean):
-                self.outputs = [one for one in self.outputs if one is not output]
-        if not self.outputs:
+    def _test(self, where: torch.Tensor) -> Crossing | None:
+        found = self._differences(where)
+        for path in list(self.paths):
+            is_leaking = self._excess(found[path], where).max() > self.tolerance
+            if is_leaking and self._fits_by_chance(path, found[path], where):
+                self.paths.remove(path)
+        if not self.paths:
             raise Untestable(f"the output has its {self.name}s on another axis than the input has")
-        if self.name == "sample":
-            self.tester.outputs = self.outputs
-        return len(self.outputs) < count and not self.exceeds(chosen)
+        for path in self.paths:
+            self.moved |= (found[path].along(self.axes) > 0) & where
+        sizes = {path: float(self._excess(found[path], where).max()) for path in self.paths}
+        leaking = (path for path in self.paths if sizes[path] > self.tolerance)
+        path = next(leaking, max(sizes, key=sizes.__getitem__))
+        if not sizes[path]:
+            return None
+        if sizes[path] > self.tolerance:
+            if sizes[path] <= _ABOVE_NOISE * self.passes.noise():
+                raise Failed("gives other results each time, even from the same random state")
+            if not found[path].is_fair:
+                raise Failed("draws other random numbers for other inputs")
+        return Crossing(where, path, sizes[path])
 
-    def _forbidden(self, output: int) -> torch.Tensor:
-        inputs = torch.arange(self.shape[-1], device="cpu")
-        return inputs != output if self.name == "sample" else inputs > output
+    def _fits_by_chance(self, path: str, found: Difference, where: torch.Tensor) -> bool:
+        """As an LSTM's state of (layers, batch, width) can, or a count for each expert."""
+        for axis, length in enumerate(found.shape):
+            axes = (*self.axes[:-1], axis)
+            is_rival = length == self.length and axis not in self.axes
+            if is_rival and self._excess(found, where, axes).max() <= self.tolerance:
+                return True
+        if len(self.paths) == 1:
+            return False
+        if not self._shortened:
+            every = self.passes.baseline.inputs
+            masks = [one for one in every if one not in self.passes.baseline.data]
+            self._shortened.append(self.shapes_without_last([*self.inputs, *masks]))
+        shapes = self._shortened[0] or {}
+        shorter = [one for one in self.paths if self.is_shorter(shapes, one)]
+        return bool(shorter) and path not in shorter
 
-    def _row(self, chosen: Collection[int], outputs: Sequence[Output] = ()) -> torch.Tensor:
-        sizes = self.sizes(self._mask(chosen), outputs).reshape(-1, self.shape[-1]).amax(0)
-        return sizes * self.tester.is_significant(sizes) / (sizes.max() or 1)
+    def shapes_without_last(self, inputs: Sequence[Input]) -> dict[str, torch.Size] | None:
+        """Those of the outputs, when some inputs lose their last sample or position."""
 
-    def narrow_down(self, chosen: Collection[int]) -> Verdict:
-        """From some outputs of which one leaks, to that output, its input and the op between them."""
-        outside, left = ~self._mask(chosen).reshape(-1, self.shape[-1])[0], sorted(chosen)
-        if (row := self._row(left[-1:]))[self._forbidden(left[-1])].any():
-            left = left[-1:]  # most leaks affect every output
-        else:
-            while len(left) > 1:
-                half = left[: len(left) // 2]
-                left = half if self._row(half)[outside].any() else left[len(half) :]
-            row = self._row(left)
-        output, forbidden = left[0], self._forbidden(left[0])
-        culpable = self.outputs[0]
-        if len(self.outputs) > 1:
-            leaking = (one for one in self.outputs if self._row(left, [one])[forbidden].any())
-            culpable = next(leaking, culpable)
-        strength, given = (row * forbidden).max(0)
-        seed = self.tester.seed(culpable.tensor, self._mask(left), self.axes)
-        zeros = [source.zeros for source in self.sources]
-        target = locating.Target(
-            self.name == "position", self.shape[-1], output, self.tester.is_significant
-        )
-        cause = locating.leaking_op(self.tester.ledger, culpable.tensor, seed, zeros, target)
-        start = max(0, min(output - _ROWS // 2, self.shape[-1] - _ROWS))
-        picture = self.picture(
-            range(start, min(start + _ROWS, self.shape[-1])), [int(given)], {output: row}
-        )
-        return Verdict(
-            picture, Leak(self.name, culpable.path, output, int(given), float(strength), cause)
-        )
+        def axes_of(given: Input) -> Axes:
+            if given in self.passes.baseline.data or self.name == "sample":
+                return self.axes[-1:] if given.length(self.axes[-1]) == self.length else ()
+            if sorted(given.shape) == sorted(self.shape) and self.shape[0] != self.length:
+                return (given.shape.index(self.length),)
+            return tuple(a for a, n in enumerate(given.shape) if n == self.length)[-2:]
+
+        return self.passes.shapes(Shortening({given: axes_of(given) for given in inputs}))
+
+    def is_shorter(self, shapes: Mapping[str, torch.Size], path: str) -> bool:
+        axis = self.axes[-1]
+        return path in shapes and shapes[path][axis : axis + 1] == (self.length - 1,)
+
+    def _reach(self, splits: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        kept = [self._kept(where) for where in splits]
+        return gradients.reach(self.passes, self.inputs, self.paths, self.axes, kept)
+
+    def _crosses(self, where: torch.Tensor) -> bool:
+        return any((sizes * where).any() for sizes in self._reach([where]) or ())
+
+    def _by_gradients(self, splits: Sequence[torch.Tensor], is_trusted: bool) -> Crossing | None:
+        found = self._reach(splits) if is_trusted else None
+        if found is None:
+            raise Untestable(f"{self.obstacle_words()}, and its gradients cannot tell either")
+        for where, sizes in zip(splits, found, strict=True):
+            if (size := (sizes * where).max()) > 0:
+                return Crossing(where & (sizes == size), None, float(size))
+        return None
+
+    def obstacle_words(self) -> str:
+        is_for_any_input = self.obstacle.startswith(("gives", "draws"))
+        return f"the call {self.obstacle}{'' if is_for_any_input else ' for changed inputs'}"
+
+    def explain(self, crossing: Crossing) -> Leak:
+        """From a split that leaks, to one output, the inputs that it follows, and the op between."""
+        if crossing.path is None:
+            changed = crossing.where.nonzero()[:1, -1].tolist()
+            return Leak(self.name, crossing, None, changed, crossing.size, locating.Cause())
+        path, least = crossing.path, min(self.tolerance, crossing.size / _ABOVE_NOISE)
+        where, excess = crossing.where, self._excess_of(crossing.where, path)
+        place = (excess == excess.max()).nonzero()[0].tolist()
+        changed = where[tuple(place[:-1])].nonzero()[:, 0].tolist()
+        is_even = self.name == "sample"
+        for tried in range(_MAX_NARROWINGS):
+            if len(changed) == 1 and is_even:
+                break
+            half = max(len(changed) // 2, 1)
+            for part in [changed[:1]] if tried == 0 else [changed[:half], changed[half:]]:
+                found = self._excess_of(self._places(part), path) * self._kept(
+                    self._places(changed)
+                )
+                if found.max() > least:
+                    changed, excess, is_even = part, found, True
+                    break
+            else:
+                if tried:
+                    break
+        size = float(excess.max())
+        output = int((excess == excess.max()).nonzero()[0, -1])
+        leak = Leak(self.name, crossing, output, changed, size, locating.Cause())
+        values = self.passes.baseline.outputs[path]
+        leak.is_discrete = not (values.is_floating_point() or values.is_complex())
+        with contextlib.suppress(Failed):
+            leak.cause = self._locate(path, changed, min(self.tolerance, size / 30))
+        if len(changed) == 1:
+            leak.picture = self.picture([output, *changed], least, [path])
+        return leak
+
+    def _excess_of(self, where: torch.Tensor, path: str) -> torch.Tensor:
+        try:
+            found = self._differences(where)[path]
+        except Failed:
+            return torch.zeros(self.shape, device="cpu")
+        return self._excess(found, where)
+
+    def _locate(self, path: str, changed: Sequence[int], floor: float) -> locating.Cause:
+        before = tracing.trace(self.passes, None, self.length)
+        after = tracing.trace(self.passes, Change(self.inputs, self._places(changed)), self.length)
+        is_causal = self.name == "position"
+        allowed = range(min(changed), self.length) if is_causal else changed
+        comparison = locating.Comparison(before, after, floor)
+        return locating.LeakFinder(comparison, self.length, allowed, is_causal).cause(path)
+
+    def diagonal(self) -> Dependence:
+        """The picture of samples that have been seen to be independent."""
+        shown = tuple(range(min(self.length, _DRAWN["position"])))
+        moved = self.moved.tolist()
+        sizes = tuple(tuple(float(row == at and moved[row]) for at in shown) for row in shown)
+        return Dependence(self.name, shown, shown, sizes, self.length)
 
     def picture(
-        self,
-        rows: Sequence[int],
-        wanted: Collection[int],
-        known: dict[int, torch.Tensor] | None = None,
-    ) -> Dependence:
-        nearest = sorted(range(self.shape[-1]), key=lambda at: abs(at - rows[len(rows) // 2]))
-        columns = sorted(list(dict.fromkeys([*wanted, *nearest]))[:_COLUMNS])
-        found = (known[row] if known and row in known else self._row([row]) for row in rows)
-        sizes = tuple(
-            tuple(float(f"{size:.3g}") for size in row[columns].tolist()) for row in found
+        self, wanted: Sequence[int], least: float, paths: Sequence[str]
+    ) -> Dependence | None:
+        """Changes each drawn input alone. Independent samples each take another position."""
+        nearest = sorted(range(self.length), key=lambda at: abs(at - wanted[0]))
+        shown = sorted(list(dict.fromkeys([*wanted, *nearest]))[: _DRAWN[self.name]])
+        rows = (
+            []
+            if self.name == "sample"
+            else (~self.padding[:, shown].any(1)).nonzero()[:, 0].tolist()
         )
-        return Dependence(self.name, tuple(rows), tuple(columns), sizes, self.shape[-1])
-
-
-def _halves(count: int) -> list[list[int]]:
-    """Sets of samples such that, for each ordered pair, one has the first and lacks the second."""
-    tests = next((n for n in range(2, _MAX_TESTS) if math.comb(n, n // 2) >= count), _MAX_TESTS)
-    codes = list(itertools.combinations(range(tests), tests // 2))
-    generator, assigned = random.Random(0), list[tuple[int, ...]]()
-    while len(assigned) < count:
-        assigned += generator.sample(codes, len(codes))
-    halves = ([at for at in range(count) if test in assigned[at]] for test in range(tests))
-    return [half for half in halves if half]
+        step, columns = max(len(rows), 1), []
+        for part in (shown[at : at + step] for at in range(0, len(shown), step)):
+            where = self._places(part if len(rows) < 2 else ())
+            for row, position in zip(rows, part, strict=False):
+                where[row, position] = True
+            try:
+                found = self._differences(where)
+            except Failed:
+                return None
+            sizes = torch.stack([found[path].along(self.axes) for path in paths]).amax(0)
+            sizes = sizes * ((sizes > least) | ~self._kept(where)) * ~self.padding
+            columns += [sizes[row] for row in rows[: len(part)]] or [
+                sizes.reshape(-1, self.length).amax(0)
+            ]
+        table = torch.stack(columns, 1)[shown]
+        table = table / table.amax(1, keepdim=True).clamp(min=1e-300)
+        rounded = tuple(tuple(float(f"{size:.3g}") for size in row) for row in table.tolist())
+        picture = Dependence(self.name, tuple(shown), tuple(shown), rounded, self.length)
+        is_complete = len(wanted) == 1 or rounded[shown.index(wanted[0])][shown.index(wanted[1])]
+        return picture if is_complete else None

@@ -1,176 +1,138 @@
-"""Makes the inputs of a probe differentiable. Integer inputs are followed to their embeddings."""
+"""Finds the tensors that a call is given and those that it returns, and names them."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from ..objects import has_history
-from ..patches import Function
-from ..torchapi import graphs, internals, ops
-from ..torchapi.calls import Args, Kwargs, describe, tensors_in
+from ..torchapi import internals
 
-
-@dataclass(eq=False)
-class Source:
-    """A tensor of zeros that was added to an input, or to what an integer input has looked up."""
-
-    zeros: torch.Tensor
-    input: torch.Tensor
-    coordinates: torch.Tensor | None = None
-    """For each index of a lookup, its flat position in the input, or -1 if it is from elsewhere."""
-
-    def sizes(self, gradient: torch.Tensor | None) -> torch.Tensor:
-        """The square of a gradient's size at each element of the input."""
-        if gradient is None:
-            return torch.zeros(self.input.shape, device="cpu")
-        squares = gradient.detach().abs().cpu().double().nan_to_num(0, 0, 0).square()
-        if self.coordinates is None:
-            return squares
-        positions = self.coordinates.cpu().reshape(-1) + 1
-        total = squares.new_zeros(self.input.numel() + 1)
-        total.index_add_(0, positions, squares.reshape(len(positions), -1).sum(1))
-        return total[1:].reshape(self.input.shape)
+HIDING = -1e4
+"""A score at or below this has been masked."""
 
 
-class Inputs(TorchFunctionMode):
-    """While it is on, the tensors given to `mark` are followed to where gradients can reach them."""
+@dataclass(frozen=True)
+class Input:
+    """A tensor that the call is given. It is the same input in every pass."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[torch.Tensor] = []
-        self.sources: list[Source] = []
-        self._followed: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
-        """By the id of an integer tensor: itself, the input that it comes from, and its coordinates."""
-        self._marked: dict[int, torch.Tensor] = {}
+    number: int
+    names: list[str] = field(compare=False)
+    """What the user calls it, and then the parameters and keys under which it is passed."""
+    shape: torch.Size = field(compare=False)
+    is_float: bool = field(compare=False)
+    is_layout: bool = field(compare=False)
+    """It looks like a mask or a table of positions, which only says how other inputs are arranged."""
+    is_uniform: bool = field(compare=False)
+    has_nan: bool = field(compare=False)
 
-    def mark(self, value: Any) -> Any:
-        """The value to use in place of an argument. What the call has computed is no input."""
+    def __str__(self) -> str:
+        return f"`{self.names[0]}`" if self.names else f"input {self.number}"
+
+    def is_called(self, *words: str) -> bool:
+        return _has_word(self.names, words)
+
+    def length(self, axis: int) -> int | None:
+        return self.shape[axis] if axis < len(self.shape) else None
+
+
+class Marker:
+    """Puts other tensors in place of the inputs of one pass."""
+
+    def __init__(self, replace: Callable[[Input, torch.Tensor], torch.Tensor]) -> None:
+        self.inputs: list[Input] = []
+        self.count = 0
+        """How many times an input has been passed."""
+        self._replace = replace
+        self._known: dict[int, tuple[torch.Tensor, Input, torch.Tensor]] = {}
+
+    def mark(self, count: int, value: Any, names: Sequence[str]) -> Any:
+        """The value to use in place of an argument. `count` was read before it was evaluated: what
+        the call has computed from its inputs is no input."""
+        return self._marked(value, names) if count == self.count else value
+
+    def _marked(self, value: Any, names: Sequence[str]) -> Any:
         if internals.is_tensor(value):
-            return self._mark_tensor(value)
+            return self._marked_tensor(value, names)
         if type(value) in (list, tuple):
-            return type(value)(map(self.mark, value))
+            return type(value)(
+                self._marked(item, [f"{name}[{index}]" for name in names])
+                for index, item in enumerate(value)
+            )
+        if not any(True for _ in tensors_by_path(value)):
+            return value
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return type(value)(*map(self.mark, value))
-        if isinstance(value, MutableMapping) and tensors_in(value.values()):
+            return type(value)(*map(self._marked, value, ([name] for name in value._fields)))
+        if isinstance(value, MutableMapping):
             value = copy.copy(value)
             for key, item in list(value.items()):
-                value[key] = self.mark(item)
+                value[key] = self._marked(item, [str(key)])
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = copy.copy(value)
+            for name in (one.name for one in dataclasses.fields(value)):
+                object.__setattr__(value, name, self._marked(getattr(value, name, None), [name]))
         return value
 
-    def _mark_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in self._marked or id(tensor) in self._followed:
-            return self._marked.get(id(tensor), tensor)
-        is_computed = has_history(tensor) and any(
-            leaf is source.zeros
-            for leaf in graphs.leaves_behind([tensor])
-            for source in self.sources
-        )
-        if is_computed or not internals.is_dense(tensor) or isinstance(tensor, torch.nn.Parameter):
+    def _marked_tensor(self, tensor: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
+        if isinstance(tensor, torch.nn.Parameter) or not _is_readable(tensor):
             return tensor
-        if tensor.is_floating_point() or tensor.is_complex():
-            is_square = tensor.dim() == 2 and tensor.shape[0] == tensor.shape[1]
-            if self.tensors and (
-                is_square and self.tensors[0].shape != tensor.shape or tensor.isinf().any()
-            ):
-                return tensor  # an attention mask
-            self.tensors.append(tensor)
-            self._marked[id(tensor)] = self._add_source(tensor, tensor, None)
-            return self._marked[id(tensor)]
-        self.tensors.append(tensor)
-        coordinates = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
-        self._followed[id(tensor)] = tensor, tensor, coordinates
-        return tensor
-
-    def _add_source(
-        self, values: torch.Tensor, given: torch.Tensor, coordinates: torch.Tensor | None
-    ) -> torch.Tensor:
-        zeros = torch.zeros_like(values, requires_grad=True)
-        self.sources.append(Source(zeros, given, coordinates))
-        return values + zeros
-
-    def __torch_function__(
-        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        with internals.unobserved():
-            tensors = tensors_in((*args, *kwargs.values()))
-            known = next(filter(None, (self._followed.get(id(one)) for one in tensors)), None)
-            if known is None:
-                return result
-            name, (tensor, given, coordinates) = describe(func).name, known
-            if not _is_lookup(name, args, tensor, result):
-                self._follow(name, func, args, kwargs, result, known)
-                return result
-        if name == "one_hot":
-            self._followed[id(result)] = result, given, coordinates[..., None].expand(result.shape)
-            return result
-        return self._add_source(result, given, coordinates) if torch.is_grad_enabled() else result
-
-    def _follow(
-        self,
-        name: str,
-        func: Function,
-        args: Args,
-        kwargs: Kwargs,
-        result: object,
-        known: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    ) -> None:
-        tensor, given, coordinates = known
-        outputs = tensors_in(args[:1] if name == "__setitem__" else (result,))
-        if not outputs or any(
-            one.is_floating_point() or one.dtype is torch.bool for one in outputs
-        ):
-            return
-        moved = [coordinates if one.shape == tensor.shape else None for one in outputs]
-        if name in ops.MOVING_CALLS:
-            operands = [self._coordinates(args[0], given), *args[1:]]
-            if name == "__setitem__":
-                operands[0], operands[2] = operands[0].clone(), self._coordinates(args[2], given)
-            moved = []
-            with contextlib.suppress(RuntimeError, TypeError):
-                found = func(*operands, **kwargs)
-                moved = list(tensors_in(operands[:1] if name == "__setitem__" else (found,)))
-        elif name.startswith(("new_", "cum", "sort", "arg")) or name.endswith("_like"):
-            return
-        for output, places in zip(outputs, moved, strict=False):
-            if places is not None:
-                self._followed[id(output)] = output, given, places.to(output.device)
-
-    def _coordinates(self, value: Any, given: torch.Tensor) -> Any:
-        if type(value) in (list, tuple):
-            return [self._coordinates(item, given) for item in value]
-        if not internals.is_tensor(value):
-            return -1
-        known = self._followed.get(id(value))
-        is_ours = known is not None and known[1] is given
-        return known[2] if known and is_ours else torch.full_like(value, -1, dtype=torch.long)
+        if id(tensor) not in self._known:
+            with internals.unobserved():
+                given = _described(len(self.inputs), tensor.detach(), names)
+            self.inputs.append(given)
+            self._known[id(tensor)] = tensor, given, self._replace(given, tensor)
+        _, given, replacement = self._known[id(tensor)]
+        given.names.extend(name for name in dict.fromkeys(names) if name not in given.names)
+        self.count += 1
+        return replacement
 
 
-def _is_lookup(name: str, args: Args, indices: torch.Tensor, result: Any) -> bool:
-    """Whether a call turns each element of an integer tensor into floats of its own."""
-    if not internals.is_tensor(result) or result.shape[: indices.dim()] != indices.shape:
-        return False
-    if name == "one_hot":
-        return True
-    if name in ops.CASTS:  # of an image or of one-hot rows, and not of a mask
-        return result.is_floating_point() and (indices.dtype is torch.uint8 or indices.dim() > 2)
-    is_indexed = name == "__getitem__" and args[1] is indices and indices.dtype is not torch.bool
-    return result.is_floating_point() and (name == "embedding" or is_indexed)
+def _is_readable(tensor: torch.Tensor) -> bool:
+    return internals.is_dense(tensor) and not tensor.is_quantized and tensor.numel() > 0
+
+
+def _has_word(names: Sequence[str], words: Sequence[str]) -> bool:
+    return any(word in words for name in names for word in re.findall("[a-z]+", name.lower()))
+
+
+def _described(number: int, tensor: torch.Tensor, names: Sequence[str]) -> Input:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    is_layout = False
+    if not tensor.is_complex():
+        is_square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
+        is_binary = bool(((tensor == 0) | (tensor == 1)).all())
+        is_layout = is_binary and (tensor.dim() <= 2 or is_square or _has_word(names, ["mask"]))
+        if is_float:
+            hidden = tensor <= HIDING
+            is_layout |= bool(hidden.any() and (hidden | (tensor == 0)).all())
+        else:
+            is_layout |= _has_word(names, ("pos", "position", "positions"))
+    is_uniform = bool((tensor == tensor.flatten()[0]).all())
+    has_nan = bool(tensor.isnan().any())
+    return Input(number, [], tensor.shape, is_float, is_layout, is_uniform, has_nan)
+
+
+def parameter_names(function: object) -> list[str]:
+    """Those of a function, or of a module's `forward`, that can be passed by position."""
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return []
+    parameters = inspect.signature(function).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def tensors_by_path(value: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in a result, through tuples, lists, dicts and dataclasses."""
     if internals.is_tensor(value):
-        yield path, value
+        if _is_readable(value):
+            yield path, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from tensors_by_path(item, f"{path}[{key!r}]")
@@ -178,5 +140,9 @@ def tensors_by_path(value: object, path: str = "") -> Iterator[tuple[str, torch.
         for index, item in enumerate(value):
             yield from tensors_by_path(item, f"{path}[{index}]")
     elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from tensors_by_path(getattr(value, field.name), f"{path}.{field.name}")
+        for one in dataclasses.fields(value):
+            yield from tensors_by_path(getattr(value, one.name, None), f"{path}.{one.name}")
+
+
+def output_name(path: str) -> str:
+    return f"`output{path}`" if path else "the output"

@@ -1,8 +1,8 @@
-"""Finds the op that lets another sample or a later position in, with one backward pass.
+"""Finds the op behind what a probe has seen, by comparing traced passes.
 
-The gradient of one output starts out confined to that output's own sample, or to the positions up to
-its own. The op at which it leaves them, and after which it never returns, is the leak. Tensors change
-their layout on the way, so every axis or run of axes that could hold the samples is considered.
+A change of one sample starts out confined to that sample, and a change of a position to the positions
+from there on. The op at which it leaves them, and after which it never returns, is the leak. Tensors
+change their layout on the way, so every axis or run of axes that could hold the samples is considered.
 """
 
 from __future__ import annotations
@@ -11,159 +11,244 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
 import torch
 
-from ..record.evidence.digests import can_be_nan
-from ..record.evidence.ledger import Ledger
+from ..code.syntax import name_set
 from ..record.evidence.records import Event
-from ..torchapi import graphs, internals, ops
-from ..torchapi.internals import Node
+from ..torchapi import ops
+from .tracing import ALLOCATIONS, Layout, Trace, Value, layouts, whole_layouts
+
+_PRODUCTS = name_set("matmul rmatmul mm bmm baddbmm einsum tensordot cdist")
+_MOVES = ops.MOVING_CALLS | name_set("getitem setitem pad contiguous clone detach to float data")
+_TRIANGLES = name_set("tril triu")
+_COMPARISONS = name_set("lt le gt ge")
+_MOST_SUSPECTS = 3
 
 
-class Target(NamedTuple):
-    """The output whose gradient is followed."""
+@dataclass(frozen=True)
+class Cause:
+    """The op to blame, or else those that it could be."""
 
-    is_causal: bool
-    length: int
-    output: int
-    is_significant: Callable[[torch.Tensor], torch.Tensor]
+    event: Event | None = None
+    situation: str = ""
+    origin: Event | None = None
+    suspects: tuple[Event, ...] = ()
 
 
 class Reach(enum.Enum):
-    """Where in a tensor a gradient lies."""
+    """Where in a tensor two passes differ."""
 
-    NOWHERE = "It is zero."
-    OWN = "Only in the output's own sample, or up to its own position."
-    MOVED = "In one sample, but in another's place."
-    SPREAD = "In other samples too, or at later positions."
-    UNKNOWN = "The tensor has no axis that could be the batch, or time."
-
-
-def leaking_op(
-    ledger: Ledger,
-    output: torch.Tensor,
-    seed: torch.Tensor,
-    sources: Sequence[torch.Tensor],
-    target: Target,
-) -> Event | None:
-    seen: dict[Node, tuple[set[Reach], list[Reach]]] = {}
-    shared: set[Node | None] = set()
-    """The nodes of operands that were broadcast over the axis. An axis of theirs fits only by chance."""
-
-    def note(node: Node, given: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> None:
-        arrived = {_reach(one, target) for one in received} - {Reach.NOWHERE}
-        passed_on = [_reach(one, target) for one in given]
-        size = max((one.numel() for one in received if one is not None), default=0)
-        broadcasts = graphs.op_name(node) in ops.BROADCASTS and arrived == {Reach.OWN}
-        for index, (child, _) in enumerate(node.next_functions[: len(given)]):
-            if passed_on[index] is Reach.SPREAD:
-                count = given[index].numel()
-                if (broadcasts and count < size) or (node in shared and count <= size):
-                    passed_on[index] = Reach.UNKNOWN
-                    shared.add(child)
-        seen[node] = {Reach.UNKNOWN} if node in shared else arrived, passed_on
-
-    graph = graphs.walk([internals.grad_fn(output)])
-    nodes = graphs.leading_to(graph, graphs.nodes_for(graph, sources))
-    handles = [n.register_hook(functools.partial(ledger.containment.run, note, n)) for n in nodes]
-    try:
-        torch.autograd.grad(output, sources, seed, retain_graph=True, allow_unused=True)
-    finally:
-        for handle in handles:
-            handle.remove()
-    node = _culprit(seen, set(graphs.nodes_for(graph, sources)))
-    return ledger.timeline.event_of(node)
+    NOWHERE = "They do not."
+    OWN = "Only in the samples that were changed, or from the first changed position on."
+    MOVED = "In as many samples as were changed, but in the place of others."
+    SPREAD = "In other samples too, or at earlier positions."
+    UNKNOWN = "Somewhere, but the tensor has no axis that could be the batch, or time."
 
 
-def _culprit(seen: dict[Node, tuple[set[Reach], list[Reach]]], ends: set[Node]) -> Node | None:
-    """`seen` has, for each node, the reach of what it received and of what it gave to each input."""
-    leads_out, spreads, moves = set(ends), [], []
-    for node in sorted(seen, key=lambda node: internals.sequence_nr(node) or 0):
-        arrived, given = seen[node]
-        edges = zip((child for child, _ in node.next_functions), given, strict=False)
-        leaving = {reach for child, reach in edges if child in leads_out} - {
-            Reach.NOWHERE,
-            Reach.OWN,
-        }
-        if leaving:
-            leads_out.add(node)
-        if Reach.SPREAD in leaving and arrived and Reach.SPREAD not in arrived:
-            spreads.append(node)
-        elif (
-            Reach.MOVED in leaving
-            and arrived
-            and Reach.MOVED not in arrived
-            and Reach.SPREAD not in arrived
-        ):
-            moves.append(node)
-    inherited = _spread_already(seen)
-    own = [node for node in spreads if node not in inherited]
-    first = next(iter(own or spreads or moves), None)
-    if (
-        first is None
-        or seen[first][0] != {Reach.UNKNOWN}
-        or graphs.op_name(first) not in ops.MOVING_NODES
-    ):
-        return first
-    # It has only changed the layout, as padding does. The mixing is in the first op that computes.
-    zone = [first]
-    for node in sorted(seen, key=lambda node: internals.sequence_nr(node) or 0):
-        if (
-            any(child in zone for child, _ in node.next_functions)
-            and Reach.UNKNOWN in seen[node][1]
-        ):
-            if graphs.op_name(node) not in ops.MOVING_NODES:
-                return node
-            zone.append(node)
-    return first
+class Comparison:
+    """Two traces, of which the second had changed inputs."""
+
+    def __init__(self, before: Trace, after: Trace, floor: float) -> None:
+        """A relative difference up to `floor` is rounding error."""
+        self.before, self.after, self._floor = before, after, floor
+
+    def twin(self, value: Value) -> Value | None:
+        twin = self.before.values.get(value.key)
+        return twin if twin is not None and twin.shape == value.shape else None
+
+    def places(self, value: Value, layout: Layout) -> set[int]:
+        """Those at which it differs."""
+        twin = self.twin(value)
+        if twin is None:
+            return set(range(layout.length))
+        if layout not in value.digests or layout not in twin.digests:
+            return set()
+        one, other = value.digests[layout].cpu(), twin.digests[layout].cpu()
+        sizes = torch.maximum(one[0], other[0])
+        limits = self._floor * sizes.clamp(min=float(sizes.mean()))
+        return set(((one - other).abs().amax(0) > limits).nonzero()[:, 0].tolist())
+
+    def differs(self, value: Value) -> bool:
+        return self.twin(value) is None or any(self.places(value, one) for one in value.digests)
+
+    def operands(self, value: Value) -> list[Value]:
+        """With the tensor that Python has read, if the op's numbers or its very running differ."""
+        twin = self.before.values.get(value.key)
+        is_steered = twin is None or twin.numbers != value.numbers
+        is_steered = is_steered or not any(map(self.differs, value.operands))
+        return [*value.operands, *([value.escaped] if is_steered and value.escaped else [])]
 
 
-def _spread_already(seen: dict[Node, tuple[set[Reach], list[Reach]]]) -> set[Node | None]:
-    """The nodes whose gradient had spread before it came into a layout with no such axis.
+def _walk(
+    start: Value, operands: Callable[[Value], Iterable[Value]], enters: Callable[[Value], bool]
+) -> list[Value]:
+    """The path to `start` from the earliest value behind it that is reached through such values."""
+    users: dict[Value, Value | None] = {start: None}
+    queue = [start]
+    for value in queue:
+        for operand in operands(value):
+            if operand not in users and enters(operand):
+                users[operand] = value
+                queue.append(operand)
+    path = [min(users, key=lambda value: value.order)]
+    while (user := users[path[-1]]) is not None:
+        path.append(user)
+    return path
 
-    It then reappears as spread when it leaves that layout, as at the padding of a causal convolution.
-    """
-    found: set[Node | None] = set()
-    for node in sorted(seen, key=lambda node: -(internals.sequence_nr(node) or 0)):
-        arrived, given = seen[node]
-        if Reach.SPREAD in arrived or node in found:
-            edges = zip(node.next_functions, given, strict=False)
-            found.update(child for (child, _), reach in edges if reach is Reach.UNKNOWN)
-    return found
+
+def _behind(start: Value) -> list[Value]:
+    """Every value that it was computed from, earliest first."""
+    found, queue = {start}, [start]
+    for value in queue:
+        queue += (fresh := set(value.operands) - found)
+        found |= fresh
+    return sorted(found, key=lambda value: value.order)
 
 
-def _reach(gradient: torch.Tensor | None, target: Target) -> Reach:
-    if gradient is None or not can_be_nan(gradient) or not gradient.any():
-        return Reach.NOWHERE
-    mask = target.is_significant(gradient.detach().abs().float())
-    found = Reach.UNKNOWN
-    for shape in _layouts(tuple(mask.shape), target.length):
-        places = mask.reshape(shape).any(2).any(0).nonzero()[:, 0].tolist()
-        if (
-            max(places, default=0) <= target.output
-            if target.is_causal
-            else places == [target.output]
-        ):
+class LeakFinder:
+    """Follows a change from an output that it must not reach back to where it first strayed."""
+
+    def __init__(
+        self, comparison: Comparison, length: int, allowed: Collection[int], is_causal: bool
+    ) -> None:
+        self._comparison, self._length = comparison, length
+        self._allowed, self._is_causal = set(allowed), is_causal
+        self._reaches: dict[Value, Reach] = {}
+
+    def cause(self, path: str) -> Cause:
+        start = self._comparison.after.outputs.get(path)
+        if start is None or self._reach(start) in (Reach.NOWHERE, Reach.OWN):
+            return Cause()
+        operands = self._comparison.operands
+        found = _walk(start, operands, lambda v: self._reach(v) in (Reach.SPREAD, Reach.UNKNOWN))
+        reaches = {self._reach(one) for one in operands(found[0])}
+        # Samples may be sorted and put back. They are misplaced only if they meet others, or stay so.
+        if Reach.MOVED in reaches and (Reach.OWN in reaches or self._reach(start) is Reach.MOVED):
+            moved = _walk(found[0], operands, lambda value: self._reach(value) is Reach.MOVED)
+            found = moved[:-1] + found
+        return (self._is_causal and self._wrong_mask(found)) or self._mixing_op(found)
+
+    def _reach(self, value: Value) -> Reach:
+        if value not in self._reaches:
+            self._reaches[value] = self._measure(value)
+        return self._reaches[value]
+
+    def _measure(self, value: Value) -> Reach:
+        if not self._comparison.differs(value):
+            return Reach.NOWHERE
+        if self._comparison.twin(value) is None:
+            return Reach.UNKNOWN
+        ways = list(layouts(value.shape, self._length))
+        if self._is_causal and self._is_pairwise(value) and self._applies_mask(value):
+            ways = [way for way in ways if way.after == self._length] or ways  # along the queries
+        found = [self._comparison.places(value, way) for way in ways]
+        if any(places <= self._allowed for places in found):
             return Reach.OWN
-        is_moved = len(places) == 1 and not target.is_causal
-        found = Reach.MOVED if is_moved or found is Reach.MOVED else Reach.SPREAD
-    return found
+        if not self._is_causal and any(len(places) <= len(self._allowed) for places in found):
+            return Reach.MOVED
+        return Reach.SPREAD if found else Reach.UNKNOWN
+
+    def _is_pairwise(self, value: Value) -> bool:
+        return value.shape.count(self._length) > 1
+
+    def _applies_mask(self, value: Value) -> bool:
+        is_fixed = (one is None or not self._comparison.differs(one) for one in value.masks)
+        return value.op in _TRIANGLES or any(is_fixed)
+
+    def _wrong_mask(self, path: list[Value]) -> Cause | None:
+        """Scores pair every query with every key. That is no fault: the mask has to undo it."""
+        first, scores = path[0], path[:1]
+        is_larger = all(
+            len(first.shape) >= len(one.shape) and first.shape != one.shape
+            for one in first.operands
+        )
+        if self._is_pairwise(first) and (first.op in _PRODUCTS or is_larger):
+            scores += itertools.takewhile(
+                lambda value: self._is_pairwise(value) and value.op not in _PRODUCTS, path[1:]
+            )
+        elif "attention" not in first.op:
+            return None
+        applied = [value for value in scores if self._applies_mask(value)]
+        applied = applied or [value for value in scores if value.op in ("masked_fill", "where")]
+        if not applied:
+            return (
+                Cause(first.event, "unmasked")
+                if "attention" in first.op or any(v.op == "softmax" for v in scores)
+                else None
+            )
+        masks = [m for m in applied[-1].masks if m and not self._comparison.differs(m)]
+        behind = [value for mask in masks for value in _behind(mask)]
+        makers = [value for value in behind if value.op in _TRIANGLES] or [
+            value
+            for value in behind
+            if value.op in _COMPARISONS and not value.numbers and self._is_pairwise(value)
+        ]
+        return Cause(applied[-1].event, "mask", makers[-1].event if len(makers) == 1 else None)
+
+    def _has_axis(self, value: Value) -> bool:
+        if self._reach(value) is Reach.UNKNOWN:
+            return False
+        count = math.prod(value.shape)
+        is_reshaped = any(math.prod(one.shape) == count for one in value.operands)
+        # A slice or a padding may take the axis away, and leave another that has its length by chance.
+        sources = value.operands[:1] if value.op in _MOVES else []
+        had = max((one.shape.count(self._length) for one in sources), default=0)
+        is_kept = value.shape.count(self._length) >= had
+        return is_reshaped or (is_kept and bool(whole_layouts(value.shape, self._length)))
+
+    def _mixing_op(self, path: list[Value]) -> Cause:
+        """Where the axis cannot be seen, as in a loop over positions, any op there may be the one."""
+        first = path[0]
+        changed = [one for one in first.operands if self._comparison.differs(one)]
+        if first.op in ALLOCATIONS or not changed:  # it came by way of numpy, or of a kernel
+            return Cause(suspects=_lines([*filter(None, [first.escaped]), first]))
+        count = math.prod(first.shape) * self._length
+        is_pooled = first.op in _PRODUCTS or all(count <= math.prod(one.shape) for one in changed)
+        is_fixed = self._comparison.twin(first) is not None and first.op not in _MOVES
+        if self._has_axis(first) or (is_pooled and is_fixed):
+            return Cause(first.event)
+        zone = list(itertools.takewhile(lambda value: not self._has_axis(value), path))
+        rest = path[len(zone) : len(zone) + 1]
+        if all(value.op in _MOVES and self._comparison.twin(value) for value in zone):
+            # They have only changed the layout, as padding does.
+            return Cause(rest[0].event if rest and rest[0].op not in _MOVES else first.event)
+        lines = _lines([*zone, *rest])
+        return Cause(first.event) if len(lines) == 1 else Cause(suspects=lines)
 
 
-def _layouts(shape: tuple[int, ...], length: int) -> Iterator[tuple[int, int, int]]:
-    """The ways to see a tensor as (before, length, after), along the boundaries of its axes."""
-    starts = [math.prod(shape[:axis]) for axis in range(len(shape) + 1)]
-    whole = [
-        start
-        for start, end in itertools.combinations(dict.fromkeys(starts), 2)
-        if end == start * length
-    ]
-    merged = []
-    for start, size in zip(starts, shape, strict=False):
-        if size % length == 0 and (size != shape[-1] or len(shape) == 1):
-            merged += [start, start * size // length]
-    for before in whole or dict.fromkeys(merged):
-        yield before, length, starts[-1] // (before * length)
+def _lines(values: list[Value]) -> tuple[Event, ...]:
+    """An event for each of the first lines that made them."""
+    found: dict[object, Event] = {}
+    for value in values:
+        for code, offset, _ in value.event.stack[:1]:
+            line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+            found.setdefault((code, line), value.event)
+    return tuple(found.values())[:_MOST_SUSPECTS]
+
+
+def first_nan(trace: Trace, path: str) -> Cause:
+    """The first op that gives a NaN which reaches an output."""
+    start = trace.outputs.get(path)
+    if start is None or not start.has_nan:
+        return Cause()
+    first = _walk(start, lambda value: value.operands, lambda value: value.has_nan)[0]
+    if first.op in ALLOCATIONS:
+        return Cause(suspects=(first.event,))
+    if first.was_given_nan:
+        return Cause(first.event, "given")
+    return Cause(first.event, "infinite" if any(v.has_infinity for v in first.operands) else "")
+
+
+def where_lost(comparison: Comparison, path: str) -> Cause:
+    """The last op before an output whose operand changes with the inputs, while its result does not."""
+    start = comparison.after.outputs.get(path)
+    differs = functools.cache(comparison.differs)
+    for value in reversed(_behind(start) if start else []):
+        operands = value.operands[:1] if value.op in ops.READS_ONLY_FIRST else value.operands
+        reads_values = not (value.op.endswith("_like") or value.op in ops.READS_ONLY_SHAPE)
+        if reads_values and not differs(value) and any(map(differs, operands)):
+            return Cause(value.event, "zero-weight" if value.has_zero_weight else "")
+    return Cause()

@@ -8,7 +8,7 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from ...code import syntax
 from ...code.source import entries, is_users
@@ -19,6 +19,7 @@ from ...record.context import RunContext
 from ...record.observer import Observer
 from ...report import Facts, Finding, Site
 from ...torchapi import internals, patch_points
+from ...torchapi.internals import Node
 from .. import needs_for, pictures
 from ..analysis import assignments, gradchecks
 from ..builder import Explanation, FindingBuilder, Missing, with_frame
@@ -42,6 +43,7 @@ _EXPLANATIONS = {
     "values": ("does not return the derivative of `forward`", ""),
     "missing": ("is not defined", "Define a static method `backward(ctx, *grads)`."),
 }
+_GENERATED = "GeneratedBackwardFor_"
 
 
 class ReturnObserver(Observer):
@@ -56,10 +58,12 @@ class ReturnObserver(Observer):
         """A finished frame still says where it returned, so get hold of the user's."""
         frames: list[types.FrameType] = []
         tracer = sys.gettrace()
+        has_any_name = bool(operator_of(internals.custom_function(cast(Node, args[0]))))
 
         def on_call(frame: types.FrameType, event: Any, arg: object) -> Any:
             code = frame.f_code
-            if code.co_name == "backward" and self.ledger.containment.run(is_users, code):
+            is_backward = has_any_name or code.co_name == "backward"
+            if is_backward and self.ledger.containment.run(is_users, code):
                 frames.append(frame)
                 sys.settrace(tracer)
             return tracer and tracer(frame, event, arg)
@@ -72,6 +76,20 @@ class ReturnObserver(Observer):
                 sys.settrace(tracer)
             if frames:
                 self.last_return = frames[0].f_code, frames.pop().f_lasti
+
+
+def operator_of(function: type | None) -> str:
+    """For a Function that `torch.library` has made, the name of its operator; else empty."""
+    if function is None or not function.__name__.startswith(_GENERATED):
+        return ""
+    cells = getattr(inspect.unwrap(vars(function)["forward"]), "__closure__", None) or ()
+    operators = (cell.cell_contents for cell in cells)
+    found = next((one for one in operators if internals.is_operator_type(type(one))), None)
+    return (
+        str(found or function.__name__.removeprefix(_GENERATED))
+        .removesuffix(".default")
+        .removesuffix("_default")
+    )
 
 
 def confirm(error: BaseException, situation: str) -> bool:
@@ -98,6 +116,8 @@ def explain(context: RunContext) -> list[Finding]:
     if is_check and check.other_ops:  # a `detach` beside it, or a kink, would show in the same way
         culprit, suspects = None, [culprit] if culprit else []
     name = f"`{function.__name__}.backward`" if function else "a custom `backward`"
+    if operator := operator_of(function):
+        name = f"the backward of `{operator}`"
     fault, advice = _EXPLANATIONS[message.situation]
     if is_check and culprit is None:
         name, fault = "the gradient", "differs from the finite differences"
@@ -138,6 +158,9 @@ def return_site(
     context: RunContext, function: Any, caller: Site | None, last: tuple[types.CodeType, int] | None
 ) -> Site | None:
     """The `return` of a Function's backward. `last` is where the latest custom backward returned."""
+    if operator_of(function):  # its backward is a plain function that was registered
+        frames = context.sources.frames(((*last, ()),), exact=False) if last else ()
+        return with_frame(caller, frames[0]) if frames else None
     code = getattr(inspect.unwrap(function.backward), "__code__", None) if function else None
     if code is None or "backward" not in {
         name for kind in function.__mro__[:-4] for name in vars(kind)

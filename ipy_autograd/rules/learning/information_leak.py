@@ -5,6 +5,6 @@ from ..rule import Rule
 RULE = Rule(
     "information-leak",
     "A model that can see its targets, or the rest of its batch, gets a low training loss and fails "
-    "in use. The gradient of an output is zero at every input on which it does not depend, so a "
-    "gradient that is not zero proves the dependence.",
+    "in use. If an output changes when only another sample or a later position has changed, that "
+    "proves the dependence.",
 )
