@@ -140,21 +140,19 @@ class Question:
         """The places whose outputs must not follow a change."""
         return ~where if self.name == "sample" else (where.cumsum(1) == 0) & ~self.padding
 
-    def _differences(
-        self, where: torch.Tensor, inputs: Mapping[Input, Axes] | None = None
-    ) -> dict[str, Difference]:
-        return self.passes.differences(Change(inputs or self.inputs, where), self.paths)
+    def _differences(self, where: torch.Tensor) -> dict[str, Difference]:
+        return self.passes.differences(Change(self.inputs, where), self.paths)
 
     def _excess(self, found: Difference, where: torch.Tensor, axes: Axes = ()) -> torch.Tensor:
         return found.along(axes or self.axes) * self._kept(where)
 
-    def follows(self, where: torch.Tensor, inputs: Mapping[Input, Axes] | None = None) -> bool:
-        """Whether a change reaches an output that it must not, or cannot be made."""
+    def follows(self, path: str, where: torch.Tensor, inputs: Mapping[Input, Axes]) -> bool:
+        """Whether a change of some inputs reaches an output where it must not, or cannot be made."""
         try:
-            found = self._differences(where, inputs).values()
+            found = self.passes.differences(Change(inputs, where), [path])[path]
         except Failed:
             return True
-        return any(self._excess(one, where).max() > self.tolerance for one in found)
+        return bool(self._excess(found, where).max() > self.tolerance)
 
     def sees_the_end(self, path: str) -> bool:
         """Whether the first output follows the last positions, as it does for an encoder's input."""

@@ -308,7 +308,7 @@ class _Check:
             return _Verdict("none")
         factor = float(claimed @ measured / size**2)
         rest = numpy.linalg.norm(claimed - factor * measured)
-        is_constant = rest <= tolerance / 2 * abs(factor) * size
+        is_constant = rest <= tolerance * max(abs(factor), 0.5) * size
         if self._is_identity:
             return _Verdict("identity", factor if is_constant else 0.0)
         return _Verdict("factor", factor) if is_constant else _Verdict("values", difference)

@@ -108,11 +108,14 @@ def report(context: RunContext, answers: Answers, options: Options) -> Report | 
     passes = [counted(answers.forward, "forward pass", "es")]
     passes += [counted(answers.backward, "backward pass", "es")] if answers.backward else []
     kept = [finding for finding in found if not rules.is_silenced(finding)]
+    summary = " ".join(filter(None, summaries))
+    if summary and not any(pictures) and any(not finding.is_hint for finding in kept):
+        notes.insert(0, summary)  # beside a finding, it is otherwise shown only with a picture
     return Report(
         findings=tuple(finding for finding in kept if not finding.is_hint),
         hints=tuple(finding for finding in kept if finding.is_hint),
         checked=joined(passes),
-        unchecked=" ".join(filter(None, summaries)),
+        unchecked=summary,
         dependences=tuple(filter(None, pictures)),
         notes=tuple(notes),
         silenced=len(found) - len(kept),
@@ -122,7 +125,7 @@ def report(context: RunContext, answers: Answers, options: Options) -> Report | 
 
 def _of_kind(rule: Rule, finding: Finding, lesson: str = "") -> Finding:
     return dataclasses.replace(
-        finding, kind=rule.kind, lesson=lesson or rule.lesson, evidence="recorded", incomplete=False
+        finding, kind=rule.kind, lesson=lesson or rule.lesson, evidence="replayed", incomplete=False
     )
 
 
@@ -132,6 +135,14 @@ def _suspects(context: RunContext, cause: Cause) -> tuple[Site, ...]:
 
 def _op(cause: Cause) -> str:
     return op_words(cause.event.op) if cause.event else ""
+
+
+def _unplaced(cause: Cause, otherwise: str) -> str:
+    """What to say without a line. A model that is made of torch's own layers has none."""
+    if cause.event is None:
+        return otherwise
+    layer = f", in a layer of type {cause.event.module[1].__name__}" if cause.event.module else ""
+    return f"The op is `{_op(cause)}`{layer}. It is not called from a line of yours."
 
 
 def _places(axis: str, places: list[int]) -> str:
@@ -189,7 +200,7 @@ def _of_leak(context: RunContext, leak: Leak) -> Finding:
     finding = builder.finish(
         Explanation(headline, _why_leak(leak), advice if site else ""),
         leak.axis,
-        Missing("The line that lets it in is not known."),
+        Missing(_unplaced(cause, "The line that lets it in is not known.")),
         origin=made,
         suspects=_suspects(context, cause),
         is_hint=leak.crossing.is_doubtful or bool(leak.rivals),
@@ -200,6 +211,8 @@ def _of_leak(context: RunContext, leak: Leak) -> Finding:
 def _of_nan(context: RunContext, nan: NanOutput) -> Finding:
     builder, site = FindingBuilder(context), None if nan.input else context.site(nan.cause.event)
     why = f"That is so for {nan.count:,} of its {counted(nan.total, 'value')}."
+    if nan.cause.situation == "given" and not (site or nan.input):
+        why += " An op reads a tensor that holds NaN already, such as a weight."
     if nan.input:
         why += f" There is NaN in {nan.input} already."
         first = builder.node("tensor", "input", "holds NaN")
@@ -208,7 +221,9 @@ def _of_nan(context: RunContext, nan: NanOutput) -> Finding:
     builder.chain(first, builder.node("tensor", "output", "NaN"))
     finding = builder.finish(
         Explanation(f"{output_name(nan.path)} is NaN", why, ""),
-        missing=Missing(None if nan.input else "The line that makes it is not known."),
+        missing=Missing(
+            None if nan.input else _unplaced(nan.cause, "The line that makes it is not known.")
+        ),
         suspects=_suspects(context, nan.cause),
     )
     return _of_kind(nan_gradient.RULE, finding, _NAN_LESSON)
@@ -229,7 +244,9 @@ def _of_constant(context: RunContext, constant: ConstantOutput) -> Finding:
     )
     finding = builder.finish(
         Explanation(f"the output does not depend on {inputs}", why, ""),
-        missing=Missing("No op that leads to the output was seen to read values that had changed."),
+        missing=Missing(
+            _unplaced(cause, "No op that leads to the output was seen to read changed values.")
+        ),
         is_hint=is_fresh or constant.is_discrete,
     )
     return _of_kind(unused_input.RULE, finding, _CONSTANT_LESSON)

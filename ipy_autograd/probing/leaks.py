@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..render.words import joined
 from ..report import Dependence
+from .changes import Change
 from .dependence import MAX_SPLITS, Crossing, Leak, Question
 from .inputs import Input, output_name
 from .options import Options, Untestable
-from .passes import Passes
+from .passes import Failed, Passes
 
 _ENCODERS = ("src", "source", "memory", "encoder", "enc", "context")
 _MOST_NAMED = 3
@@ -99,11 +101,14 @@ class Leaks:
         if len(question.inputs) == 1 or crossing.path is None:
             return None
         for given in reversed(question.inputs):
-            if not question.follows(crossing.where, {given: question.axes}):
+            if not question.follows(crossing.path, crossing.where, {given: question.axes}):
                 continue
             axes = [a for a, n in enumerate(given.shape) if n == question.length]
             others = (axis for axis in axes if axis not in question.axes)
-            if any(not question.follows(crossing.where, {given: (axis,)}) for axis in others):
+            if any(
+                not question.follows(crossing.path, crossing.where, {given: (axis,)})
+                for axis in others
+            ):
                 return given
             rest = [one for one in self._passes.baseline.inputs if one != given]
             if question.is_shorter(question.shapes_without_last(rest) or {}, crossing.path):
@@ -168,13 +173,21 @@ class Leaks:
         return Verdict(leak=leak)
 
     def _is_unaligned(self, question: Question) -> bool:
-        """Whether an input can lose a position, alone or with its mask, while an output keeps all."""
-        baseline, (given,) = self._passes.baseline, question.inputs
+        """Whether an input can lose a position, alone or with its mask, while an output that follows
+        it keeps the positions of another input."""
+        baseline, (given,), axis = self._passes.baseline, question.inputs, self._options.time_axis
+        lengths = {(one.length(axis),) for one in self._data if one != given}
         masks = [one for one in baseline.inputs if one not in baseline.data]
         masks = [one for one in masks if sorted(one.shape) == sorted(question.shape)]
         for extra in ([], *([mask] for mask in masks[:_MOST_NAMED])):
             if shapes := question.shapes_without_last([given, *extra]):
-                return any(question.fits(shapes[path]) for path in question.paths if path in shapes)
+                kept = [
+                    path for path in self._paths if shapes.get(path) == baseline.outputs[path].shape
+                ]
+                kept = [path for path in kept if tuple(shapes[path][axis : axis + 1]) in lengths]
+                with contextlib.suppress(Failed):
+                    found = self._passes.differences(Change({given: ()}), kept)
+                    return any(one.largest() > 0 for one in found.values())
         return False
 
     def _explain(self, question: Question, crossing: Crossing) -> Leak:
@@ -223,8 +236,8 @@ class Leaks:
 
 def _decoder_inputs(inputs: list[Input]) -> list[Input]:
     """Those that their names do not give to an encoder. Transformers marks the decoder's instead."""
-    marked = [one for one in inputs if one.is_called("decoder", "labels")]
-    if marked and any("input_ids" in one.names for one in inputs):
+    marked = [one for one in inputs if one.is_called("decoder", "labels") and not one.is_float]
+    if marked and any(name.startswith("input_") for one in inputs for name in one.names):
         return marked
     return [one for one in inputs if not one.is_called(*_ENCODERS)] or inputs
 

@@ -44,6 +44,7 @@ _EXPLANATIONS = {
     "missing": ("is not defined", "Define a static method `backward(ctx, *grads)`."),
 }
 _GENERATED = "GeneratedBackwardFor_"
+_MOST_CELLS = 20
 
 
 class ReturnObserver(Observer):
@@ -82,14 +83,13 @@ def operator_of(function: type | None) -> str:
     """For a Function that `torch.library` has made, the name of its operator; else empty."""
     if function is None or not function.__name__.startswith(_GENERATED):
         return ""
-    cells = getattr(inspect.unwrap(vars(function)["forward"]), "__closure__", None) or ()
-    operators = (cell.cell_contents for cell in cells)
-    found = next((one for one in operators if internals.is_operator_type(type(one))), None)
-    return (
-        str(found or function.__name__.removeprefix(_GENERATED))
-        .removesuffix(".default")
-        .removesuffix("_default")
-    )
+    held = [getattr(function, "forward", None)]
+    for value in held:  # the forward of an operator on lists wraps the plain one
+        if internals.is_operator_type(type(value)):
+            return str(value).removesuffix(".default")
+        if inspect.isfunction(value) and len(held) < _MOST_CELLS:
+            held += inspect.getclosurevars(value).nonlocals.values()
+    return function.__name__.removeprefix(_GENERATED)
 
 
 def confirm(error: BaseException, situation: str) -> bool:
