@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ipy_autograd import probe
-from ipy_autograd.probing import bounds
+from ipy_autograd.probing import bounds, differences
 
 B, T, D = 3, 6, 8
 
@@ -438,3 +438,83 @@ def test_the_number_of_passes_does_not_grow_with_the_size():
     assert [[size > 0 for size in row] for row in picture.sizes] == torch.ones(
         6, 6
     ).tril().bool().tolist()
+
+
+def test_large_outputs_are_compared_in_parts(monkeypatch):
+    x = torch.randn(B, T, D)
+    whole = probe(lambda x: x + x.roll(-1, 1) / 7, x, causal=True)
+    monkeypatch.setattr(differences, "_CHUNK", 20)
+    parts = probe(lambda x: x + x.roll(-1, 1) / 7, x, causal=True)
+    assert parts.findings[0].why == whole.findings[0].why and parts.dependences == whole.dependences
+
+
+def test_a_mask_that_hides_a_whole_row_leaks_unless_the_row_is_padding():
+    def attend(x, diagonal, padding=None):
+        hidden = torch.ones(T, T, dtype=torch.bool).triu(diagonal)
+        hidden = hidden if padding is None else hidden | padding[:, None]
+        scores = (x @ x.mT / D).masked_fill(hidden, -1e9)  # guilty
+        return scores.softmax(-1) @ x
+
+    x, padding = torch.randn(B, T, D), torch.arange(T) < torch.tensor([[0], [2], [3]])
+    assert "# guilty" in blamed(probe(attend, x, 0, causal=True))
+    assert is_clear(probe(attend, x, 1, padding, causal=True))
+    assert "# guilty" in blamed(probe(attend, x, 2, padding, causal=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float])
+def test_answers_that_are_used_as_numbers_are_changed_too(dtype):
+    def model(x, answers):
+        ahead = answers.roll(-1, 1)  # guilty
+        return x + ahead[..., None]
+
+    answers = torch.tensor(
+        [[0, 1, 0, 0, 1, 0], [1, 0, 1, 1, 0, 1], [0, 1, 1, 0, 1, 0]], dtype=dtype
+    )
+    assert "# guilty" in blamed(probe(model, torch.randn(B, T, D), answers, causal=True))
+
+
+def test_what_may_be_rounding_error_is_neither_a_finding_nor_denied():
+    def stabilised(x):
+        h = (x - x.max()).exp()
+        return h / h.sum(-1, keepdim=True)
+
+    for seed in range(4):
+        torch.manual_seed(seed)
+        assert not probe(stabilised, torch.randn(4, T, D).bfloat16(), causal=True).findings
+    x = torch.randn(B, T, 64).bfloat16()
+    report = probe(lambda x: x + x.detach().mean(1, keepdim=True) / 30, x, causal=True)
+    assert "later position by more than rounding error" in report.unchecked
+
+
+@pytest.mark.frameworks
+def test_an_encoder_decoder_and_a_padded_decoder_of_transformers():
+    transformers = pytest.importorskip("transformers")
+    ids, labels = torch.randint(3, 50, (2, B, T))
+    mask = (torch.arange(T) >= torch.tensor([[0], [2], [3]])).long()
+    sizes = {"vocab_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 16}
+    t5 = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(d_ff=16, decoder_start_token_id=0, **sizes)
+    )
+    report = probe(lambda batch: t5(**batch), {"input_ids": ids, "labels": labels}, causal=True)
+    assert is_clear(report) and "position of `labels`" in report.unchecked
+    assert is_clear(probe(lambda a, b: t5(a, decoder_input_ids=b), ids, labels[:, :4], causal=True))
+    llama = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(intermediate_size=16, attn_implementation="eager", **sizes)
+    )
+    assert is_clear(probe(llama, ids * mask, mask, causal=True))
+    cache = llama(ids).past_key_values
+    assert is_clear(probe(lambda ids: llama(ids, past_key_values=cache).logits, ids, causal=True))
+    assert cache.get_seq_length() == T
+
+
+def test_the_magic_takes_its_options_on_either_side_and_knows_its_arguments_by_name(kernel):
+    kernel.ok("def mix(a, b):\n    return a.flip(1) + b\nleft, right = torch.randn(2, 3, 6, 4)")
+    for line, said in (
+        ("mix(left, right) --causal-input right  # a note", "a later position of `right`, among 6"),
+        ("--causal-input=a mix(left, right)", "an output depends on a later position of `left`"),
+        ("torch.nn.Identity()(mix(left, left.detach() * 0)) --causal", "later position of `left`"),
+        ("mix(left, right) --casual", "no option --casual"),
+        ("mix(left, right) --time-axis", "--time-axis needs a value"),
+    ):
+        reply = kernel.run(f"%autograd_probe {line}")
+        assert said in " ".join((reply.text if reply.panels else reply.printed).split())

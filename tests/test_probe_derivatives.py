@@ -178,3 +178,19 @@ def test_each_function_is_checked_however_many_there_are():
 
     report = probe(model, torch.randn(B, D))
     assert "Square" in report.findings[0].headline and "11 more agrees" in report.unchecked
+
+
+def test_a_steep_forward_of_torchs_own_ops_is_estimated_in_float64():
+    steep = function(
+        "Square", lambda x: x.square() + 1000, lambda ctx, grad: 2 * grad * ctx.x
+    ).apply
+    assert "`Square` agrees" in probe(steep, torch.randn(B, 40).bfloat16()).unchecked
+
+
+def test_a_derivative_that_cannot_be_estimated_is_named():
+    def kernel(x):
+        return torch.empty_like(x).copy_(x.square() + 1000)
+
+    report = probe(square(2, kernel), torch.randn(B, 40).bfloat16())
+    assert not report.findings and not report.hints and "agrees" not in report.unchecked
+    assert any(note.startswith("The backward of `Square` was not checked") for note in report.notes)

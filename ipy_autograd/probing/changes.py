@@ -91,9 +91,11 @@ def _is_filler(rows: torch.Tensor) -> torch.Tensor:
     placeholders of an image."""
     values, counts = rows.unique(return_counts=True)
     found = rows == values[counts.argmax()]
-    flat, (*_, second, most) = found.flatten(), [0, *counts.sort().values.tolist()]
+    if len(values) <= 3:
+        return torch.zeros_like(found)
+    flat, (most, second) = found.flatten(), counts.topk(2).values.tolist()
     in_runs = int((flat[1:] & flat[:-1]).sum())
-    return found & (len(values) > 3 and most > 2 * second and 2 * in_runs >= most)
+    return found & (most > 2 * second and 2 * in_runs >= most)
 
 
 def _other_floats(rows: torch.Tensor, generator: torch.Generator, is_free: bool) -> torch.Tensor:

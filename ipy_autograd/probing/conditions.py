@@ -19,6 +19,7 @@ _DROPOUTS = name_set("dropout dropout1d dropout2d dropout3d alpha_dropout featur
 _DRAWS = name_set("""
     rand randn randint randperm rand_like randn_like randint_like normal normal_ uniform_ bernoulli
     bernoulli_ exponential_ random_ multinomial gumbel_softmax rrelu""")
+_REJECTING = name_set("poisson binomial standard_gamma sample_dirichlet")
 _CHOICES = name_set("topk argmax argmin sort argsort nonzero multinomial")
 _RECURRENCES = name_set("lstm gru rnn_tanh rnn_relu")
 _COARSEST = torch.finfo(torch.bfloat16).eps
@@ -33,6 +34,8 @@ class Conduct:
     """The spacing of the coarsest floats that it computed with."""
     draws: list[torch.Size] = field(default_factory=list)
     """The shapes of the random tensors that it drew."""
+    draws_unevenly: bool = False
+    """It has a sampler whose use of the generator depends on the values."""
     chooses: bool = False
     """It ranks values, as a router does, so a rounding error can have a large effect."""
     blank_rows: list[torch.Tensor] = field(default_factory=list)
@@ -106,6 +109,7 @@ class Conditions(TorchFunctionMode):
             conduct.draws += [one.shape for one in outputs]
         if self._first is not None:
             return
+        conduct.draws_unevenly |= name.lstrip("_") in _REJECTING
         conduct.chooses |= name in _CHOICES
         for output in outputs:
             if output.is_floating_point():

@@ -24,9 +24,11 @@ MAX_SPLITS = 7
 _MAX_CUTS = 6
 _MAX_NARROWINGS = 8
 _DRAWN = {"sample": 4, "position": 6}
-_ULPS, _LEAST_CHANGE = 8, 1e-4
+_ULPS, LEAST_CHANGE = 8, 1e-4
 """A change may be rounding error below this many units in the last place, or below this share."""
 _ABOVE_NOISE = 10
+_EXTREMES = ("max", "amax", "min", "amin")
+"""Code subtracts these for stability, and counts on them to cancel."""
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Crossing:
     """None if only gradients could be asked."""
     size: float
     is_doubtful: bool = False
-    """In low precision, rounding error may have tipped a router."""
+    """In low precision, it may be rounding error: a router can tip, and a maximum fail to cancel."""
 
 
 @dataclass
@@ -72,8 +74,8 @@ class Question:
         self.shape = tuple(inputs[0].shape[axis] for axis in axes)
         self.length = self.shape[-1]
         self.paths = [path for path in paths if self.fits(passes.baseline.outputs[path].shape)]
-        self.tolerance = max(_ULPS * passes.eps, _LEAST_CHANGE)
-        self._is_rough = self.tolerance > _LEAST_CHANGE
+        self.tolerance = max(_ULPS * passes.eps, LEAST_CHANGE)
+        self._is_rough = self.tolerance > LEAST_CHANGE
         self.padding = self._padding()
         self.splits = list(self._halves() if self.name == "sample" else self._cuts())
         self.moved = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
@@ -292,6 +294,10 @@ class Question:
         leak.is_discrete = not (values.is_floating_point() or values.is_complex())
         with contextlib.suppress(Failed):
             leak.cause = self._locate(path, changed, min(self.tolerance, size / 30))
+        is_faint = self._is_rough and crossing.size <= self.tolerance
+        crossing.is_doubtful |= is_faint and (
+            leak.cause.event is None or leak.cause.event.op in _EXTREMES
+        )
         if len(changed) == 1:
             leak.picture = self.picture([output, *changed], least, [path])
         return leak

@@ -31,6 +31,8 @@ _HALF_STEPS = (0.05, 0.15, 0.015)
 _TOLERANCE, _HALF_TOLERANCE = 0.02, 0.05
 """A gradient is wrong if it is off by twice this, and by twice the error of the estimate."""
 _WORST_ESTIMATE = 0.15
+_WORST_HALF_BACKWARD = 0.5
+"""In half precision, cancellation can put a right backward off by this much."""
 _JITTER = 1e-3
 _READS_MEMORY = ops.EXPORTS | ALLOCATIONS | name_set("data_ptr untyped_storage")
 
@@ -74,6 +76,9 @@ class _Verdict(NamedTuple):
 
     situation: str = ""
     number: float = 0.0
+
+
+_SURROGATE = _Verdict("straight-through")
 
 
 def copy_of(value: Any) -> Any:
@@ -148,8 +153,8 @@ class _Check:
         self._random = RandomState.capture()
         args = list(map(copy_of, application.args))
         purity = _Purity(tensors_in(args))
-        with _running("forward"), torch.no_grad(), purity:
-            outputs = self._call(args)
+        with _running("forward"), torch.no_grad():
+            outputs = self._call(args, purity)
         if not outputs:
             raise Unchecked("it returns no dense tensor of real numbers")
         self._is_pure = purity.is_pure and purity.knows(outputs)
@@ -168,13 +173,14 @@ class _Check:
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         return torch.randn(like.shape, generator=self._generator, device="cpu").to(like)
 
-    def _call(self, args: Sequence[Any]) -> list[torch.Tensor]:
+    def _call(self, args: Sequence[Any], mode: _Purity | None = None) -> list[torch.Tensor]:
         """With the same random numbers each time. An operator's own `apply` would pack its lists twice."""
         function, autocast = self.application.function, self.application.autocast
         self._random.restore()
         with torch.autocast(*autocast) if autocast else contextlib.nullcontext():
             apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-            result = apply(*args, **self.application.kwargs)
+            with mode or contextlib.nullcontext():
+                result = apply(*args, **self.application.kwargs)
         return list(filter(_is_float, tensors_in((result,))))
 
     def compare(self, index: int) -> _Verdict | None:
@@ -189,22 +195,11 @@ class _Check:
         if verdict is None:  # the two sides differ at a kink, so look a little way from it
             jitter = max(_JITTER, 4 * torch.finfo(point.dtype).eps) * _scale(point)
             verdict = self._along(index, point + self._noise(point) * jitter, free)
-        if verdict is None and self._is_stepped(index, point, free):
-            return _Verdict("straight-through")
         if verdict is None or verdict.situation in ("factor", "values"):
             for directions in self._constrained(index, point, free):
                 if self._along(index, point, directions) == _Verdict():
                     return _Verdict()
         return verdict
-
-    def _is_stepped(self, index: int, point: torch.Tensor, free: list[torch.Tensor]) -> bool:
-        """In half precision, some elements always lie on the very edge of a step."""
-        if self._is_pure:
-            with contextlib.suppress(Exception):
-                beside = point.double() + self._noise(point.double()) * _JITTER * _scale(point)
-                verdict = self._estimate(index, beside, free, self._gradient(index, point), True)
-                return verdict == _Verdict("straight-through")
-        return False
 
     def _constrained(
         self, index: int, point: torch.Tensor, free: list[torch.Tensor]
@@ -225,10 +220,13 @@ class _Check:
             gradient = self._gradient(index, point)
         if self._is_pure:
             with contextlib.suppress(Exception):  # it, or the device, may still refuse float64
-                if (
-                    verdict := self._estimate(index, point, directions, gradient, True)
-                ) is not None:
+                verdict = self._estimate(index, point, directions, gradient, True)
+                if verdict is not None:
                     return verdict
+                # In half precision, some elements always lie on the very edge of a step.
+                beside = point.double() + self._noise(point.double()) * _JITTER * _scale(point)
+                if self._estimate(index, beside, directions, gradient, True) == _SURROGATE:
+                    return _SURROGATE
         with _running("forward"):
             return self._estimate(index, point, directions, gradient, False)
 
@@ -272,6 +270,8 @@ class _Check:
         args[index] = point
         with torch.no_grad():
             here = [_exact(one) for one in self._call(list(map(copy_of, args)))]
+        eps = torch.finfo(torch.float if in_double else self._dtype).eps
+        rounding = 4 * eps * sum(float(one.norm()) for one in here)
         is_flat, found = False, list[tuple[float, _Verdict]]()
         for step in _STEPS.get(torch.double if in_double else self._dtype, _HALF_STEPS):
             rows = []
@@ -284,11 +284,14 @@ class _Check:
                 rows.append((-value_at(below), value_at(above), claim))
             left, right, claimed = numpy.array(rows).T
             size = numpy.linalg.norm((left + right) / 2)
-            is_flat |= not size
+            # Rounding also swallows a step, unless the backward claims far more than it could hide.
+            is_flat |= not size and not 0 < numpy.linalg.norm(claimed) < rounding
             if not (size and numpy.isfinite(rows).all()):
                 continue
             if (error := float(numpy.linalg.norm(left - right) / size)) <= _WORST_ESTIMATE:
                 verdict = self._judge(claimed, (left + right) / 2, max(error, self._tolerance))
+                if verdict is None:
+                    continue
                 if not verdict.situation and (error <= self._tolerance or not found):
                     return verdict
                 found.append((error, verdict))
@@ -299,11 +302,14 @@ class _Check:
             return _Verdict("straight-through" if gradient is not None and gradient.any() else "")
         return None
 
-    def _judge(self, claimed: numpy.ndarray, measured: numpy.ndarray, tolerance: float) -> _Verdict:
+    def _judge(
+        self, claimed: numpy.ndarray, measured: numpy.ndarray, tolerance: float
+    ) -> _Verdict | None:
+        """None if the estimate is too rough to tell."""
         size = numpy.linalg.norm(measured)
         difference = float(numpy.linalg.norm(claimed - measured) / size)
         if difference <= 2 * tolerance:
-            return _Verdict()
+            return _Verdict() if difference <= 2 * _HALF_TOLERANCE else None
         if not claimed.any():
             return _Verdict("none")
         factor = float(claimed @ measured / size**2)
@@ -311,7 +317,10 @@ class _Check:
         is_constant = rest <= tolerance * max(abs(factor), 0.5) * size
         if self._is_identity:
             return _Verdict("identity", factor if is_constant else 0.0)
-        return _Verdict("factor", factor) if is_constant else _Verdict("values", difference)
+        if is_constant:
+            return _Verdict("factor", factor)
+        is_rounding = self._tolerance == _HALF_TOLERANCE and difference < _WORST_HALF_BACKWARD
+        return None if is_rounding else _Verdict("values", difference)
 
 
 def _argument(function: Any, index: int) -> str:

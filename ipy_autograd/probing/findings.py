@@ -167,10 +167,7 @@ def _why_leak(leak: Leak) -> str:
         output = f"{output_name(leak.crossing.path)} for {leak.axis} {leak.output}"
         why = f"Changing only {changed} changes {output}{amount}."
     if leak.crossing.is_doubtful:
-        why += (
-            " At this precision, rounding error may have tipped a choice such as a router's. A probe "
-            "in float32 can tell."
-        )
+        why += " At this precision, that can come of rounding error. A probe in float32 can tell."
     if leak.rivals:
         why += (
             f" No later position of {joined(list(map(str, leak.rivals)))} is seen. If {leak.input} is "

@@ -89,7 +89,7 @@ def _check(
     application: Application, zeros: set[int], recorder: Recorder, found: Derivatives
 ) -> None:
     def learns(index: int) -> bool:
-        graph = graphs.walk([application.edges[index].node])
+        graph = graphs.walk([graphs.node_of(application.edges[index])])
         leaves = [leaf for leaf in map(internals.leaf_of, graph) if leaf is not None]
         return any(id(leaf) not in zeros for leaf in leaves)
 
@@ -122,7 +122,8 @@ class _Calls:
         def apply(function: Any, *args: Any, **kwargs: object) -> object:
             if torch.is_grad_enabled() and _name(function) and not internals.in_transform():
                 recorder.containment.run(self._note, recorder, function, args, kwargs)
-            return super(base, function).apply(*args, **kwargs)
+            native: Any = super(base, function)
+            return native.apply(*args, **kwargs)
 
         self.applications.clear()
         with Patches() as patches:

@@ -16,6 +16,7 @@ from ..torchapi import internals
 
 HIDING = -1e4
 """A score at or below this has been masked."""
+_LAYOUT_WORDS = ("mask", "pos", "position", "positions", "len", "lens", "length", "lengths")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Input:
     shape: torch.Size = field(compare=False)
     is_float: bool = field(compare=False)
     is_layout: bool = field(compare=False)
-    """It looks like a mask or a table of positions, which only says how other inputs are arranged."""
+    """It looks like a mask, lengths or positions, which only say how other inputs are arranged."""
     is_uniform: bool = field(compare=False)
     has_nan: bool = field(compare=False)
 
@@ -103,19 +104,30 @@ def _has_word(names: Sequence[str], words: Sequence[str]) -> bool:
 
 def _described(number: int, tensor: torch.Tensor, names: Sequence[str]) -> Input:
     is_float = tensor.is_floating_point() or tensor.is_complex()
-    is_layout = False
-    if not tensor.is_complex():
-        is_square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
-        is_binary = bool(((tensor == 0) | (tensor == 1)).all())
-        is_layout = is_binary and (tensor.dim() <= 2 or is_square or _has_word(names, ["mask"]))
-        if is_float:
-            hidden = tensor <= HIDING
-            is_layout |= bool(hidden.any() and (hidden | (tensor == 0)).all())
-        else:
-            is_layout |= _has_word(names, ("pos", "position", "positions"))
+    is_layout = not tensor.is_complex() and _is_layout(tensor, names)
     is_uniform = bool((tensor == tensor.flatten()[0]).all())
     has_nan = bool(tensor.isnan().any())
     return Input(number, [], tensor.shape, is_float, is_layout, is_uniform, has_nan)
+
+
+def _is_layout(tensor: torch.Tensor, names: Sequence[str]) -> bool:
+    if tensor.is_floating_point():
+        hidden = tensor <= HIDING
+        if hidden.any() and (hidden | (tensor == 0)).all():
+            return True
+    elif tensor.dtype is torch.bool or _has_word(names, _LAYOUT_WORDS):
+        return True
+    if not ((tensor == 0) | (tensor == 1)).all():
+        return False
+    if _has_word(names, ("mask", "masks")) or tensor.dim() == 0:
+        return True
+    if tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]:
+        return True
+    # Padding is one run at either end of each sequence.
+    turns = ((tensor.diff(dim=axis) != 0).sum(axis) for axis in range(tensor.dim()))
+    return tensor.squeeze().dim() <= 2 and any(
+        count.max() <= 1 for count in turns if count.numel() < tensor.numel()
+    )
 
 
 def parameter_names(function: object) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..render.words import joined
 from ..report import Dependence
 from .changes import Change
-from .dependence import MAX_SPLITS, Crossing, Leak, Question
+from .dependence import LEAST_CHANGE, MAX_SPLITS, Crossing, Leak, Question
 from .inputs import Input, output_name
 from .options import Options, Untestable
 from .passes import Failed, Passes
@@ -83,10 +83,9 @@ class Leaks:
                 break
             inputs.remove(shared)
             self._data.remove(shared)
-            axis = self._options.batch_axis
-            self.notes[f"{shared} was not changed: its axis {axis} does not hold the samples."] = (
-                None
-            )
+            self.notes[
+                f"{shared} was not changed: it does not seem to have a row for each sample."
+            ] = None
         if crossing:
             return Verdict(leak=question.explain(crossing))
         tested = f"among {question.length:,} samples"
@@ -221,7 +220,14 @@ class Leaks:
             verb = "was" if len(left_out) == 1 else "were"
             lack = f"the {questions[0].name}s on axis {questions[0].axes[-1]}"
             self.notes[f"{_named(left_out)} {verb} not tested, for lack of {lack}."] = None
-        if (rounding := max(question.rounding for question in questions)) > 1e-4:
+        baseline = self._passes.baseline
+        unchanged = [one for one in baseline.inputs if one not in baseline.data]
+        for given in (one for one in unchanged if not one.is_called("mask")):
+            if questions[0].fits(given.shape):
+                self.notes[
+                    f"{given} was not changed: it was taken for a mask, labels or the like."
+                ] = None
+        if (rounding := max(question.rounding for question in questions)) > LEAST_CHANGE:
             self.notes[
                 f"Outputs moved by up to {rounding:.2%} with {what}, which can be rounding error at "
                 "this precision. A probe in float32 can tell."
@@ -231,7 +237,8 @@ class Leaks:
                 f"No gradient reaches {what}, {tested}. A leak through `detach` or a comparison "
                 f"could be missed, because {blind.obstacle_words()}."
             )
-        return f"No output depends on {what}, {tested}."
+        beyond = " by more than rounding error" if rounding > LEAST_CHANGE else ""
+        return f"No output depends on {what}{beyond}, {tested}."
 
 
 def _decoder_inputs(inputs: list[Input]) -> list[Input]:

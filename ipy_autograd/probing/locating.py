@@ -160,33 +160,44 @@ class LeakFinder:
 
     def _wrong_mask(self, path: list[Value]) -> Cause | None:
         """Scores pair every query with every key. That is no fault: the mask has to undo it."""
-        first, scores = path[0], path[:1]
-        is_larger = all(
-            len(first.shape) >= len(one.shape) and first.shape != one.shape
-            for one in first.operands
-        )
-        if self._is_pairwise(first) and (first.op in _PRODUCTS or is_larger):
-            scores += itertools.takewhile(
-                lambda value: self._is_pairwise(value) and value.op not in _PRODUCTS, path[1:]
-            )
-        elif "attention" not in first.op:
-            return None
+        scores = self._scores_from(path)
         applied = [value for value in scores if self._applies_mask(value)]
         applied = applied or [value for value in scores if value.op in ("masked_fill", "where")]
+        applied = applied or list(filter(self._applies_mask, self._weights_of(path[0])))
         if not applied:
-            return (
-                Cause(first.event, "unmasked")
-                if "attention" in first.op or any(v.op == "softmax" for v in scores)
-                else None
-            )
-        masks = [m for m in applied[-1].masks if m and not self._comparison.differs(m)]
-        behind = [value for mask in masks for value in _behind(mask)]
-        makers = [value for value in behind if value.op in _TRIANGLES] or [
-            value
-            for value in behind
-            if value.op in _COMPARISONS and not value.numbers and self._is_pairwise(value)
-        ]
-        return Cause(applied[-1].event, "mask", makers[-1].event if len(makers) == 1 else None)
+            is_attention = any("attention" in one.op or one.op == "softmax" for one in scores)
+            return Cause(path[0].event, "unmasked") if is_attention else None
+        masks = [one for one in applied[-1].masks if one and not self._comparison.differs(one)]
+        behind = {value for mask in masks for value in _behind(mask)}
+        compared = [one for one in behind if one.op in _COMPARISONS and self._is_pairwise(one)]
+        makers = [one for one in behind if one.op in _TRIANGLES]
+        makers = makers or [one for one in compared if not one.numbers]
+        return Cause(applied[-1].event, "mask", makers[0].event if len(makers) == 1 else None)
+
+    def _scores_from(self, path: list[Value]) -> list[Value]:
+        """If the path starts by pairing positions, its values up to the next product."""
+        first, count = path[0], math.prod(path[0].shape)
+        if "attention" in first.op:
+            return [first]
+        is_broadcast = all(math.prod(one.shape) < count for one in first.operands)
+        if not (self._is_pairwise(first) and (first.op in _PRODUCTS or is_broadcast)):
+            return []
+        return [first, *itertools.takewhile(self._is_score, path[1:])]
+
+    def _weights_of(self, product: Value) -> list[Value]:
+        """How the matrix was made by which a product mixes the positions, earliest first."""
+        found, value = list[Value](), product
+        while product.op in ("matmul", "bmm") and len(product.operands) == 2 and value.operands:
+            value = value.operands[0]
+            if not self._is_score(value) or value.op in ops.MOVING_CALLS:
+                break
+            found.insert(0, value)
+        return found
+
+    def _is_score(self, value: Value) -> bool:
+        return (
+            self._is_pairwise(value) and value.op not in _PRODUCTS and "attention" not in value.op
+        )
 
     def _has_axis(self, value: Value) -> bool:
         if self._reach(value) is Reach.UNKNOWN:

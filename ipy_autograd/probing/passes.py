@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -45,7 +46,7 @@ class Pass:
     inputs: list[Input]
     outputs: dict[str, torch.Tensor]
     sources: list[Source]
-    looked_up: set[Input]
+    read: set[Input]
     conduct: Conduct
     recorder: Recorder
 
@@ -98,23 +99,23 @@ class Passes:
     ) -> T:
         """One pass. `read` must keep nothing of its graph. `extra` is entered around the call."""
 
-        def work(call: Call) -> T | str:
-            def guarded(marker: Marker) -> object:
-                try:
-                    return call(marker)
-                except Exception as error:
-                    raise Failed(f"raised {type(error).__name__}") from None
-
+        def guarded(call: Call, marker: Marker) -> object:
             try:
-                return self._pass(guarded, read, change, extra, for_backward)
-            except Failed as failure:
-                problems.append(str(failure))
-                return ""
+                return call(marker)
+            except Exception as error:
+                raise Failed(f"raised {type(error).__name__}") from None
 
-        problems: list[str] = []
-        result: T = self._perform(work)
-        if problems:
-            raise Failed(problems[0])
+        def work(call: Call) -> T | Failed:
+            try:
+                return self._pass(
+                    functools.partial(guarded, call), read, change, extra, for_backward
+                )
+            except Failed as failure:
+                return Failed(str(failure))  # without the frames, which hold the graph
+
+        result: T | Failed = self._perform(work)
+        if isinstance(result, Failed):
+            raise result
         return result
 
     def _pass(
@@ -142,14 +143,15 @@ class Passes:
             with conditions, sources, extra(recorder) if extra else contextlib.nullcontext():
                 result = call(marker)
             outputs = dict(tensors_by_path(result))
-            found = sources.found, sources.looked_up, conditions.conduct
+            del result
+            found = sources.found, sources.read, conditions.conduct
             return read(Pass(marker.inputs, outputs, *found, recorder))
 
     def _survey(self, run: Pass) -> Baseline:
         with internals.unobserved():
             graph = graphs.walk(map(internals.grad_fn, run.outputs.values()))
             outputs = {path: one.detach().clone() for path, one in run.outputs.items()}
-        used = [one for one in run.inputs if one.is_float or one in run.looked_up] or run.inputs
+        used = [one for one in run.inputs if one.is_float or one in run.read] or run.inputs
         return Baseline(
             run.inputs,
             [one for one in used if not one.is_layout] or used,
@@ -184,16 +186,21 @@ class Passes:
     def _compare(self, run: Pass, paths: Sequence[str]) -> dict[str, Difference]:
         first, found = self.baseline, {}
         lengths = {length for given in first.inputs for length in given.shape}
-        has_same_draws = run.conduct.draws == first.conduct.draws
+        has_same_draws = (
+            run.conduct.draws == first.conduct.draws and not first.conduct.draws_unevenly
+        )
         has_same_draws &= RandomState.capture().equals(first.random)
         with internals.unobserved():
+            run.outputs.update(
+                {path: one.detach() for path, one in run.outputs.items()}
+            )  # frees the graph
             for path in paths:
                 before, now = first.outputs[path], run.outputs.get(path)
                 if now is None or now.shape != before.shape:
                     raise Failed("returned another shape")
                 if (now.isnan() | (now.isinf() & before.isfinite() & (now.real > 0))).any():
                     raise Failed("returned values that are not finite")
-                found[path] = Difference(before, now.detach(), lengths, has_same_draws)
+                found[path] = Difference(before, now, lengths, has_same_draws)
         return found
 
     def noise(self) -> float:

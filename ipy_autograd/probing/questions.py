@@ -67,7 +67,8 @@ def _ask_about_leaks(passes: Passes, options: Options, answers: Answers) -> None
             if not options.is_causal:
                 raise
             notes.append(f"Leaks between samples were not tested: {problem}.")
-        if options.is_causal and any(verdict.leak for verdict in answers.verdicts):
+        found = [verdict.leak for verdict in answers.verdicts if verdict.leak]
+        if options.is_causal and any(not leak.crossing.is_doubtful for leak in found):
             notes.append("Later positions were not tested, because the samples mix.")
         elif options.is_causal:
             answers.verdicts.append(leaks.positions())

@@ -119,7 +119,7 @@ class _Probe:
     def _report(
         self, context: RunContext, answers: questions.Answers | None
     ) -> Report | str | None:
-        return answers and findings.report(context, answers, self._options)
+        return None if answers is None else findings.report(context, answers, self._options)
 
     def _transact(self, work: Callable[[Call], Any], read: Callable[[RunContext, Any], T]) -> T:
         results: list[object] = []

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..code.syntax import name_set
 from ..patches import Function
 from ..torchapi import internals, ops
 from ..torchapi.calls import Args, Kwargs, describe, tensors_in
 from .inputs import Input
 
+_NUMERIC = ops.CASTS | name_set("add radd sub rsub mul rmul truediv type_as cat stack")
 _Followed = tuple[torch.Tensor, Input, torch.Tensor]
 """An integer tensor, the input that it comes from, and the coordinates of its elements there."""
 
@@ -45,8 +47,8 @@ class Sources(TorchFunctionMode):
         """Without `is_tracking`, nothing is made to require grad."""
         super().__init__()
         self.found: list[Source] = []
-        self.looked_up: set[Input] = set()
-        """The integer inputs that have reached an embedding."""
+        self.read: set[Input] = set()
+        """The integer inputs that have reached an embedding, or have been used as numbers."""
         self._is_tracking = is_tracking
         self._followed: dict[int, _Followed] = {}
 
@@ -82,12 +84,13 @@ class Sources(TorchFunctionMode):
             if known is None:
                 return result
             name, (tensor, given, coordinates) = describe(func).name, known
-            if name in ("one_hot", *ops.LOOKUPS):
-                self.looked_up.add(given)
+            is_float = internals.is_tensor(result) and result.is_floating_point()
+            if name in ("one_hot", *ops.LOOKUPS) or (is_float and name.strip("_") in _NUMERIC):
+                self.read.add(given)
             if not _is_lookup(name, args, tensor, result):
                 self._follow(name, func, args, kwargs, result, known)
                 return result
-        self.looked_up.add(given)
+        self.read.add(given)
         if name == "one_hot":
             self._followed[id(result)] = result, given, coordinates[..., None].expand(result.shape)
             return result

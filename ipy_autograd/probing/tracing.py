@@ -49,7 +49,7 @@ class Value:
     op: str
     event: Event
     operands: list[Value]
-    numbers: list[object]
+    numbers: list[int | float]
     """The op's arguments that are Python numbers."""
     escaped: Value | None
     """The latest tensor whose values were handed to Python."""
@@ -153,7 +153,7 @@ class _Tracer(TorchFunctionMode):
         name: str,
         event: Event,
         operands: list[Value],
-        numbers: list[object],
+        numbers: list[int | float],
     ) -> Value:
         place = event.key, name
         self._counts[place] += 1
