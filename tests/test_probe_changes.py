@@ -518,3 +518,22 @@ def test_the_magic_takes_its_options_on_either_side_and_knows_its_arguments_by_n
     ):
         reply = kernel.run(f"%autograd_probe {line}")
         assert said in " ".join((reply.text if reply.panels else reply.printed).split())
+
+
+def test_a_leak_that_only_the_picture_meets_is_reported():
+    def model(x):
+        h = x.clone()
+        h[:, 3] += x[:, 4]
+        return h
+
+    (finding,) = probe(model, torch.randn(1, 500, D), causal=True).findings
+    assert "only position 4 changes the output for position 3" in finding.why
+
+
+def test_axes_of_equal_length_that_were_exchanged_give_suspects():
+    def model(x):
+        h = x.transpose(0, 1).contiguous().view(x.shape)  # guilty
+        return h + x
+
+    (finding,) = probe(model, torch.randn(T, T, D)).findings
+    assert finding.culprit is None and "# guilty" in finding.suspects[0].user_frame.source

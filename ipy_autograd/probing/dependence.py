@@ -314,8 +314,22 @@ class Question:
         after = tracing.trace(self.passes, Change(self.inputs, self._places(changed)), self.length)
         is_causal = self.name == "position"
         allowed = range(min(changed), self.length) if is_causal else changed
-        comparison = locating.Comparison(before, after, floor)
-        return locating.LeakFinder(comparison, self.length, allowed, is_causal).cause(path)
+        coarse, fine = (
+            locating.LeakFinder(
+                locating.Comparison(before, after, one), self.length, allowed, is_causal
+            ).cause(path)
+            for one in (floor, min(floor, LEAST_CHANGE))
+        )
+        if fine.event is coarse.event or fine.situation == "mask":
+            return fine
+        # In low precision, a faint start of the leak cannot be told from rounding error before it.
+        events = (fine.event, coarse.event, *fine.suspects, *coarse.suspects)
+        return locating.Cause(suspects=locating.first_lines(filter(None, events)))
+
+    def crossing_in(self, picture: Dependence, trusts_gradients: bool) -> Crossing | None:
+        """A picture's own passes may meet a leak at a boundary that no split has tested."""
+        self.splits = [self._places([given]) for given in crossed(picture)[:1]]
+        return self.search(trusts_gradients)
 
     def diagonal(self) -> Dependence:
         """The picture of samples that have been seen to be independent."""
@@ -355,3 +369,13 @@ class Question:
         picture = Dependence(self.name, tuple(shown), tuple(shown), rounded, self.length)
         is_complete = len(wanted) == 1 or rounded[shown.index(wanted[0])][shown.index(wanted[1])]
         return picture if is_complete else None
+
+
+def crossed(picture: Dependence) -> list[int]:
+    """The inputs on which an output depends that must not."""
+    return [
+        given
+        for output, row in zip(picture.outputs, picture.sizes, strict=True)
+        for given, size in zip(picture.inputs, row, strict=True)
+        if size and picture.must_be_empty(output, given)
+    ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..render.words import joined
 from ..report import Dependence
 from .changes import Change
-from .dependence import LEAST_CHANGE, MAX_SPLITS, Crossing, Leak, Question
+from .dependence import LEAST_CHANGE, MAX_SPLITS, Crossing, Leak, Question, crossed
 from .inputs import Input, output_name
 from .options import Options, Untestable
 from .passes import Failed, Passes
@@ -191,7 +191,8 @@ class Leaks:
 
     def _explain(self, question: Question, crossing: Crossing) -> Leak:
         leak = question.explain(crossing)
-        leak.input = next(iter(question.inputs)) if len(self._data) > 1 else None
+        if len(self._data) > 1 and len(question.inputs) == 1:
+            (leak.input,) = question.inputs
         return leak
 
     def _causal(self, questions: Sequence[Question]) -> Verdict:
@@ -211,7 +212,11 @@ class Leaks:
             )
         summary = self._summary(questions, what, tested)
         start = int(first.padding.sum(1).min())
-        picture = None if first.obstacle else first.picture([start], float("inf"), first.paths)
+        picture = None if first.obstacle else first.picture([start], first.tolerance, first.paths)
+        if picture and crossed(picture):
+            if crossing := first.crossing_in(picture, self._trusts):
+                return Verdict(leak=self._explain(first, crossing))
+            picture = None
         return Verdict(summary, picture)
 
     def _summary(self, questions: Sequence[Question], what: str, tested: str) -> str:

@@ -210,12 +210,23 @@ class LeakFinder:
         is_kept = value.shape.count(self._length) >= had
         return is_reshaped or (is_kept and bool(whole_layouts(value.shape, self._length)))
 
+    def _share_an_axis(self, values: list[Value]) -> bool:
+        """If two axes are equally long, one of the values may have had them exchanged earlier."""
+        ways = whole_layouts(values[0].shape, self._length)
+        return len(ways) < 2 or any(
+            all(self._comparison.places(value, way) <= self._allowed for value in values)
+            for way in ways
+        )
+
     def _mixing_op(self, path: list[Value]) -> Cause:
         """Where the axis cannot be seen, as in a loop over positions, any op there may be the one."""
         first = path[0]
         changed = [one for one in first.operands if self._comparison.differs(one)]
         if first.op in ALLOCATIONS or not changed:  # it came by way of numpy, or of a kernel
-            return Cause(suspects=_lines([*filter(None, [first.escaped]), first]))
+            return Cause(suspects=first_lines(v.event for v in (first.escaped, first) if v))
+        alike = [one for one in changed if one.shape == first.shape]
+        if first.op in ops.BROADCASTS and len(alike) > 1 and not self._share_an_axis(alike):
+            return Cause(suspects=first_lines(one.event for one in (*alike, first) if one.operands))
         count = math.prod(first.shape) * self._length
         is_pooled = first.op in _PRODUCTS or all(count <= math.prod(one.shape) for one in changed)
         is_fixed = self._comparison.twin(first) is not None and first.op not in _MOVES
@@ -226,17 +237,17 @@ class LeakFinder:
         if all(value.op in _MOVES and self._comparison.twin(value) for value in zone):
             # They have only changed the layout, as padding does.
             return Cause(rest[0].event if rest and rest[0].op not in _MOVES else first.event)
-        lines = _lines([*zone, *rest])
+        lines = first_lines(value.event for value in (*zone, *rest))
         return Cause(first.event) if len(lines) == 1 else Cause(suspects=lines)
 
 
-def _lines(values: list[Value]) -> tuple[Event, ...]:
-    """An event for each of the first lines that made them."""
+def first_lines(events: Iterable[Event]) -> tuple[Event, ...]:
+    """One event for each of the first few lines."""
     found: dict[object, Event] = {}
-    for value in values:
-        for code, offset, _ in value.event.stack[:1]:
+    for event in events:
+        for code, offset, _ in event.stack[:1]:
             line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
-            found.setdefault((code, line), value.event)
+            found.setdefault((code, line), event)
     return tuple(found.values())[:_MOST_SUSPECTS]
 
 

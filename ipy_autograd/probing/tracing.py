@@ -178,9 +178,11 @@ class _Tracer(TorchFunctionMode):
                 bool(values.isinf().any()),
             )
         values = values.masked_fill(values <= HIDING, -7).nan_to_num(11, 13)
-        for layout in (*layouts(value.shape, self._length), Layout(1, 1, values.numel())):
+        width = max(value.shape[-1] if value.shape else 1, 1)
+        ways = list(layouts(value.shape, self._length)) if self._length > 1 else []
+        for layout in ways or [Layout(values.numel() // width, 1, width)]:
             cube = values.reshape(layout)
-            parts = [cube.square().sum((0, 2)).sqrt()]
+            parts = [cube.norm(dim=2).norm(dim=0)]
             for seed in (0, 1):
                 rows = (cube * self._weight(layout.after, seed, cube)).sum(2)
                 parts.append((rows * self._weight(layout.before, seed + 2, cube)[:, None]).sum(0))
@@ -226,7 +228,7 @@ def layouts(shape: tuple[int, ...], length: int) -> Iterator[Layout]:
     """Also those in which it has been merged with another axis, unless it clearly has its own."""
     whole = whole_layouts(shape, length)
     yield from whole
-    if length == 1 or not all(shape) or any(layout.after > 1 for layout in whole):
+    if not all(shape) or any(layout.after > 1 for layout in whole):
         return
     for axis, size in enumerate(shape):
         if size > length and size % length == 0 and (axis < len(shape) - 1 or len(shape) == 1):
