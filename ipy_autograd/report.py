@@ -377,7 +377,7 @@ class Dependence:
     outputs: tuple[int, ...]
     inputs: tuple[int, ...]
     sizes: tuple[tuple[float, ...], ...]
-    """For each output, the norm of its gradient at each input, relative to the largest in its row."""
+    """For each output, how much it changes with each input, relative to the largest in its row."""
     length: int = 0
     """The size of the axis, of which `outputs` and `inputs` may be only a part."""
 

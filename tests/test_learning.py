@@ -217,7 +217,12 @@ def test_why_after_a_recording_has_the_lines(kernel, how):
     text = kernel.ok("%autograd_why net").text
     assert "`net.stem.requires_grad_(False)`" in text and "`keep = self.gate(x).argmax" in text
     moved = {name: row["moved"]["text"] for name, row in rows(kernel).items()}
-    assert moved == {"net.stem": "no", "net.gate": "no", "net.body": "yes", "net.head": "no"}
+    assert moved == {
+        "net.stem": "no",
+        "net.gate": "no",
+        "net.body": "yes, at step 1",
+        "net.head": "no",
+    }
 
 
 @pytest.mark.parametrize(

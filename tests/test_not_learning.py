@@ -130,7 +130,7 @@ def test_the_line_is_named(kind, source):
 def test_a_look_alike_is_quiet(source):
     report, _, error = run(source, SETUP)
     assert error is None and not report.findings, report
-    assert ("no faults found" in str(report)) != bool(report.hints)
+    assert ("no faults found" in str(report)) != bool(report.hints or report.doubts)
 
 
 LOOP = "opt = torch.optim.SGD(net.parameters(), 0.1)\nfor _ in range(4):\n    opt.zero_grad(); F.cross_entropy(net(x), labels).backward(); opt.step()"

@@ -123,7 +123,7 @@ class AutogradMagics(Magics):
     @line_magic
     @no_var_expand
     def autograd_probe(self, line: str) -> None:
-        """Test one forward pass for leaks and wrong custom derivatives: %autograd_probe [--causal] CALL."""
+        """Test one call for leaks and wrong custom derivatives: %autograd_probe [--causal] CALL."""
         self.hook.probe(line.strip())
 
     @line_magic

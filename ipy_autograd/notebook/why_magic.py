@@ -33,10 +33,15 @@ def table_for(argument: str, workspace: Workspace, seen: why.Remembered, ask: wh
     raise UsageError(f"there is no model among your variables. {_WANTED}")
 
 
-def terms_of(step: CapturedStep | None, workspace: Workspace, budget: Budget) -> tuple[tuple[Term, ...], str]:
+def terms_of(
+    step: CapturedStep | None, workspace: Workspace, budget: Budget
+) -> tuple[tuple[Term, ...], str]:
     """The terms of a step's loss, and a sentence on where they come from or why there are none."""
     if step is None:
-        return (), "To split the loss into its terms, run this directly after a checked cell that trains."
+        return (
+            (),
+            "To split the loss into its terms, run this directly after a checked cell that trains.",
+        )
     found, reason = tuple[Term, ...](), "no training step can run on its own"
     with standalone_replayer(workspace, budget) as replayer:
         if replayer is None:

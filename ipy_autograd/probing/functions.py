@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from ..patches import Patches
 from ..record.recorder import Recorder
 from ..rules.gradients.bad_custom_backward import ReturnObserver, operator_of
-from ..torchapi import graphs, internals
+from ..torchapi import graphs, internals, patch_points
 from ..torchapi.calls import Args, Kwargs, tensors_in
 from . import derivatives
 from .derivatives import Application, Mismatch, Unchecked
@@ -117,7 +117,7 @@ class _Calls:
     @contextlib.contextmanager
     def noted(self, recorder: Recorder) -> Iterator[None]:
         """An alias has bound `Function.apply` already, but that calls the base class's."""
-        base: Any = torch.autograd.Function.__mro__[1]
+        base = patch_points.NATIVE_APPLY[0]
 
         def apply(function: Any, *args: Any, **kwargs: object) -> object:
             if torch.is_grad_enabled() and _name(function) and not internals.in_transform():

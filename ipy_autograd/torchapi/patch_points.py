@@ -48,6 +48,7 @@ NEW_OPTIMIZER, ZERO_GRAD = _points(torch.optim.Optimizer, "__init__ zero_grad")
 (EVAL,) = _points(torch.nn.Module, "eval")
 (NEW_SCHEDULER,) = _points(torch.optim.lr_scheduler.LRScheduler, "__init__")
 SCALE_LOSS, UPDATE_SCALE = _points(torch.amp.GradScaler, "scale update")
+(NATIVE_APPLY,) = _points(torch.autograd.Function.__mro__[1], "apply")
 (CUSTOM_BACKWARD,) = _points(torch.autograd.function.BackwardCFunction, "apply")
 PUSH_SAVED_HOOKS, POP_SAVED_HOOKS = _points(
     _C._autograd, "_push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks"

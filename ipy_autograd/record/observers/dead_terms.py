@@ -52,6 +52,7 @@ class _Watched:
     """A margin or a clamp lies near its top, and may be meant to switch it off."""
     wanted: list[torch.Tensor] = field(default_factory=list)
     parts: list[torch.Tensor] = field(default_factory=list)
+    totals: list[torch.Tensor] = field(default_factory=list)
     sums: dict[Edge, torch.Tensor] = field(default_factory=dict)
 
 
@@ -118,8 +119,11 @@ class DeadTermObserver(Observer):
             watched.append(one)
             run = self.ledger.containment.run
             handles.append(top.register_hook(functools.partial(run, _note_top, one)))
+            counts = collections.Counter(edge for *_, edge in exits)
             for node, at, edge in exits:
-                hook = functools.partial(run, _note_exit, one, at, edge)
+                hook = functools.partial(
+                    run, _note_exit, one, at, edge if counts[edge] > 1 else None
+                )
                 handles.append(node.register_hook(hook))
             for node in filter(_is_difference, own):
                 handles.append(node.register_hook(functools.partial(run, _note_difference, one)))
@@ -133,7 +137,7 @@ class DeadTermObserver(Observer):
                 self._judge(one, event, backward.event)
 
     def _judge(self, one: _Watched, made: Event, needed: Event) -> None:
-        totals = internals.norms(list(one.sums.values())) if one.sums else []
+        totals = [*one.totals, *(internals.norms(list(one.sums.values())) if one.sums else ())]
         sizes = iter(values_of([size.float() for size in (*one.wanted, *one.parts, *totals)]))
         wanted, parts, total = (
             sum(itertools.islice(sizes, len(s))) for s in (one.wanted, one.parts, totals)
@@ -170,13 +174,22 @@ def _note_difference(one: _Watched, given: Sequence[torch.Tensor], received: obj
 
 
 def _note_exit(
-    one: _Watched, at: int, edge: Edge, given: Sequence[torch.Tensor], received: object
+    one: _Watched, at: int, edge: Edge | None, given: Sequence[torch.Tensor], received: object
 ) -> None:
+    """`edge` is None for the only exit to its node. No gradient is kept, since the engine would then
+    stop adding to it in place."""
     if (gradient := given[at]) is None:
         return
-    gradient = gradient.detach() if can_be_nan(gradient) else torch.ones((), device="cpu")
-    earlier = one.sums.get(edge)
-    if earlier is not None and (earlier.shape, earlier.device) == (gradient.shape, gradient.device):
+    if not can_be_nan(gradient):
+        one.totals.append(torch.ones((), device="cpu"))
+    elif edge is None:
+        one.totals += internals.norms([gradient])
+    elif (earlier := one.sums.get(edge)) is None:
+        one.sums[edge] = gradient.detach().clone()
+    else:
         one.parts += internals.norms([gradient])
-        gradient = earlier + gradient
-    one.sums[edge] = gradient
+        one.sums[edge] = (
+            earlier.to(gradient.device) + gradient.detach()
+            if earlier.shape == gradient.shape
+            else earlier.abs().sum() + gradient.detach().abs().sum()
+        )

@@ -223,10 +223,11 @@ class TrainingObserver(Observer):
 
     def after_untracked_op(self, op: Op) -> None:
         """A pass is of use without a step if the user's code reads its gradients."""
-        if not self._tracker.open or (op.wrote and len(op.inputs) < 2):
+        if not self.is_current or self._in_step or (op.wrote and len(op.inputs) < 2):
             return
         if internals.in_backward():
-            self._tracker.open[-1].is_read = True
+            for running in self._tracker.open[-1:]:
+                running.is_read = True
         elif "norm" not in op.call.name and not internals.in_transform():
             for tensor in op.inputs[len(tensors_in(op.args[:1])) if op.wrote else 0 :]:
                 if not tensor.requires_grad and (log := self.log_of_gradient(tensor)):

@@ -69,7 +69,7 @@ class UpdateLog:
     def moving(self) -> set[LeafLog]:
         """Those that have moved, and those whose samples missed the few rows that had a gradient."""
         latest = (self.movements() or [{}])[-1]
-        missed = {log for log, one in latest.items() if log.size and one.rate and not one.fed}
+        missed = {log for log, one in latest.items() if log.size != 0 and one.rate and not one.fed}
         return self.has_moved | missed
 
     def is_stalled(self) -> bool:

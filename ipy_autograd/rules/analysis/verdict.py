@@ -85,7 +85,9 @@ def _account(
     ]
     if unused := [name.path for name in _unused(context, training)]:
         them = "them" if unused[1:] else "it"
-        doubts.append(f"{listed(unused)} got no gradient, and no optimizer that stepped holds {them}.")
+        doubts.append(
+            f"{listed(unused)} got no gradient, and no optimizer that stepped holds {them}."
+        )
     if hidden := sum(one.hidden for one in training.optimizers.values()):
         doubts.append(
             f"Whether {counted(hidden, 'sharded or quantised tensor')} learned was not seen."

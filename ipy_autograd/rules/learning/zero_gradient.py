@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...record.context import RunContext
 from ...record.observers.dead_terms import DeadTerm
+from ...record.observers.losses import Misuse
 from ...record.observers.training import LeafLog, TrainingObserver
 from ...record.observers.zeros import LATE_ZEROS, Blockage, ZeroObserver
 from ...render.words import counted, listed
@@ -159,6 +160,8 @@ def _operand_finding(
 
 
 def dead_terms(context: RunContext) -> Iterator[Finding]:
+    if any(context.incidents(Misuse)):
+        return  # a loss that is given the wrong shapes may be constant for that reason
     for dead in context.incidents(DeadTerm):
         site = context.site(dead.made)
         why = "The term has a gradient, which is zero by the time that it reaches any weight."
