@@ -208,13 +208,15 @@ class Fix:
     grade: str
     edits: tuple[Edit, ...]
     note: str = ""
-    """What was checked, or how the maths changes."""
+    """How the maths changes, or why the fix is untried."""
     steps: tuple[FixStep, ...] = ()
     """What makes the edits take effect in the session that failed, and continues its run."""
     loses: str = ""
     """What the steps cannot keep of the training so far."""
     stale: str = ""
     """Why the steps may no longer suit the session."""
+    trial: str = ""
+    """What its trial ran and compared."""
 
 
 @dataclass(frozen=True)

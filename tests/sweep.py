@@ -14,6 +14,7 @@ import itertools
 import os
 import platform
 import random
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -142,6 +143,11 @@ def judge(case, way, plain, run):
         return ("right", "") if case.kind in QUIET else ("unknown", "no finding")
     if findings[0]["kind"] != case.kind:
         return "wrong", f"reported {findings[0]['kind']}"
+    line = "".join(f["source"] for f in (findings[0]["culprit"] or {}).get("frames", ())[-1:])
+    if any(
+        code in line for code in re.findall(r"(?:Pass|Call|Use) `(.+?)`", findings[0]["advice"])
+    ):
+        return "wrong", "the advice asks for what the line has"
     unknown = []
     for role, marks in case.marks.items():
         frames = [f for f in (findings[0][role] or {}).get("frames", ()) if f["cell"]]

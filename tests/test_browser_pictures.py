@@ -40,6 +40,16 @@ objective.backward()""",
     "clean probe": "%autograd_probe tower(images)",
     "healthy": TRAINING.format(magic="%%autograd_check", model="tower", shift="1"),
     "why": "%autograd_why tower",
+    "two terms": """%%autograd_check
+for i in range(3):
+    opt.zero_grad()
+    fit = (tower(images) - images).square().mean()
+    (fit + 1e-6 * tower[0].weight.abs().sum()).backward()
+    opt.step()""",
+    "terms": "%autograd_why tower",
+    "memory": "%autograd_memory",
+    "out of memory": """hidden = language_model(tokens)
+scores = hidden.flatten()[:, None, None, None] * hidden.flatten()[:, None, None] * torch.ones(10**6)""",
     "nan": TRAINING.format(magic="%%autograd_check", model="head", shift=LATE_NAN),
     "report": "%autograd_report",
     "watch on": "%autograd_watch on",
@@ -152,3 +162,20 @@ def test_the_grids_of_a_probe_that_finds_a_leak(outputs, axis):
 )
 def test_the_pictures_of_a_report_without_findings(outputs, name, title):
     assert_whole_and_legible(chart(outputs[name], title))
+
+
+def test_the_grid_of_terms_is_shaded_by_size(outputs):
+    fit, penalty = (outputs["terms"].locator(".ag-terms tr").nth(n) for n in (1, 2))
+    expect(penalty).to_contain_text("tower[0].weight.abs().sum()")
+    shade = "e => Number(getComputedStyle(e).backgroundColor.match(/[\\d.]+/g)[3])"
+    assert fit.locator("td").last.evaluate(shade) > penalty.locator("td").last.evaluate(shade)
+
+
+@pytest.mark.parametrize("name", ["memory", "out of memory"])
+def test_the_bar_of_memory_fits_and_opens_by_module(outputs, name):
+    usage = outputs[name].locator(".ag-usage:visible")
+    parts = usage.locator("div[title]").all()
+    assert len(parts) > 2 and parts[0].evaluate(IS_IN_VIEW)
+    weights = usage.locator("details", has_text="weights of language_model").first
+    weights.locator("summary").click()
+    expect(weights.get_by_text("language_model.layers").first).to_be_visible()

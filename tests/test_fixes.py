@@ -85,7 +85,7 @@ def test_the_fix_is_offered_and_works(kernel, name):
     assert not any(word in added(fix) for fix in fixes for word in NEVER)
     assert grade == "same-result" or all("retain_graph=True" not in added(fix) for fix in fixes)
     chosen = next(fix for fix in fixes if fix["grade"] == grade and code in changed(fix))
-    assert chosen["note"]
+    assert chosen["trial"]
     follow(kernel, fixes.index(chosen) + 1)
     cells = dict(zip(numbers, case.cells, strict=True)) | {
         e["cell"]: e["source"] for e in chosen["edits"]
@@ -139,7 +139,7 @@ def test_open_intent_shows_both_and_their_difference(kernel):
     assert "tokens.clone()" in added(fixes["same-result"])
     assert (
         "tokens = tokens + self.position" in added(fixes["runs"])
-        and "This changes" in fixes["runs"]["note"]
+        and "This changes" in fixes["runs"]["trial"]
     )
 
 

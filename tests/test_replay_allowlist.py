@@ -153,8 +153,8 @@ def test_a_trial_ends_at_the_first_other_call_past_the_error(kernel, tmp_path, c
     kernel.ok("import pandas as pd")
     reply = kernel.fail(cell)
     fix = reply.finding["fixes"][0]
-    assert fix["grade"] != "untried" and named in fix["note"], reply.text
-    ended = int(fix["note"].partition("ended at line ")[2].split()[0])
+    assert fix["grade"] != "untried" and named in fix["trial"], reply.text
+    ended = int(fix["trial"].partition("ended at line ")[2].split()[0])
     assert fix["edits"][0]["source"].split("\n")[ended - 1] == cell.split("\n")[line - 1]
     assert files_in(tmp_path) == {} and kernel.value("pd.get_option('display.max_rows')") != 1
 
@@ -187,7 +187,7 @@ def test_a_trial_runs_to_the_end_through_pure_code(kernel):
     kernel.ok("import collections, json, math, time")
     after = "\nprint(json.dumps(collections.Counter('ab')), math.e, time.time(), np.sort([1]))"
     fix = kernel.fail(BUG + after).finding["fixes"][0]
-    assert fix["grade"] == "same-result" and "ended" not in fix["note"]
+    assert fix["grade"] == "same-result" and "ended" not in fix["trial"]
 
 
 def test_a_replay_that_does_not_fail_stops_where_the_cell_did(kernel):

@@ -287,7 +287,7 @@ def test_a_trial_does_not_import_what_the_user_has_not(kernel, tmp_path):
     (tmp_path / "late.py").write_text("import os\nos.mkdir('figures')")
     kernel.ok(f"sys.path.insert(0, {str(tmp_path)!r})")
     reply = kernel.fail(BUG + "\nimport late")
-    assert "before it would import `late`" in reply.finding["fixes"][0]["note"]
+    assert "before it would import `late`" in reply.finding["fixes"][0]["trial"]
     kernel.ok("import late\ndel sys.path[0], sys.modules['late']")
     assert (tmp_path / "figures").is_dir()
 

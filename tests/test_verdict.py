@@ -29,6 +29,11 @@ def test_a_tick_is_only_for_a_training_that_is_accounted_for():
     assert words.clean_sign(run(f"{MSE}\nloss.backward()", SETUP)[0]) == "○"
 
 
+def test_frozen_weights_are_named_beside_the_tick():
+    report = run(training(MSE), SETUP + "net[0].weight.requires_grad_(False)")[0]
+    assert "All 3 trainable" in report.unchecked and "`net[0].weight` is frozen" in report.unchecked
+
+
 @pytest.mark.parametrize(
     ("setup", "loss", "said"),
     [
@@ -122,6 +127,14 @@ HEALTHY = {
     "frozen layer": ("", training(MSE, after="if step == 1: net[2].eval()")),
     "attack": ("", training("net.eval(); x = X.clone().requires_grad_(); torch.autograd.grad(net(x).sum(), x); net.train()", MSE)),
     "float32 average": (EMA.format("float32"), training(MSE, after=BLEND.format("lerp_(p.data, 1e-4)"))),
+    "pruned": (
+        "def prune():\n    net[0].bias = opt.param_groups[0]['params'][1] = nn.Parameter(net[0].bias.detach() * 0.9)",
+        training(MSE, after="if step == 4: prune()"),
+    ),
+    "complex": (
+        "z = nn.Parameter(torch.ones(2, dtype=torch.cfloat)); opt.add_param_group({'params': z})",
+        training(MSE + " + z.abs().sum()"),
+    ),
     "sparse": (
         "table = nn.Embedding(50_000, 4, sparse=True); rows = torch.optim.SparseAdam(table.parameters())",
         training("rows.zero_grad()", "loss = net(table(torch.tensor([7, 8]))).square().mean()", after="rows.step()"),

@@ -186,13 +186,13 @@ class Trials:
             if not later.ended.raised:
                 note = f"The trial of its steps ended{_at(site)}, before it would {action}."
                 fix = (
-                    dataclasses.replace(fix, note=f"{fix.note} {note}")
+                    dataclasses.replace(fix, trial=f"{fix.trial} {note}")
                     if action != TOO_LONG
                     else fix
                 )
             elif fix.grade == "same-result":  # so the error is not the edit's
                 note = f"The trial of its steps went on to {action}{_at(site)}."
-                fix = dataclasses.replace(fix, note=f"{fix.note} {note}")
+                fix = dataclasses.replace(fix, note=f"{fix.note} {note}".strip())
             else:
                 fix = _as_untried(fix, action.replace("raise", "raises"), site)
         return _with_procedure(fix, followed.procedure)
@@ -347,7 +347,7 @@ def _with_procedure(fix: Fix, procedure: Procedure) -> Fix:
 
 def _as_untried(fix: Fix, what: str, site: Site | None) -> Fix:
     note = f"It gets past this error, but its trial then {what}{_at(site)}."
-    return dataclasses.replace(fix, grade="untried", note=note)
+    return dataclasses.replace(fix, grade="untried", note=note, trial="")
 
 
 def _at(site: Site | None) -> str:

@@ -150,8 +150,9 @@ class RunContext:
         if module is None:
             return Site(frames)
         name, kind = self.names.modules.get(module[0]), module[1]
-        path = name.path if name is not None and type(name.value) is kind else ""
-        return Site(frames, kind.__name__ + (path and f" `{path}`"), kind.__name__, path)
+        if name is None or type(name.value) is not kind:
+            return Site(frames, kind.__name__, kind.__name__)
+        return Site(frames, f"{kind.__name__} `{self.names.shown(name)}`", kind.__name__, name.path)
 
     def syntax_at(self, site: Site | None) -> ast.AST | None:
         return self.sources.node_at(site.frames[-1]) if site else None

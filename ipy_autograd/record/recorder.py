@@ -363,7 +363,7 @@ class Recorder(TorchFunctionMode):
         finally:
             self._is_lent = was_lent
         if result is not None and not self._is_light:
-            self.contained(self._after_grad, args, result)
+            self.contained(self._after_grad, args, kwargs, result)
         return result
 
     def _switch_grad_mode(self, switch: Function, args: Args) -> object:
@@ -407,13 +407,13 @@ class Recorder(TorchFunctionMode):
             targets = targets_of(call, args, kwargs)
             self.failed_call = FailedCall(call.name, args, targets, operands, message.text)
 
-    def _after_grad(self, args: Args, result: Args) -> None:
+    def _after_grad(self, args: Args, kwargs: Kwargs, result: Args) -> None:
         event = self.timeline.now(sys._getframe(), _GRAD.name)
         gradients = [gradient for gradient in tensors_in(result) if not gradient.requires_grad]
         for gradient in gradients:
             if memory := self.ledger.memory(gradient):
                 self.ledger.add_record(memory, gradient, event, None)
-        self._tell(Op(_GRAD, (), {}, tensors_in(args[:1]), gradients, event))
+        self._tell(Op(_GRAD, (), kwargs, tensors_in(args[:1]), gradients, event))
 
     def _after(
         self,

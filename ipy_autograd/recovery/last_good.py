@@ -245,8 +245,7 @@ def _count(found: Trainees, ledger: Ledger) -> str:
         own = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
         counts = [int(one) for one in own if isinstance(one, (int, float, torch.Tensor))]
         steps = max(counts, default=ledger.updates.count(optimizer))
-        return (
-            f"{counted(steps, 'step' if counts else 'recorded step')} of {found.name_of(optimizer)}"
-        )
+        what = "step" if counts else "recorded step"
+        return f"{counted(steps, what) if steps else f'no {what}'} of {found.name_of(optimizer)}"
     passes = ledger.timeline.passes - ledger.updates.first_pass - 1
     return f"{counted(passes, 'other pass', 'es')} of this run"

@@ -25,7 +25,8 @@ def to_markdown(report: Report) -> str:
     parts = [f"### autograd: {title}", _fenced(to_text(report, fixes=False), "text")]
     for finding in (*report.findings, *report.hints):
         for number, fix in words.numbered_fixes(report, finding):
-            heading = words.printable(f"# {words.fix_heading(number, fix)} {words.fix_note(fix)}")
+            said = (words.fix_heading(number, fix), words.fix_note(fix), fix.trial)
+            heading = words.printable("# " + " ".join(filter(None, said)))
             parts.append(_fenced("\n".join([heading, *(edit.diff for edit in fix.edits)]), "diff"))
     if report.error is not None:
         parts.append(_fenced(f"{report.error.type}: {report.error.message}", "text"))

@@ -12,6 +12,8 @@ _SUFFIXES = (".html", ".md", ".json")
 
 
 def checked_path(name: str, infix: str = "") -> Path:
+    if name.startswith("-"):
+        raise ValueError(f"{name!r} looks like an option: give only the name of the file")
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"cannot tell the format of {name!r}: end it in .html, .md or .json")

@@ -76,6 +76,8 @@ class _Writer:
             self.say(
                 f"… and {words.counted(len(changes) - _DIFF_LINES, 'more line')}", "dim", "    "
             )
+        if with_diff:
+            self.say(fix.trial, "dim", "    ", "    ")
 
 
 def _numbered(diff: str) -> Iterator[tuple[int, str]]:

@@ -138,7 +138,7 @@ def excerpts_of(label: Label, index: int, columns: int) -> list[Excerpt]:
 def tensor_line(facts: TensorFacts) -> str:
     """The shape is that of the view that was used, which the named tensor need not have."""
     parts = [facts.dtype] if facts.dtype else []
-    if facts.dtype or facts.shape:
+    if facts.shape:
         parts.append(f"used with shape {list(facts.shape)}")
     if facts.views:
         parts.append(f"through {' → '.join(facts.views)}")
@@ -288,7 +288,7 @@ def fix_heading(number: int, fix: Fix) -> str:
 
 
 def fix_note(fix: Fix) -> str:
-    """What a fix loses, followed by what its trial checked."""
+    """What the user must know before following a fix."""
     return " ".join(
         filter(None, (fix.stale and f"It may be out of date: {fix.stale}", fix.loses, fix.note))
     )
@@ -316,5 +316,5 @@ def after_fix(fix: Fix) -> str:
 
 def how_to_follow(number: int, fix: Fix) -> str:
     if files_of(fix):
-        return f"`%autograd_fix {number} --write` saves the edit, and gives the rest as a cell."
-    return f"`%autograd_fix {number}` gives that as a cell."
+        return f"`%autograd_fix {number} --write` saves the edit, and gives a cell that goes on."
+    return f"`%autograd_fix {number}` gives a cell that applies it in this session."

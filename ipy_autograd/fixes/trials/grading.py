@@ -53,23 +53,25 @@ class Grader:
         has_gradients = bool(run.outcome.passes)
         if differences == [] and candidate.is_compared and (has_gradients or not run.ended):
             what = "values and gradients" if has_gradients else "values"
-            note = f"{where}, its {what} equal those of the code as written."
-            note += "" if has_gradients else " No backward pass followed."
-            return Fix(candidate.title, "same-result", candidate.edits(), note)
+            trial = f"{where}, its {what} equal those of the code as written."
+            trial += "" if has_gradients else " No backward pass followed."
+            return Fix(candidate.title, "same-result", candidate.edits(), trial=trial)
         if candidate.redirects and differences != [] and (starves or not candidate.open_intent):
             return None
         note = f"It changes the maths: {candidate.maths}." if candidate.maths else ""
+        trial = f"{where}, it ran without the fault."
         if differences:
             more = f" and {len(differences) - 2} more" if len(differences) > 2 else ""
-            note += f" This changes {', '.join(differences[:2])}{more}."
+            changes = f"This changes {', '.join(differences[:2])}{more}."
+            note, trial = (note, f"{trial} {changes}") if note else (changes, trial)
         elif differences == []:
-            note = "Its values equal those of the code as written, as far as they were compared."
+            note = ""
+            trial += " Its values equal those of the code as written, as far as they were compared."
         elif not note and self._meaning and not wanted:
-            note = "No gradient was compared."
+            trial += " No gradient was compared."
         elif not note:
-            note = "The code as written gives no result to compare it with."
-        note += f" {where}, it ran without the fault."
-        return Fix(candidate.title, "runs", candidate.edits(), note.strip())
+            trial += " The code as written gives no result to compare it with."
+        return Fix(candidate.title, "runs", candidate.edits(), note, trial=trial)
 
     def _variables(self, plan: Plan) -> Mapping[str, object]:
         return plan.step.frame.scope if isinstance(plan, StepPlan) else self._runner.live.namespace

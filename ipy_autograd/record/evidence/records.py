@@ -128,6 +128,8 @@ class Cut:
     """For an entry, the escape that gave the very numbers which came back."""
     first_op: Event | None = None
     """For grad mode that was off, the first op that it kept out of the graph."""
+    is_constant: bool = False
+    """For `autograd.grad`: it was asked to build a graph, and its result depends on nothing."""
     is_target: bool = False
     """The cut's result has gone into a loss function as the target."""
     has_escaped: bool = False

@@ -123,6 +123,7 @@ class CutObserver(Observer):
         if call.special and call.name != "data=":  # `autograd.grad` or `nn.Parameter`
             if record is not None:
                 record.cuts = (self.cut("op", op.event, op.inputs),)
+                record.cuts[0].is_constant = bool(op.kwargs.get("create_graph"))
         elif record is not None and record.event is op.event:
             if may_be_cut:
                 record.cuts = self.flow(call.name, op.args, op.inputs, output, op.event)

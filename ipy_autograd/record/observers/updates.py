@@ -57,6 +57,8 @@ class UpdateLog:
     """By group, how many steps in a row, up to the latest, had a learning rate of zero."""
     measured: list[_Measured] = field(default_factory=list)
     has_moved: set[LeafLog] = field(default_factory=set)
+    leaves: list[LeafLog] = field(default_factory=list)
+    """The weights that the optimizer held at the latest of those steps."""
 
     def movements(self) -> list[dict[LeafLog, Movement]]:
         """The movements of the latest steps that were measured, oldest first."""
@@ -66,11 +68,15 @@ class UpdateLog:
                 self.has_moved.update(log for log, one in step.movements.items() if one.ratio)
         return [step.movements for step in self.measured if step.movements]
 
-    def moving(self) -> set[LeafLog]:
-        """Those that have moved, and those whose samples missed the few rows that had a gradient."""
-        latest = (self.movements() or [{}])[-1]
-        missed = {log for log, one in latest.items() if log.size != 0 and one.rate and not one.fed}
-        return self.has_moved | missed
+    def unmoved(self) -> set[LeafLog]:
+        """The weights that never moved, though their samples had a gradient or their rate was zero."""
+        still = (
+            log
+            for step in self.movements()
+            for log, one in step.items()
+            if one.fed or one.rate == 0
+        )
+        return set(still) - self.has_moved
 
     def is_stalled(self) -> bool:
         """Whether the latest steps changed less than half of the elements that had a gradient."""
@@ -111,8 +117,9 @@ class UpdateObserver(Observer):
         if log.idle or 0 in rates:
             log.idle = {at: log.idle.get(at, 0) + 1 for at, rate in enumerate(rates) if rate == 0}
         is_due, self._is_due = self._is_due, False
-        if is_due or log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1):
-            samples = {}
+        is_due |= log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1)
+        if is_due or log.leaves != steps.leaves:
+            log.leaves, samples = list(steps.leaves), {}
             for leaf, parameter in self._weights(optimizer):
                 gradient, values = parameter.grad, spread(parameter, _SAMPLE)
                 is_dense = gradient is not None and can_be_nan(gradient)

@@ -20,7 +20,10 @@ from ..builder import filled, op_words, with_frame
 from . import flow
 
 _EXPLANATIONS = {
-    "detach": ("`{op}` returns the values without their history.", "Remove it on this path."),
+    "detach": (
+        "`{op}` returns the values without their history.",
+        "Remove the `{op}` on this path.",
+    ),
     "escape": (
         "`{op}` turns the tensor into plain numbers, which have no history.",
         "Keep the value a tensor, and compute with torch ops all the way to the loss.",
@@ -44,6 +47,11 @@ _EXPLANATIONS = {
     "gradient": (
         "`autograd.grad` returns a gradient without history unless it is asked for one.",
         "Pass `create_graph=True`.",
+    ),
+    "constant-gradient": (
+        "This derivative is a constant, so it has no history even with `create_graph=True`. That is "
+        "so for a function that is linear in its input, and has no weights.",
+        "The next derivative is zero: use zeros for it where this one does not require grad.",
     ),
     "sparse": (
         "`_values()` returns a sparse tensor's values without their history.",
@@ -197,6 +205,8 @@ def _situation(context: RunContext, cut: Cut, op: str, site: Site | None) -> str
         return "sample" if cut.distribution[1] else "sample-only"
     if cut.kind == "op" and cut.has_escaped and _BY_OP.get(op) == "detach":
         return "exported"
+    if cut.is_constant:
+        return "constant-gradient"
     if cut.kind == "op":
         return _BY_OP.get(op) or ("discrete" if cut.discrete else "untracked")
     if cut.kind == "flat":

@@ -49,12 +49,18 @@ def of(context: RunContext) -> Verdict:
         )
     doubts, learned = _account(context, training, updates)
     steps = max(one.steps for one in (*training.optimizers.values(), *training.by_hand.values()))
-    how = "moved" if training.optimizers else "an update by hand"
-    share = "All " * (not doubts and learned > 1 and bool(training.optimizers))
+    moved = {leaf for log in updates.logs.values() for leaf in log.has_moved}
+    held = (leaf for one in training.optimizers.values() for leaf in one.leaves)
+    how = "moved" if len(moved.intersection(held)) >= learned else "an update"
+    how += "" if training.optimizers else " by hand"
     tensors = counted(learned, "other tensor" if doubts else "trainable tensor")
-    sentences = [
-        f"{share}{tensors} got a gradient and {how}, over {counted(steps, 'step')}."
-    ] * bool(learned)
+    if training.optimizers and learned > 1 and not doubts:
+        tensors = "Both trainable tensors" if learned == 2 else f"All {tensors}"
+    sentences = [f"{tensors} got a gradient and {how}, over {counted(steps, 'step')}."] * bool(
+        learned
+    )
+    if frozen := [one.path for one in _weights(context, training) if not one.value.requires_grad]:
+        sentences.append(f"{listed(frozen)} {'are' if frozen[1:] else 'is'} frozen.")
     if doubts and any(True for _ in context.history()):
         sentences.append("`%autograd_why` says more.")
     elif not doubts:
@@ -67,14 +73,15 @@ def _account(
 ) -> tuple[list[str], int]:
     """The doubts, and how many weights did learn."""
     held = list(dict.fromkeys(leaf for one in training.optimizers.values() for leaf in one.leaves))
-    moved = {leaf for log in updates.logs.values() for leaf in log.moving()}
+    unmoved = {leaf for log in updates.logs.values() for leaf in log.unmoved()}
+    unmoved -= {leaf for log in updates.logs.values() for leaf in log.has_moved}
     groups: dict[str, list[LeafLog]] = {}
     for leaf in held:
         if not leaf.was_reached or (leaf.has_only_zeros and not leaf.has_had_gradient):
             groups.setdefault("got no gradient", []).append(leaf)
         elif leaf.has_only_zeros:
             groups.setdefault("got only zeros for a gradient", []).append(leaf)
-        elif leaf not in moved:
+        elif leaf in unmoved:
             groups.setdefault("got a gradient, and did not move", []).append(leaf)
     learned = len(held) - sum(map(len, groups.values())) + len(training.by_hand)
     if orphans := [log for log in training.orphans() if log.is_weight]:
@@ -105,18 +112,20 @@ def _unused(context: RunContext, training: TrainingObserver) -> Iterator[Name]:
     """The weights of the models that train which require grad, and of which nothing was seen."""
     if any(one.hidden for one in training.optimizers.values()):
         return
-    stepped = {
-        id(p) for one in training.optimizers.values() for p in parameters_of(one.optimizer())
-    }
+    stepped = _stepped(training)
+    for name in _weights(context, training):
+        is_unseen = id(name.value) not in stepped and id(name.value) not in training.leaves
+        if is_unseen and name.value.requires_grad and not internals.is_lazy(name.value):
+            yield name
+
+
+def _weights(context: RunContext, training: TrainingObserver) -> list[Name]:
+    """Every weight of the models of which an optimizer has stepped a part."""
     weights = [name for name in context.names.tensors if isinstance(name.value, torch.nn.Parameter)]
     own = {id(name.value): name for name in reversed(weights) if not name.detour}
-    models = {name.root for key, name in own.items() if key in stepped}
-    for key, name in reversed(own.items()):
-        is_unseen = key not in stepped and key not in training.leaves
-        if (
-            name.root in models
-            and is_unseen
-            and name.value.requires_grad
-            and not internals.is_lazy(name.value)
-        ):
-            yield name
+    models = {own[key].root for key in own.keys() & _stepped(training)}
+    return [name for name in reversed(own.values()) if name.root in models]
+
+
+def _stepped(training: TrainingObserver) -> set[int]:
+    return {id(p) for one in training.optimizers.values() for p in parameters_of(one.optimizer())}

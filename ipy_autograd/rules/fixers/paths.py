@@ -68,7 +68,7 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             document.insert_after(node, line),
             maths="each rank's loss now sends gradients to that rank's own part",
         )
-    elif name == "grad":
+    elif name == "grad" and finding.situation != "constant-gradient":
         changes = {call: _with_graph(call) for call in _derivatives_from(document, node)}
         yield document.candidate("pass `create_graph=True`", changes, maths=_FLOWS)
     elif name in ("tensor", "Tensor", "FloatTensor", "as_tensor") and node.args:

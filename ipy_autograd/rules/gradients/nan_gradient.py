@@ -36,7 +36,8 @@ _ADVICE = {
     ("log", "log2", "log10", "log1p"): f"Clamp its input above zero first. {_GUARD}",
     ("acos", "asin", "atanh", "arccos", "arcsin"): "Clamp its input to just inside -1 and 1.",
     ("div", "rdiv", "truediv", "reciprocal"): f"Keep the divisor away from zero. {_GUARD}",
-    ("exp", "expm1", "cosh", "sinh"): "Subtract the maximum first, or use `logsumexp`.",
+    ("exp", "expm1", "cosh", "sinh"): "Keep its input small: mask it, clamp it or subtract its "
+    "maximum before this op. A mask that comes afterwards still lets NaN into the gradient.",
     ("angle", "atan2"): "Keep its input away from zero: add a small epsilon to the real part.",
     ("std", "var"): "It needs two elements or more, and `std` needs them to differ.",
     ("softmax", "log_softmax"): "A row that is masked everywhere has no softmax: leave one entry.",

@@ -68,7 +68,7 @@ _EXPLANATIONS = {
         "a replica's view of a parameter",
         "The first replica's weights are views of the real ones, made by Broadcast. The usual write "
         "is an optimizer step inside the replicated call.",
-        "FixStep outside the replicated call, replicate again after the step, or use "
+        "Step outside the replicated call, replicate again after the step, or use "
         "DistributedDataParallel.",
     ),
     "no-grad": (

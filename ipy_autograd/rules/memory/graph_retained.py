@@ -68,7 +68,7 @@ def _finding(context: RunContext, pile: Pile) -> Finding:
         holder = builder.node("tensor", pile.name, f"{pile.graphs:,} graphs")
         builder.link(start, kept)
         builder.link(kept, holder, f"+ {size}" if pile.each else "", broken=True)
-        why = f"Each holds about {size} of activations, and no backward pass has used them."
+        why = f"Each holds about {size} of activations, which no backward pass has freed."
         return builder.finish(
             Explanation(
                 f"`{pile.name}` keeps {pile.graphs:,} graphs alive",
