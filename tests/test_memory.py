@@ -113,6 +113,7 @@ def test_an_evaluation_that_builds_a_graph(filling):
 
 
 def test_a_step_that_is_too_large_gets_figures(filling):
+    filling.ok("%autograd_memory --free --all")  # the kernel has served other tests
     reply = filling.fail("Full.room = 1\n" + loop("loss = model(x).mean()"))
     step = next(one for one in reply.report["holders"] if one["role"] == "activations")
     assert [part["name"] for part in step["parts"]] == [f"model[{n}]" for n in range(4)]

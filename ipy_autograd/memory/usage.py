@@ -24,6 +24,12 @@ _UNITS = {
 _REQUEST = re.compile(rf"(?i:tried) to allocate ([\d.]+) ({'|'.join(_UNITS)})")
 
 
+def is_of_this_process(error: BaseException) -> bool:
+    """Whether torch's allocator here can have raised it. Servers and workers use the same words."""
+    is_typed = type(error).__name__ == "OutOfMemoryError" and type(error).__module__[:5] == "torch"
+    return is_typed or "CPUAllocator" in str(error) or any(devices.reserved_by_backend().values())
+
+
 def requested_in(message: str) -> int:
     """The bytes of the allocation that failed, or 0."""
     found = _REQUEST.search(message)

@@ -101,7 +101,7 @@ def empty_caches() -> None:
             backend.empty_cache()
 
 
-def _reserved() -> dict[types.ModuleType, int]:
+def reserved_by_backend() -> dict[types.ModuleType, int]:
     """By backend, the bytes that torch holds. No device that the user has not used is started."""
     found = {}
     for backend in internals.accelerators():
@@ -124,11 +124,11 @@ def synchronize(device: torch.device) -> None:
 @contextlib.contextmanager
 def caches_returned() -> Iterator[None]:
     """Torch would keep what the block has freed from other processes that share the device."""
-    before = _reserved()
+    before = reserved_by_backend()
     try:
         yield
     finally:
-        for backend, size in _reserved().items():
+        for backend, size in reserved_by_backend().items():
             if size > before.get(backend, 0):
                 with contextlib.suppress(AttributeError, RuntimeError):
                     backend.empty_cache()

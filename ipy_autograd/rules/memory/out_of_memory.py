@@ -18,7 +18,7 @@ from ...fixes.edits.editing import Candidate, Documents, only
 from ...fixes.edits.live import as_code
 from ...fixes.policy import FixPolicy
 from ...memory.census import STEP, Census, Share
-from ...memory.usage import device_in, requested_in, usage_of
+from ...memory.usage import device_in, is_of_this_process, requested_in, usage_of
 from ...needs import ReplayNeeds
 from ...objects import look_up_path, tensors_near
 from ...record.context import RunContext
@@ -311,6 +311,7 @@ RULE = Rule(
     (("", OUT_OF_MEMORY),),
     explain,
     observers=(GraphStartObserver,),
+    confirm=lambda error, situation: is_of_this_process(error),
     fixing=FixPolicy(
         (only(detach_what_is_kept, "pile"), only(evaluate_without_gradients, "eval")),
         has_cause=still_builds_up,
