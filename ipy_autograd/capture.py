@@ -28,6 +28,8 @@ class CapturedStep:
     """The random state after the pass before, which is the nearest known to that at its start."""
     last_good: LastGood | None = None
     """Once the run has gone on and spoilt the weights, the state in which the step ended."""
+    number: int = 0
+    """That of its backward pass in the cell, where it is known."""
 
     @property
     def objects(self) -> list[object]:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 
 __tracebackhide__ = True  # for pytest
 OUT_OF_MEMORY = r"(?i)out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED"
+_LEAST_ROOM = 28 << 20
 _DEVICE_FAILURE = re.compile(r"(CUDA|CUDA driver|HIP|XPU|cuDNN|cuBLAS) error", re.I)
 _apologies: collections.deque[str] = collections.deque(maxlen=1)
 
@@ -28,6 +29,14 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     """Only some allocators have an error class for it, and all have a message."""
     is_typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_typed or bool(re.search(OUT_OF_MEMORY, _message(error)))
+
+
+def host_has_room() -> bool:
+    """Whether an analysis may start. Python can die if one of its own small allocations fails."""
+    try:
+        return bool(bytes(_LEAST_ROOM))  # its pages are never touched
+    except MemoryError:
+        return False
 
 
 def is_device_failure(error: BaseException | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 import sys
 import traceback
@@ -22,6 +23,8 @@ from .replay.workspace import Workspace
 from .rescue import Rescue
 from .torchapi.internals import untraced
 
+_KEPT_PASSES = 64
+
 
 class Monitor:
     """Records one run. Inside another monitor, it shares that one's recorder and covers its own part."""
@@ -35,8 +38,9 @@ class Monitor:
         """The user's outermost frame at a pass or an incident. By the time that a test's tensors need
         names, the test has returned."""
         self.step: CapturedStep | None = None
-        self.first_step: CapturedStep | None = None
-        """That one again, for whoever wants to keep it after the run."""
+        self.latest_step: CapturedStep | None = None
+        """One of the first passes, and then each whose number is a power of two. It outlasts the run."""
+        self._passes = 0
         self.keeps_steps = False
         """Whether to capture the first step, for the trial of a fix. One that goes wrong always is."""
         self.on_wrong_pass: Callable[[], None] | None = None
@@ -175,15 +179,17 @@ class Monitor:
         if self.roots and self.scope is None:
             self._keep_scope()
         recorder, capturer = self.recorder, self._capturer
+        self._passes = 1 if self.latest_step is None else self._passes + 1
         tells = recorder.sampling.is_on and self.on_wrong_pass is not None
         if has_gone_wrong or nan is not Nan.NONE:
             self.rescue.note_pass(recorder.ledger, leaves, self.roots, has_gone_wrong, nan)
         if has_gone_wrong and (tells or self.keeps_steps):
             self.step, self._is_due = capturer.capture(leaves, self.roots), tells
-        elif self.keeps_steps and self.first_step is None:
+        elif self.keeps_steps and (self.latest_step is None or _is_kept(self._passes, recorder)):
             step = capturer.capture((), self.roots)
-            self.step = self.step or (None if recorder.sampling.is_on else step)
-            self.first_step = step.without_globals()
+            if self.latest_step is None and not recorder.sampling.is_on:
+                self.step = self.step or step
+            self.latest_step = dataclasses.replace(step.without_globals(), number=self._passes)
         if tells or self.keeps_steps:
             capturer.note_pass(
                 recorder.timeline.sources if recorder.ledger.mode is Mode.FULL else None
@@ -210,3 +216,7 @@ class Monitor:
             finally:
                 self.is_explaining = False
                 recorder.install()
+
+
+def _is_kept(number: int, recorder: Recorder) -> bool:
+    return not number & (number - 1) or (number <= _KEPT_PASSES and not recorder.sampling.is_on)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import rules
 from .code.source import entries, is_users
 from .draft import Draft
-from .fixes.staleness import fingerprints
+from .fixes.staleness import fingerprints, models_named
 from .investigation import Conclusion, Investigation
 from .latest import publish
 from .monitor import Monitor
@@ -74,6 +75,7 @@ class Session:
         self.parameters: why.Remembered = {}
         """What the recording has shown of each parameter."""
         self.fingerprints: dict[str, int] = {}
+        self.models: dict[str, weakref.ref[Any]] = {}
         """Of the variables that the fixes' steps read."""
         self.has_failed = False
         """A bug of ours has ended the recording."""
@@ -312,5 +314,7 @@ class Session:
     def _find_fixes(self, investigation: Investigation, tries: bool) -> None:
         investigation.find_fixes(tries)
         findings = (*self.report.findings, *self.report.hints)
-        every = (fix for finding in findings for fix in finding.fixes)
-        self.fingerprints = fingerprints(every, self.workspace.namespace)
+        every, namespace = [fix for one in findings for fix in one.fixes], self.workspace.namespace
+        self.fingerprints = fingerprints(every, namespace)
+        for failed in () if self.models else self.workspace.cells[-1:]:
+            self.models = models_named(every, failed.unit, namespace)

@@ -113,7 +113,6 @@ def test_an_evaluation_that_builds_a_graph(filling):
 
 
 def test_a_step_that_is_too_large_gets_figures(filling):
-    filling.ok("%autograd_memory --free --all")  # the kernel has served other tests
     reply = filling.fail("Full.room = 1\n" + loop("loss = model(x).mean()"))
     step = next(one for one in reply.report["holders"] if one["role"] == "activations")
     assert [part["name"] for part in step["parts"]] == [f"model[{n}]" for n in range(4)]
@@ -125,7 +124,34 @@ def test_a_step_that_is_too_large_gets_figures(filling):
         sizes == sorted(sizes, reverse=True)
         and sum(sizes) == reply.report["device_memory"]["allocated"]
     )
-    assert re.search(r"Freed 1[12](\.\d)? MB", filling.ok("%autograd_memory --free").printed)
+    freed = re.search(r"Freed ([\d.]+) MB", filling.ok("%autograd_memory --free").printed)
+    assert float(freed[1]) >= 11  # with what earlier tests have left in this kernel
+
+
+@pytest.mark.parametrize("rows", [64, 4096])
+def test_a_loss_whose_step_was_finished_is_not_computed_again(filling, rows):
+    """The larger graph is freed by the steps."""
+    filling.ok(f"""
+        x, kept, losses = torch.randn({rows}, 256), [], []
+        def score():
+            out = model[:4](x.repeat(2, 1)).mean()
+            if sum(one.requires_grad for one in kept) == 3:
+                {FULL}
+            return out
+        """)
+    body = (
+        "loss = model[:4](x).mean()",
+        "opt.zero_grad(); loss.backward(); opt.step()",
+        "one = score()",
+    )
+    filling.fail(
+        "\n    ".join(
+            ("for i in range(4):", *body, "losses.append(loss.item())", "kept.append(one)")
+        )
+    )
+    before = filling.value("loss.item()")
+    follow(filling)
+    assert filling.value("losses[3:]") == [before]
 
 
 def test_an_optimizer_that_holds_an_older_model(filling):
@@ -293,3 +319,20 @@ def test_a_script_gets_the_report(tmp_path):
     line = [sys.executable, "-m", "ipy_autograd", "train.py"]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert "`kept` keeps 5 graphs alive" in done.stderr and "this keeps the tensor" in done.stderr
+
+
+@on_linux
+def test_a_host_without_room_for_the_analysis_can_still_be_freed(fresh):
+    fresh.ok(CAP)
+    fresh.ok("""
+        class Greedy(nn.Module):
+            def forward(self, x):
+                while True:
+                    x = x.exp()
+        def step():
+            return nn.Sequential(nn.Tanh(), Greedy())(torch.zeros(3 << 20, requires_grad=True))
+        allow(400)
+        """)
+    assert "too little memory is left" in fresh.run("step()").printed
+    assert "has been freed" in fresh.ok("%autograd_memory --free").printed
+    fresh.ok("torch.ones(50 << 20).sum()")

@@ -10,6 +10,8 @@ from torch import nn
 
 import ipy_autograd
 from ipy_autograd.recovery import copies, last_good
+from ipy_autograd.render import fix_cell
+from ipy_autograd.report import Report
 
 from .kernel import line_of
 
@@ -313,3 +315,41 @@ def test_the_command_line_saves_the_state_and_stops(tmp_path):
     assert saved["schedule"]["last_epoch"] == saved["opt"]["state"][0]["step"] == 20
     assert all(one.isfinite().all() for one in saved["net"].values())
     assert run(tmp_path, "--last-good", "no/good.pt", "train.py").returncode == 2
+
+
+SHADOWS = {
+    "list": ("s = [p.detach().clone() for p in net.parameters()]", "s[n].lerp_(p.detach(), 0.1)", "s"),
+    "rebound": ("s = {n: p.data.clone() for n, p in enumerate(net.parameters())}", "s[n] = 0.9 * s[n] + 0.1 * p.data", "s.values()"),
+    "attribute": ("class S: pass\ns = S(); s.bias = torch.zeros(1)", "s.bias = s.bias + net[2].bias.data", "[s.bias]"),
+    "variable": ("s = torch.zeros(3)", "s += p.data.mean()", "[s]"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SHADOWS)
+def test_plain_tensors_that_follow_the_weights_go_back_too(watched, name):
+    setup, update, every = SHADOWS[name]
+    watched.ok(setup)
+    watched.ok(
+        LOOP.replace("good = state()", f"good = [t.tolist() for t in {every}]")
+        + f"\n    for n, p in enumerate(net.parameters()): {update}"
+    )
+    assert not watched.value(f"all(bool(t.isfinite().all()) for t in {every})")
+    watched.ok("%autograd_rewind")
+    assert watched.value(f"[t.tolist() for t in {every}] == good")
+
+
+def test_the_copy_outlasts_steps_that_spoil_the_weights_again(watched):
+    watched.ok(LOOP)
+    watched.ok(
+        "import ipy_autograd; ipy_autograd.rewind(variables=True); net[0].bias.data.fill_(torch.nan)"
+    )
+    watched.ok("%autograd_rewind")
+    assert watched.value("state() == good")
+
+
+def test_steps_leave_a_newer_model_alone(watched):
+    watched.ok(LOOP)
+    cell = fix_cell.as_cell(Report.from_dict(watched.report()).findings[0].fixes[0])
+    watched.ok("older = opt; newer = opt = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)")
+    assert "`opt` is no longer the object" in watched.ok(cell).printed
+    assert watched.value(f"[opt is newer, {IS_FINITE}]") == [True, False]

@@ -29,6 +29,13 @@ def test_a_tick_is_only_for_a_training_that_is_accounted_for():
     assert words.clean_sign(run(f"{MSE}\nloss.backward()", SETUP)[0]) == "○"
 
 
+def test_the_counts_hold_for_an_optimizer_that_writes_between_its_passes():
+    setup = "opt = torch.optim.LBFGS(net.eval().parameters(), max_iter=5)\n"
+    setup += f"def closure():\n    opt.zero_grad(); {MSE}; loss.backward()\n    return loss"
+    said = run(loop("opt.step(closure)"), SETUP + setup)[0].unchecked
+    assert "All 4 trainable tensors" in said and "over 6 steps" in said
+
+
 def test_frozen_weights_are_named_beside_the_tick():
     report = run(training(MSE), SETUP + "net[0].weight.requires_grad_(False)")[0]
     assert "All 3 trainable" in report.unchecked and "`net[0].weight` is frozen" in report.unchecked
@@ -89,6 +96,8 @@ FAULTS = {
         "def validate():\n    net.eval()\n    with torch.no_grad(): net(X)",
         training(MSE, after="if step == 1: validate()"), "finding", "net.eval()",
     ),
+    "rebuilt": ("", training("opt = torch.optim.Adam(net.parameters())", MSE), "hint", "opt.step()"),
+    "swapped": ("", training("loss = F.binary_cross_entropy_with_logits((Y > 0).float(), net(X))"), "finding", "loss ="),
     "empty optimizer": (
         "net.requires_grad_(False); X.requires_grad_(); opt = torch.optim.SGD([{'params': []}], 0.1)",
         training(MSE), "finding", "opt.step()",
@@ -126,6 +135,8 @@ HEALTHY = {
     "train again": ("", training("net.train()", MSE, after="net.eval()")),
     "frozen layer": ("", training(MSE, after="if step == 1: net[2].eval()")),
     "attack": ("", training("net.eval(); x = X.clone().requires_grad_(); torch.autograd.grad(net(x).sum(), x); net.train()", MSE)),
+    "attack by backward": ("", training("net.eval(); x = X.clone().requires_grad_()", "for _ in range(3): net(x).sum().backward(); x.data += x.grad.sign()", "net.train(); opt.zero_grad()", MSE)),
+    "new optimizer for each round": ("", training("if step % 2 == 0: opt = torch.optim.Adam(net.parameters())", MSE)),
     "float32 average": (EMA.format("float32"), training(MSE, after=BLEND.format("lerp_(p.data, 1e-4)"))),
     "pruned": (
         "def prune():\n    net[0].bias = opt.param_groups[0]['params'][1] = nn.Parameter(net[0].bias.detach() * 0.9)",
@@ -182,6 +193,16 @@ fit(X, Y)""")
     assert "`fit` pulls against `0.25 *" in text and "of the largest term's" in text
     kernel.ok("1")
     assert "directly after a checked cell" in terms(kernel)[1]
+
+
+def test_the_terms_are_those_of_the_last_step(kernel):
+    kernel.ok(START)
+    body = training(MSE + " + step * net[0].weight.norm()").replace("\n", "\n    ")
+    kernel.ok(f"%%autograd_check\ndef fit():\n    {body}\nfit()")
+    found, text = terms(kernel)
+    wanted = kernel.value("5 * net[0].weight.norm().item()")
+    assert list(found.values())[1]["value"] == pytest.approx(wanted, rel=1e-4)
+    assert "backward pass 6" in text
 
 
 def test_the_terms_of_a_loop_go_together_also_under_a_scaler_and_a_checkpoint(kernel):

@@ -423,6 +423,13 @@ def unit_name(frame: Frame) -> str:
     return f"cell {frame.cell}" if frame.file is None else os.path.basename(frame.file)
 
 
+def clear(frame: types.FrameType) -> None:
+    """Let go of the variables of a function that has ended."""
+    with contextlib.suppress(RuntimeError):
+        frame.clear()
+        frame.f_locals  # noqa: B018  # before Python 3.13, this empties its copy of them
+
+
 def entries(traceback: types.TracebackType | None) -> Iterator[types.TracebackType]:
     while traceback is not None:
         yield traceback

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
 
 from .. import file_edits
 from ..code import syntax
@@ -21,6 +25,28 @@ def fingerprints(fixes: Iterable[Fix], namespace: Mapping[str, object]) -> dict[
     names = {name for fix in fixes for name in _read_by(fix)} & namespace.keys()
     with internals.unobserved():
         return {name: _fingerprint(name, namespace[name]) for name in names}
+
+
+def models_named(
+    fixes: Iterable[Fix], failed: Unit, namespace: Mapping[str, object]
+) -> dict[str, weakref.ref[Any]]:
+    """The variables of the steps and of the failed cell that hold a model or an optimizer."""
+    trees = [failed.tree, *(Unit(0, None, step.source).tree for fix in fixes for step in fix.steps)]
+    names = {name for tree in trees if tree for name in syntax.names_in(tree)}
+    values = {name: namespace[name] for name in names & namespace.keys()}
+    return {name: weakref.ref(value) for name, value in values.items() if _has_weights(value)}
+
+
+def _has_weights(value: Any) -> bool:
+    is_module = issubclass(type(value), torch.nn.Module) and "_parameters" in vars(value)
+    is_model = is_module and any(True for _ in torch.nn.Module.parameters(value))
+    return is_model or issubclass(type(value), torch.optim.Optimizer)
+
+
+def replaced(models: Mapping[str, weakref.ref[Any]], namespace: Mapping[str, object]) -> list[str]:
+    """Those of `models_named` that now hold another one, which the steps would drop or train."""
+    now = ((name, namespace.get(name), old()) for name, old in sorted(models.items()))
+    return [name for name, new, old in now if new is not old and _has_weights(new)]
 
 
 def _read_by(fix: Fix) -> set[str]:

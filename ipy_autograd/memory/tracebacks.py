@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import inspect
 import sys
@@ -11,7 +10,7 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..code.source import is_users
+from ..code.source import clear, is_users
 from ..objects import Names, parameters_of
 from ..replay import devices, failed_graph
 from ..torchapi import internals
@@ -54,10 +53,8 @@ def free(namespace: Mapping[str, object], keeps_trained: bool) -> list[Kept]:
     for frame in finished_frames(of_types(gc.get_objects(), types.TracebackType)):
         if keeps_trained and (name := _only_trained(frame, named)):
             kept.append(Kept(frame.f_code.co_name, name))
-            continue
-        with contextlib.suppress(RuntimeError):
-            frame.clear()
-            frame.f_locals  # noqa: B018  # before Python 3.13, this empties its copy of them
+        else:
+            clear(frame)
     gc.collect()
     devices.empty_caches()
     return kept

@@ -34,7 +34,7 @@ def load(shell: InteractiveShell) -> None:
     for kind, names in magics.magics.items():
         for name in names:
             undo.callback(shell.magics_manager.magics[kind].pop, name, None)
-    for transformer in (steps_transformer(hook.are_steps_due), strip_check_magic):
+    for transformer in (steps_transformer(hook.why_steps_are_skipped), strip_check_magic):
         shell.input_transformers_cleanup.append(transformer)
         undo.callback(_remove, shell.input_transformers_cleanup, transformer)
 

@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from ..code.source import Sources, top_level_steps
-from ..errors import contained
+from ..errors import contained, host_has_room, is_out_of_memory
 from ..latest import publish
 from ..needs import Condition
 from ..patches import Patches, loaded, nothing
@@ -37,6 +37,11 @@ if TYPE_CHECKING:
     from .panel import Panel
 
 _ONLY_MAGICS = re.compile(r"(?m)(?:\s*(?:%(?!%|time|run)|#).*$)*\s*")
+_OVER = "they have run, or the failure that they continue is over"
+_NO_ROOM = (
+    "autograd: too little memory is left to explain this. `%autograd_memory --free` lets go of what "
+    "the failed run holds."
+)
 _NOT_RECORDED = (
     "autograd: this cell is not checked, because one on another subshell is being recorded."
 )
@@ -105,7 +110,7 @@ class Hook:
     def pre_run_cell(self, info: ExecutionInfo) -> None:
         with _contained():
             cell, text = self._cell, info.raw_cell
-            if (key := key_in(text)) is not None and not self.are_steps_due(key):
+            if (key := key_in(text)) is not None and self.why_steps_are_skipped(key):
                 text = ""
             checked = is_checked(text)
             if not self._requests.begin(info, checked):
@@ -163,7 +168,11 @@ class Hook:
             self.history.end(result, error)
             ran = result is not None and result.error_before_exec is None
             self._recording.end_cell(succeeded=ran and error is None)
-            if classify(error):
+            if end_cell := loaded("ipy_autograd.recovery.last_good:end_cell"):
+                end_cell()
+            if is_out_of_memory(error) and not host_has_room():
+                print(_NO_ROOM, file=sys.stderr)
+            elif classify(error):
                 self._investigate(self._conclude(error, self.history.cells), error, warning)
             elif self._cell.session is None or not ran:
                 return
@@ -210,8 +219,8 @@ class Hook:
         self._recording.release()
 
     def _keep_step(self, session: Session) -> None:
-        if (step := session.monitor.first_step) is not None:
-            self._step, session.monitor.first_step = step, None
+        if (step := session.monitor.latest_step) is not None:
+            self._step, session.monitor.latest_step = step, None
 
     def terms(self) -> tuple[tuple[Term, ...], str]:
         """Those of the latest recorded step, and a sentence on where they come from."""
@@ -288,17 +297,16 @@ class Hook:
         cells = self._last.workspace.cells
         later, before = self.history.since(cells[-1]), self._last.fingerprints
         reason = why_stale(fix, cells, later, before, self.shell.user_ns)
-        if self._last_error() is None and any(
-            "@ipy_autograd.resume(" in s.source for s in fix.steps
-        ):
+        resumes = any("@ipy_autograd.resume(" in step.source for step in fix.steps)
+        if resumes and self._last.report.error and self._last_error() is None:
             reason = "a later error has taken the place of the failed call's variables."
         return dataclasses.replace(fix, stale=reason)
 
-    def are_steps_due(self, key: str) -> bool:
-        """Whether they belong to the last failure, and nothing has continued or repeated its run."""
+    def why_steps_are_skipped(self, key: str) -> str:
+        """Empty if they belong to the last failure, and nothing has continued or replaced its run."""
         if self._last is None:
-            return False
-        from ..fixes.staleness import has_run_again
+            return _OVER
+        from ..fixes.staleness import has_run_again, replaced
         from ..render.fix_cell import key_of
 
         report, workspace = self._last.report, self._last.workspace
@@ -307,7 +315,12 @@ class Hook:
         later, frames = self.history.since(failed), workspace.sources.frames(failed.ended_at)
         is_followed = any(key_in(cell.unit.text) in keys for cell in later)
         line = frames[0].source.strip() if frames else ""
-        return key in keys and not (is_followed or has_run_again(failed, later, line))
+        if key not in keys or is_followed or has_run_again(failed, later, line):
+            return _OVER
+        names = replaced(self._last.models, self.shell.user_ns)
+        return (
+            f"`{names[0]}` is no longer the object of the run that they continue" if names else ""
+        )
 
     def _work_as_asked(self, session: Session, panel: Panel) -> None:
         if session.wants_replay and self._has_moved_on(session):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
+import traceback
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from ..code.source import clear, is_users
+from ..errors import host_has_room
 from ..file_edits import are_saved, save_edits
 from ..latest import last_report, publish
 from ..report import Report
@@ -86,6 +89,14 @@ class AutogradMagics(Magics):
             raise UsageError("%autograd_memory takes --free, --free --all, or nothing")
         if "torch" not in sys.modules:
             return print("autograd: torch has not been imported, so no tensor holds any memory.")
+        if words and not host_has_room():
+            _clear_frames_of_step()
+            if host_has_room():
+                return print("autograd: the memory of the failed step has been freed.")
+        if not host_has_room():
+            raise UsageError(
+                "too little memory is left to look at it: `del` a large variable first"
+            )
         from . import memory_magic
 
         namespace = self.hook.shell.user_ns
@@ -171,6 +182,13 @@ class AutogradMagics(Magics):
         except ValueError as problem:
             raise UsageError(str(problem)) from None
         return print(f"Saved {path}")
+
+
+def _clear_frames_of_step() -> None:
+    """Those of the last error, without any that may own a model. This takes next to no memory."""
+    for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
+        if frame.f_code.co_name == "forward" or not is_users(frame.f_code):
+            clear(frame)
 
 
 def _report() -> Report:

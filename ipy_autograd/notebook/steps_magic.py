@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 _STEPS = re.compile(r"\s*%%autograd_steps\b[ \t]*(\w*)")
 _SKIPPED = (
-    "autograd: these steps were skipped, because they have run, or the failure that they continue "
-    "is over. You can delete this cell. To run them all the same, remove its first line."
+    "autograd: these steps were skipped, because {}. You can delete this cell. To run them all the "
+    "same, remove its first line."
 )
 
 
@@ -18,13 +18,15 @@ def key_in(cell: str) -> str | None:
     return found[1] if found else None
 
 
-def steps_transformer(is_due: Callable[[str], bool]) -> Callable[[list[str]], list[str]]:
+def steps_transformer(why_not: Callable[[str], str]) -> Callable[[list[str]], list[str]]:
     """The magic becomes a comment, so that its cell is an ordinary one with the same lines."""
 
     def transform(lines: list[str]) -> list[str]:
         if (key := key_in(lines[0] if lines else "")) is None:
             return lines
-        return ["# " + lines[0], *lines[1:]] if is_due(key) else [f"print({_SKIPPED!r})\n"]
+        if reason := why_not(key):
+            return [f"print({_SKIPPED.format(reason)!r})\n"]
+        return ["# " + lines[0], *lines[1:]]
 
     transform.has_side_effects = True  # type: ignore[attr-defined]  # Enter must not submit it alone
     return transform

@@ -49,7 +49,8 @@ def terms_of(
         for plan in step_plans(step.without_globals().frames, workspace.sources):
             if not found and plan.step.statements.differentiates:
                 found, reason = loss_terms.measured_on(plan, replayer)
-    note = "The terms come from one step that ran again on today's weights, and was rolled back."
+    which = f"the step of backward pass {step.number}" if step.holds_variables else "one step"
+    note = f"The terms come from {which}, which ran again on today's weights and was rolled back."
     note = note if found else f"The loss was not split into its terms, because {reason}."
     return found, " ".join((note, *replayer.harm))
 

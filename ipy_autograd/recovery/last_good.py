@@ -42,6 +42,13 @@ def drop() -> None:
     resuming.rewound_calls.clear()
 
 
+def end_cell() -> None:
+    """Drop a copy from which a run has gone on, unless that has spoilt the weights again."""
+    for one in _kept:
+        if one.was_rewound and one.state is not None and not one.is_spoilt:
+            one.drop_copy()
+
+
 class LastGood:
     """Make it between a backward pass and its update, where no mode sees our ops."""
 
@@ -103,10 +110,10 @@ class LastGood:
 
     def close(self, is_stopped: bool = False) -> None:
         self._note_stop(is_stopped)
-        self._drop_copy()
+        self.drop_copy()
         self._loop, self._found, self._models, self._weights, self._frozen = None, None, [], [], []
 
-    def _drop_copy(self) -> None:
+    def drop_copy(self) -> None:
         if self.state is not None:
             self.state.copies.close()
         self.state = None
@@ -156,9 +163,11 @@ class LastGood:
             self._loop.restore()
 
     def rewind(self, variables: bool) -> str:
-        """Restore it for good, which drops the copy. Returns what the user should know."""
+        """Restore it for good, and say what the user should know. With `variables`, the run goes on and
+        may be spoilt again, so the copy stays until `end_cell`."""
         self.restore(variables)
-        self._drop_copy()
+        if not variables:
+            self.drop_copy()
         self.was_rewound, self._why_no_copy = True, "The training has been rewound to that step."
         if variables:
             calls = ((f.code.co_name, f.line, f.globals, f.variables) for f in self.frames)
@@ -222,7 +231,7 @@ class LastGood:
 
     def drop_if_unharmed(self) -> None:
         """Call it when the run has ended. It may have skipped the bad step, and trained on."""
-        if self.state is not None and not self.is_spoilt:
+        if self.state is not None and not (self.was_rewound or self.is_spoilt):
             self._why_no_copy = _UNHARMED
             drop()
 

@@ -63,7 +63,7 @@ class LoopState:
             table = value if isinstance(value, dict) else attributes(value)
             items = itertools.islice(dict.items(table), 8 * _WIDTH)  # type: ignore[arg-type]
             if counts := {key: one for key, one in items if type(one) in _COUNTS}:
-                self._counts.append((_holder(value), counts))
+                self._counts.append((held_weakly(value), counts))
             for _, child, _ in itertools.islice(children(value), _WIDTH if depth else 0):
                 self._note(child, depth - 1, seen)
 
@@ -95,8 +95,8 @@ class LoopState:
                 module.training = is_training
 
 
-def _holder(value: object) -> Any:
-    """The user's own trainer holds the model, and so is held weakly."""
+def held_weakly(value: object) -> Any:
+    """If it can be. The user's own trainer holds the model, which must stay free to die."""
     return weakref.ref(value) if hasattr(value, "__weakref__") else lambda: value
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +20,8 @@ from ..record.evidence.digests import can_be_nan, is_finite, norms
 from ..record.evidence.health import is_weight
 from ..replay.frames import named_globals, variables_now
 from ..torchapi import internals
+from ..torchapi.calls import tensors_in
+from .shadows import Shadow, shadows_among
 
 T = TypeVar("T")
 _SMALL = 64 << 20
@@ -38,7 +42,9 @@ class Trainees:
         and again, as a moving average is."""
         outer = [(frame.f_globals, True) for frame in frames if is_users(frame.f_code)][:1]
         self.names = Names([*outer, *((variables_now(frame), False) for frame in frames)])
-        near = list(walk([Name("", "", False, value) for value in _named(frames)], {}))
+        self._holders: dict[int, list[object]] = collections.defaultdict(list)
+        roots = [Name("", "", False, value) for value in _named(frames)]
+        near = self._near = list(walk(roots, {}, self._holders))
         trained = {id(leaf): leaf for leaf in leaves if is_weight(leaf)}
         holders = (name.value for name in self.names.optimizers.values())
         holders = (
@@ -82,6 +88,15 @@ class Trainees:
     def bystanders(self) -> list[torch.Tensor]:
         """The frozen weights, if they are small. A NaN may reach one by a write that was not seen."""
         return self.frozen if sum(one.nbytes for one in self.frozen) <= _SMALL else []
+
+    def shadows(self) -> Iterator[tuple[Shadow, torch.Tensor]]:
+        buffers = (one for module in self.modules for one in module.buffers(recurse=False))
+        states = (state for optimizer in self.optimizers for state in optimizer.state.values())
+        gradients = (one.grad for one in self.weights if one.is_leaf)
+        kept = tensors_in(
+            (*self.frozen, *buffers, *gradients, *itertools.chain(*map(_values, states)))
+        )
+        return shadows_among(self._near, self._holders, self.weights, kept, self._is_written)
 
     def buffers(self, module: nn.Module) -> dict[str, torch.Tensor]:
         """Without large constants, such as masks."""
@@ -155,6 +170,10 @@ def _named(frames: Sequence[types.FrameType]) -> list[object]:
             seen.add(value)
             values += (value.__globals__.get(name) for name in value.__code__.co_names)
     return [value for value in values if not is_opaque(value)]
+
+
+def _values(state: object) -> Iterable[object]:
+    return state.values() if isinstance(state, dict) else ()
 
 
 def _distinct(values: Iterable[T]) -> list[T]:

@@ -27,6 +27,7 @@ class TrainingState:
         self._weight_ids = {id(one) for one in (*found.weights, *found.frozen)}
         self._weights = [(one, self._copy(one)) for one in found.weights]
         self._bystanders = [(one, self._copy(one)) for one in found.bystanders()]
+        self._shadows = [(shadow, self._copy(one)) for shadow, one in found.shadows()]
         self._buffers: list[tuple[weakref.ref[Any], _Table]] = [
             (weakref.ref(module), self._saved(buffers))
             for module in found.modules
@@ -59,6 +60,7 @@ class TrainingState:
         """The objects that `restore` changes."""
         references: list[Any] = [*self._buffers, *self._attributes, *filter(None, [self._progress])]
         yield from (owner for reference, _ in references if (owner := reference()) is not None)
+        yield from (shadow.holder() for shadow, _ in self._shadows)
         yield from (one for one, _ in (*self._weights, *self._bystanders, *self._generators))
 
     def restore(self) -> None:
@@ -66,8 +68,9 @@ class TrainingState:
             for weight, kept in self._weights:
                 if _can_take(weight, values := kept.values()):
                     internals.local_part(weight).copy_(values)
-            for tensor, kept in self._bystanders:
-                if not are_finite([tensor]) and _can_take(tensor, values := kept.values()):
+            shadows: Any = ((shadow.current(), kept) for shadow, kept in self._shadows)
+            for tensor, kept in (*self._bystanders, *shadows):
+                if _can_take(tensor, values := kept.values()) and not are_finite([tensor]):
                     tensor.copy_(values)
             for reference, saved in self._buffers:
                 if (module := reference()) is not None:

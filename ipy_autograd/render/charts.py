@@ -118,7 +118,7 @@ def history(samples: Sequence[Sample]) -> Picture:
 def history_lines(samples: Sequence[Sample]) -> list[str]:
     shown = samples[-24:]
     series, passes = _history_series(shown), f"{shown[0].step:,} to {shown[-1].step:,}"
-    lines = [f"Backward passes {passes} of this loss, {_scales(series)}:"]
+    lines = [f"Backward passes {passes} of this line, {_scales(series)}:"]
     for name, scale, values in series:
         bars = "".join("✗" if v is None else _BARS[round(7 * scale.share(v))] for v in values)
         finite = [value for value in values if value is not None]

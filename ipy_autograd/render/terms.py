@@ -49,7 +49,7 @@ def remarks(terms: Sequence[Term]) -> list[str]:
 def to_lines(terms: Sequence[Term], limit: int) -> list[str]:
     """A wide grid is cut into several."""
     names = [clip(printable(term.source), 32) for term in terms]
-    first = [["term", *names], ["value", *(number(term.value) for term in terms)]]
+    first = [["term", *names], ["in the loss", *(number(term.value) for term in terms)]]
     lines, shown = [f"{TITLE}:"], list(first)
     for name in columns(terms):
         sizes = [term.gradients.get(name, 0.0) for term in terms]

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import contained
+from ..errors import contained, host_has_room, is_out_of_memory
 from ..needs import Condition, ReplayNeeds
 from ..report import Finding, Lines
 from ..torchapi.message import Message
@@ -43,6 +43,8 @@ def _classify(error: BaseException | None) -> Message | None:
         return None
     text = error.args[0] if error.args else None  # not str(error), which can run user code
     if not isinstance(text, str) or (isinstance(error, AttributeError) and "NoneType" not in text):
+        return None
+    if is_out_of_memory(error) and not host_has_room():
         return None
     candidates = [
         (rule, situation, pattern)

@@ -55,6 +55,8 @@ class Candidate:
     """All its edits lie within the step on which it is compared with the code as written."""
     reloads: tuple[str, ...] = ()
     """Files to load again, though it does not edit them."""
+    makes_room: bool = False
+    """`live` frees memory, and so runs before all else."""
 
     def then(self, other: Candidate) -> Candidate:
         units = dict(self.units)

@@ -91,8 +91,12 @@ class Slicer:
         outdated = self._outdated()
         later = {name for statement in rest for name in effects_of(statement).reads}
         wanted = set(effects_of(failing).reads)
-        for one in self._finished:
+        for one in reversed(self._finished):
             own = effects_of(one.node)
+            if {"backward", "step"} & own.calls:  # the run itself has used up what came before
+                later = later - set(
+                    filter(self._is_stale, later if "step" in own.calls else self._results)
+                )
             if one.is_current and isinstance(one.node, ast.Assign) and not own.binds & own.reads:
                 wanted |= {n for n in own.binds & later if one in outdated or self._is_stale(n)}
         remade: set[str] = set()

@@ -137,7 +137,7 @@ class RemainderWriter:
         may_walk = rest.is_plain if self._walks_again is None else self._walks_again
         if rest.iterable is None or (rest.walks_again and not may_walk):
             self.loses.append(
-                f"The run's place in {over} was lost with the error, so the steps leave out the "
+                f"The run's place in {over} is not known, so the steps leave out the "
                 f"items that were left for the loop {self._at(loop)}."
             )
             updates = (

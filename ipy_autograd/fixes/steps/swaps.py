@@ -86,10 +86,11 @@ class Swaps:
         lines = [line for line in self.live_lines([*self.live.namespace]) if line not in without]
         if not lines:
             return self.pieces
-        shown = lines[0].partition("\n")[0]
-        more = " and the lines after it" if lines[1:] or "\n" in lines[0] else ""
+        shown, *rest = (one for one in "\n".join(lines).splitlines() if one[:7] != "import ")
+        more = " and the lines after it" if rest else ""
         note = f"Run `{shown}`{more}, so that the objects in memory match the edit."
-        return [*self.pieces, Piece.of_text("\n".join(lines), note)]
+        live = Piece.of_text("\n".join(lines), note)
+        return [live, *self.pieces] if self.candidate.makes_room else [*self.pieces, live]
 
     def needs_rebuilding(self) -> str:
         """If an edit cannot reach the objects that exist, a sentence that says so."""

@@ -17,7 +17,7 @@ from ..observer import BackwardPass, Observer, Observers, Op
 _PASSES = 12
 _LOOKED_AT = (
     ops.TAKES_LOGITS | ops.TAKES_LOG_PROBABILITIES | ops.COMPARES | ops.ARITHMETIC | ops.NORMALISES
-)
+) | {"binary_cross_entropy"}
 _COMPARE_SCORES = ops.NORMALISES | {"cross_entropy"}
 _SINGLE = ("one-score", "one-class")
 _MAX_PENDING, _NEARBY = 256, 32
@@ -111,6 +111,11 @@ class LossObserver(Observer):
         has_classes = name == "cross_entropy" and given.dim() > 1
         if has_classes and not self._has_several(op, given.shape[1]) and given.numel() > 1:
             return Misuse("one-class", op.event, op.event, (tuple(given.shape),))
+        if name.startswith("binary_cross") and op.inputs[1:] and not given.requires_grad:
+            target = _behind(internals.grad_fn(op.inputs[1]), ops.REARRANGES | ops.PICKS)
+            if target is not None:
+                is_score = graphs.op_name(target) in ops.LAYERS
+                return Misuse("swapped", op.event, op.event, may_be_meant=not is_score)
         source = _behind(internals.grad_fn(given), ops.REARRANGES | ops.PICKS)
         if source is None or (made := self.ledger.timeline.event_of(source)) is None:
             return None

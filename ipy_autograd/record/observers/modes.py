@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ...patches import Function, Patches
 from ...torchapi import internals, patch_points
@@ -31,6 +32,8 @@ class LeftInEval:
     places: frozenset[object]
     """The stacks of the backward passes that had run before it."""
     passes: int = 0
+    latest: Event | None = None
+    """The latest pass in that mode, until a step comes."""
     needed: Event | None = None
     layer: str = ""
     """The class of a layer that behaves differently in eval mode."""
@@ -76,13 +79,20 @@ class ModeObserver(Observer):
             module = switch.module()
             if module is None or module.training:
                 del self._switches[key]
-            elif backward.event.key in switch.places and self._trains(module, backward):
-                self._count(switch, module, backward.event)
+            elif backward.event.key in switch.places:
+                switch.latest = backward.event
 
-    def _trains(self, module: nn.Module, backward: BackwardPass) -> bool:
-        """Whether this pass gives its weights a gradient, and an optimizer has stepped them before."""
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """The passes of an attack, or of a saliency map, reach no step."""
+        for switch in self._switches.values():
+            module, latest, switch.latest = switch.module(), switch.latest, None
+            if module is not None and latest is not None and self._applies(module, latest):
+                self._count(switch, module, latest)
+
+    def _applies(self, module: nn.Module, backward: Event) -> bool:
+        """Whether the gradients of its weights are those of that pass, and an optimizer holds them."""
         logs = map(self._training.leaves.get, map(id, module.parameters()))
-        return any(log and log.is_held and log.given is backward.event for log in logs)
+        return any(log and log.is_held and log.given is backward and not log.zeroed for log in logs)
 
     def _count(self, switch: LeftInEval, module: nn.Module, needed: Event) -> None:
         layers = (one for one in module.modules() if not one.training and _depends_on_mode(one))

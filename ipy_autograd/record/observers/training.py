@@ -25,7 +25,7 @@ from .cuts import mark_of
 from .dead_ends import DeadEndObserver
 from .passes import PassLog, PassTracker, Recurring
 
-_MAX_OPTIMIZERS = 64
+_MAX_OPTIMIZERS, FEWEST_RESTARTS = 64, 3
 
 
 @dataclass(slots=True, eq=False)
@@ -69,6 +69,8 @@ class LeafLog:
     """The gradient still holds a scaler's factor."""
     has_had_gradient: bool = False
     """Some pass has left it one that is not None."""
+    updates: int = 0
+    """How many steps of any optimizer have held it."""
     is_input: bool = False
     """The user's code has read its gradient, or has asked `autograd.grad` for one."""
 
@@ -145,6 +147,8 @@ class TrainingObserver(Observer):
         self._differentiated: set[int] = set()
         self.discards: dict[int, tuple[Event, int]] = {}
         """By the id of an optimizer, where and how often it has zeroed gradients that nothing used."""
+        self.restarts: dict[object, tuple[Event, int]] = {}
+        """By its stack, a step and how often in a row it was the only one of an optimizer with state."""
         self.updates = 0
         """How many optimizer steps the recording had seen when these logs ended."""
         self._is_cleared_unseen: bool | None = None
@@ -165,6 +169,7 @@ class TrainingObserver(Observer):
                 self._gradients,
                 self.dead_ends,
                 self.discards,
+                self.restarts,
             ):
                 table.clear()
 
@@ -386,11 +391,22 @@ class TrainingObserver(Observer):
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._in_step, parameters = False, parameters_of(optimizer)
-        if has_closure and (steps := self.optimizers.get(id(optimizer))):
-            self._count(optimizer, steps)
+        if steps := self.optimizers.get(id(optimizer)):
+            if has_closure:
+                self._count(optimizer, steps)
+            self._note_restart(optimizer, steps)
         for parameter in parameters:
             if (log := self.leaves.get(id(parameter))) and log.given:
                 self._use(log, parameter.grad)
+
+    def _note_restart(self, optimizer: Optimizer, steps: OptimizerLog) -> None:
+        if steps.steps > 1:
+            self.restarts.pop(steps.step.key, None)
+        elif steps.leaves and steps.leaves[0].updates > 1 and attributes(optimizer).get("state"):
+            count = self.restarts.get(steps.step.key, (steps.step, 0))[1] + 1
+            self.restarts[steps.step.key] = steps.step, count
+            if count >= FEWEST_RESTARTS:
+                self._unsettle()
 
     def _count(self, optimizer: Optimizer, steps: OptimizerLog) -> None:
         steps.leaves, steps.frozen, steps.hidden = [], 0, 0
@@ -404,7 +420,7 @@ class TrainingObserver(Observer):
                 ):
                     continue
                 steps.leaves.append(log)
-                log.is_held, log.group = True, index
+                log.is_held, log.group, log.updates = True, index, log.updates + 1
                 log.stepped_with = log.zeroed is None and parameter.grad is not None
                 is_fed |= log.stepped_with and log.was_reached
                 stale = stale or (log if log.reused else None)

@@ -10,7 +10,7 @@ import torch
 from ...objects import Name, parameters_of
 from ...record.containment import COMPILED_CODE, STEP_IN_BACKWARD
 from ...record.context import RunContext
-from ...record.observers.training import LeafLog, TrainingObserver
+from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
 from ...record.observers.updates import UpdateObserver
 from ...render.words import counted, listed
 from ...torchapi import internals
@@ -48,13 +48,20 @@ def of(context: RunContext) -> Verdict:
             f"No optimizer of `torch.optim` {verb}, so whether the weights change was not checked."
         )
     doubts, learned = _account(context, training, updates)
-    steps = max(one.steps for one in (*training.optimizers.values(), *training.by_hand.values()))
+    updates_of = (leaf.updates for one in training.optimizers.values() for leaf in one.leaves)
+    steps = max([*updates_of, *(one.steps for one in _by_hand(training))], default=0)
     moved = {leaf for log in updates.logs.values() for leaf in log.has_moved}
     held = (leaf for one in training.optimizers.values() for leaf in one.leaves)
     how = "moved" if len(moved.intersection(held)) >= learned else "an update"
     how += "" if training.optimizers else " by hand"
     tensors = counted(learned, "other tensor" if doubts else "trainable tensor")
-    if training.optimizers and learned > 1 and not doubts:
+    are_alive = all(one.optimizer() for one in training.optimizers.values())  # or ids were reused
+    if (
+        training.optimizers
+        and learned > 1
+        and not doubts
+        and (are_alive or len(training.optimizers) == 1)
+    ):
         tensors = "Both trainable tensors" if learned == 2 else f"All {tensors}"
     sentences = [f"{tensors} got a gradient and {how}, over {counted(steps, 'step')}."] * bool(
         learned
@@ -83,7 +90,7 @@ def _account(
             groups.setdefault("got only zeros for a gradient", []).append(leaf)
         elif leaf in unmoved:
             groups.setdefault("got a gradient, and did not move", []).append(leaf)
-    learned = len(held) - sum(map(len, groups.values())) + len(training.by_hand)
+    learned = len(held) - sum(map(len, groups.values())) + len(_by_hand(training))
     if orphans := [log for log in training.orphans() if log.is_weight]:
         groups["got a gradient, and no update"] = orphans
     doubts = [
@@ -102,6 +109,11 @@ def _account(
     if not (doubts or learned):
         doubts.append("No optimizer that stepped holds a weight that requires grad.")
     return doubts, learned
+
+
+def _by_hand(training: TrainingObserver) -> list[OptimizerLog]:
+    """L-BFGS and SAM write to the weights that they hold before their first step has ended."""
+    return [steps for leaf, steps in training.by_hand.items() if not leaf.is_held]
 
 
 def _subject(names: list[str], count: int) -> str:

@@ -24,7 +24,7 @@ def _finding(context: RunContext, switch: LeftInEval) -> Finding:
     subject = quoted(name.path if name and "._" not in name.path else None, "a module")
     words = Explanation(
         f"{subject} goes on training in eval mode",
-        f"It began in training mode. In the {counted(switch.passes, 'backward pass', 'es')} that were "
+        f"It began in training mode. In the {counted(switch.passes, 'step')} that were "
         f"checked after this call, its `{switch.layer}` behaved as it does for inference.",
         "Call `train()` after the evaluation.",
     )

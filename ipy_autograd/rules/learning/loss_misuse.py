@@ -58,6 +58,13 @@ _EXPLANATIONS = {
         "For one output, use `binary_cross_entropy_with_logits`.",
         "axis 1 has size 1 here",
     ),
+    "swapped": (
+        "`{loss}` is given the model's output as its target",
+        "Its first argument has no history, and its second has. The loss is linear in its target, so "
+        "it pushes the outputs one way without end.",
+        "Pass the prediction first, and the labels second.",
+        "only the target of this can learn",
+    ),
     "broadcast": (
         "shapes {first} and {second} broadcast to {table} in the loss",
         "Each sample is combined with every sample of the batch, not only with its own.",

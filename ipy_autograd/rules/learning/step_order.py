@@ -11,7 +11,7 @@ from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
 from ...record.observers.clipping import ClippingObserver
 from ...record.observers.passes import Recurring
-from ...record.observers.training import OptimizerLog, TrainingObserver
+from ...record.observers.training import FEWEST_RESTARTS, OptimizerLog, TrainingObserver
 from ...render.words import counted
 from ...report import Facts, Finding
 from ..analysis import training_logs
@@ -29,7 +29,22 @@ def detect(context: RunContext) -> list[Finding]:
         *findings(context, training),
         *clipping.findings(context, _CLIPPINGS),
         *(_never_stepped(context, training) if training and not training.optimizers else ()),
+        *(_restarted(context, training) if training else ()),
     ]
+
+
+def _restarted(context: RunContext, training: TrainingObserver) -> Iterator[Finding]:
+    for event, count in training.restarts.values():
+        site = context.site(event)
+        if count >= FEWEST_RESTARTS and site is not None and not site.frames[-1].library:
+            words = Explanation(
+                "each step is taken by a new optimizer",
+                f"Its state, such as momentum, started from nothing at {counted(count, 'step')} in a row.",
+                "Build the optimizer once, before the loop.",
+            )
+            builder = FindingBuilder(context)
+            builder.event("written", "step", "this is the only step of its optimizer", site, True)
+            yield builder.finish(words, "restarted", is_hint=True)
 
 
 def _never_stepped(context: RunContext, training: TrainingObserver) -> Iterator[Finding]:

@@ -247,7 +247,8 @@ def _binding(context: RunContext, name: str) -> tuple[Site | None, bool]:
 def detach_what_is_kept(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     path = as_code(finding.facts.names[0])
     live = (f"import ipy_autograd\nipy_autograd.detach_all({path})",) if path else ()
-    return (dataclasses.replace(one, live=live) for one in keep_it_detached(finding, documents))
+    for candidate in keep_it_detached(finding, documents):
+        yield dataclasses.replace(candidate, live=live, makes_room=True)
 
 
 def evaluate_without_gradients(finding: Finding, documents: Documents) -> Iterator[Candidate]:
