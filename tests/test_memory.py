@@ -132,10 +132,10 @@ def test_a_step_that_is_too_large_gets_figures(filling):
 def test_a_loss_whose_step_was_finished_is_not_computed_again(filling, rows):
     """The larger graph is freed by the steps."""
     filling.ok(f"""
-        x, kept, losses = torch.randn({rows}, 256), [], []
+        x, kept, losses, Full.room = torch.randn({rows}, 256), [], [], 3
         def score():
             out = model[:4](x.repeat(2, 1)).mean()
-            if sum(one.requires_grad for one in kept) == 3:
+            if len(kept) == Full.room:
                 {FULL}
             return out
         """)
@@ -150,6 +150,8 @@ def test_a_loss_whose_step_was_finished_is_not_computed_again(filling, rows):
         )
     )
     before = filling.value("loss.item()")
+    filling.ok("Full.room = 0")
+    filling.ok("%autograd_replay")
     follow(filling)
     assert filling.value("losses[3:]") == [before]
 

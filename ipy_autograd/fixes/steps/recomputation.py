@@ -93,10 +93,10 @@ class Slicer:
         wanted = set(effects_of(failing).reads)
         for one in reversed(self._finished):
             own = effects_of(one.node)
-            if {"backward", "step"} & own.calls:  # the run itself has used up what came before
-                later = later - set(
-                    filter(self._is_stale, later if "step" in own.calls else self._results)
-                )
+            if "step" in own.calls:  # what came before would now get other values
+                later = {name for name in later if not self._is_stale(name)}
+            elif "backward" in own.calls:  # the run itself has used up those graphs
+                later = later - set(self._results)
             if one.is_current and isinstance(one.node, ast.Assign) and not own.binds & own.reads:
                 wanted |= {n for n in own.binds & later if one in outdated or self._is_stale(n)}
         remade: set[str] = set()
