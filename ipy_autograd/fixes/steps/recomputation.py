@@ -215,6 +215,9 @@ class Slicer:
         """Whether it calls a module whose hooks may fill a variable that is needed."""
         if not (one.is_current and isinstance(one.node, (ast.Expr, ast.Assign))):
             return False
+        later = self._finished[self._finished.index(one) :]
+        if any("step" in effects_of(other.node).calls for other in later):
+            return False  # its pass has had its update
         calls = (node for node in ast.walk(one.node) if isinstance(node, ast.Call))
         callees = (look_up(call.func, self._variables) for call in calls)
         holders = (name for name in needed if not internals.is_tensor(self._variables.get(name)))

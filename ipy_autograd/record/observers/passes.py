@@ -77,6 +77,10 @@ class PassTracker:
     ) -> None:
         """An optimizer applies the gradients of some leaves. What is amiss is counted in its tables."""
         applied = {log: None for leaf in leaves for log in leaf.passes}
+        for log in () if applied else self.open:
+            log.is_read = (
+                True  # it may be this optimizer's loss, which has failed to reach its weights
+            )
         found = (self._leftover(leaf, leaves) for leaf in leaves if len(leaf.passes) > 1)
         if leftover := next(filter(None, found), None):
             mixed.setdefault(leftover.first.key, leftover).steps += 1

@@ -47,7 +47,8 @@ def _reaches(
     for frame in reversed(entering):
         if (start := sources.node_at(frame)) is None:
             return False
-        found = value_slice(scope_at(sources.unit_of(frame), frame.line), (start,), through_calls)
+        starts = _inputs_of(start, frame is entering[-1])
+        found = value_slice(scope_at(sources.unit_of(frame), frame.line), starts, through_calls)
         for depth, other in enumerate(leaving):
             node, inner = sources.node_at(other), leaving[depth + 1 :]
             if node in found.nodes and _returned(sources, inner, found.nodes[node], through_calls):
@@ -55,6 +56,14 @@ def _reaches(
         if not found.uses_parameters:
             break
     return False
+
+
+def _inputs_of(running: ast.AST, is_innermost: bool) -> tuple[ast.AST, ...]:
+    """A loop's body is no input of its iterator, and a call's result is none of the code inside it."""
+    if isinstance(running, (ast.For, ast.comprehension)):
+        return (running.iter,)
+    is_call = isinstance(running, ast.Call) and not is_innermost
+    return tuple(ast.iter_child_nodes(running)) if is_call else (running,)
 
 
 def _returned(

@@ -80,8 +80,9 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
         yield document.candidate(
             title, {node: expression(_stacked(document, node.args[0].value))}, maths=_FLOWS
         )
-        copy = expression(f"{document.operand(node.args[0].value)}.clone()")
-        yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
+        if may_be_tensor(source):
+            copy = expression(f"{document.operand(source)}.clone()")
+            yield document.candidate("copy it with `clone`", {node: copy}, maths=_FLOWS)
     elif document.code(node.func) == f"math.{name}" and hasattr(torch, name):
         twin = f"{document.torch}.{name}"
         yield document.candidate(f"use `{twin}`", document.replace(node.func, twin), maths=_FLOWS)
