@@ -93,10 +93,10 @@ class Slicer:
         wanted = set(effects_of(failing).reads)
         for one in reversed(self._finished):
             own = effects_of(one.node)
-            if "step" in own.calls:  # what came before would now get other values
-                later = {name for name in later if not self._is_stale(name)}
-            elif "backward" in own.calls:  # the run itself has used up those graphs
+            if "backward" in own.calls:  # the run itself has used up those graphs
                 later = later - set(self._results)
+            if self._has_had_update(one) and not one.is_edited:
+                continue
             if one.is_current and isinstance(one.node, ast.Assign) and not own.binds & own.reads:
                 wanted |= {n for n in own.binds & later if one in outdated or self._is_stale(n)}
         remade: set[str] = set()
@@ -144,6 +144,11 @@ class Slicer:
     @functools.cached_property
     def _first_current(self) -> Finished | None:
         return next((one for one in self._finished if one.is_current), None)
+
+    def _has_had_update(self, one: Finished) -> bool:
+        """Whether an optimizer has stepped since, so that it would now compute other values."""
+        later = self._finished[self._finished.index(one) + 1 :] if one.is_current else ()
+        return any("step" in effects_of(other.node).calls for other in later)
 
     def _is_carried(self, name: str) -> bool:
         """In a loop, a variable that the iteration rebinds came from the iteration before."""
@@ -215,9 +220,6 @@ class Slicer:
         """Whether it calls a module whose hooks may fill a variable that is needed."""
         if not (one.is_current and isinstance(one.node, (ast.Expr, ast.Assign))):
             return False
-        later = self._finished[self._finished.index(one) :]
-        if any("step" in effects_of(other.node).calls for other in later):
-            return False  # its pass has had its update
         calls = (node for node in ast.walk(one.node) if isinstance(node, ast.Call))
         callees = (look_up(call.func, self._variables) for call in calls)
         holders = (name for name in needed if not internals.is_tensor(self._variables.get(name)))
