@@ -293,3 +293,58 @@ def test_an_epoch_that_is_cut_short_does_not_become_the_best(kernel):
         """)
     kernel.ok(steps_cell(kernel))
     assert kernel.value("[best, chosen, epoch]") == [1, [0], 2]
+
+
+PLAIN = "net, X = nn.Linear(4, 1), torch.randn(8, 4)\nopt = torch.optim.SGD(net.parameters(), 0.1)"
+
+
+def test_steps_that_would_fail_on_a_part_of_a_loop_are_not_given(kernel):
+    kernel.ok(PLAIN + "\nloader = torch.utils.data.DataLoader(X, 2)\nimport numpy")
+    kernel.ok("""
+        def score():
+            rows = []
+            for x in loader:
+                rows.append(net(x).numpy())
+            return numpy.concatenate(rows).reshape(8)
+        """)
+    fix = kernel.fail("scores = score()").finding["fixes"][0]
+    assert fix["grade"] == "runs"
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("len(score())") == 8
+
+
+def test_a_total_is_detached_only_in_the_branch_that_updates(kernel):
+    kernel.ok(PLAIN)
+    fix = kernel.fail("""
+        total = 0
+        for i in range(6):
+            total = total + net(X).square().mean()
+            if i % 2:
+                total.backward(); opt.step(); opt.zero_grad()
+        """).finding["fixes"][0]
+    assert "\n        total = total.detach()" in fix["edits"][0]["source"]
+
+
+def test_no_fix_makes_a_leaf_of_what_a_layer_has_computed(kernel):
+    kernel.ok(PLAIN)
+    fixes = kernel.fail("h = net(X)\nh.sum().backward()\nh.grad.norm()").finding["fixes"]
+    assert [fix["title"] for fix in fixes] == ["keep the gradient of `h`"]
+
+
+def test_a_constant_loss_is_found_beside_a_logged_number(kernel):
+    kernel.ok(
+        PLAIN
+        + "\ndef loss_of(i):\n    if i < 2:\n        return net(X).sum()\n    return torch.tensor(0.0)"
+    )
+    body = "loss = loss_of(i)\n    log = net(X).sum().item(), loss.item()\n    loss.backward()"
+    culprit = kernel.fail(f"for i in range(3):\n    {body}").finding["culprit"]
+    assert culprit["frames"][-1]["source"].strip() == "return torch.tensor(0.0)"
+
+
+def test_a_derivative_under_no_grad_in_a_function_without_updates(kernel):
+    kernel.ok(
+        PLAIN
+        + "\ndef slope(x):\n    found, = torch.autograd.grad(net(x).sum(), x)\n    return found"
+    )
+    cell = "for i in range(2):\n    opt.step()\n    with torch.no_grad():\n        slope(X.requires_grad_())"
+    assert kernel.fail(cell).finding["culprit"]["frames"][-1]["line"] == 3

@@ -98,6 +98,16 @@ FAULTS = {
     ),
     "rebuilt": ("", training("opt = torch.optim.Adam(net.parameters())", MSE), "hint", "opt.step()"),
     "swapped": ("", training("loss = F.binary_cross_entropy_with_logits((Y > 0).float(), net(X))"), "finding", "loss ="),
+    "eval without gradients": (
+        "@torch.no_grad()\ndef validate():\n    net.train(False); net(X)",
+        training(MSE, after="if step == 1: validate()"), "finding", "net.train(False)",
+    ),
+    "few large weights": (
+        "net = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300), nn.Linear(300, 1)).bfloat16()\n"
+        "for layer in net: nn.init.zeros_(layer.bias)\n"
+        "X, Y, opt = X.bfloat16(), Y.bfloat16(), torch.optim.Adam(net.parameters(), 1e-6)",
+        training(MSE), "finding", "opt.step()",
+    ),
     "empty optimizer": (
         "net.requires_grad_(False); X.requires_grad_(); opt = torch.optim.SGD([{'params': []}], 0.1)",
         training(MSE), "finding", "opt.step()",

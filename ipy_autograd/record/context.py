@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -145,6 +146,12 @@ class RunContext:
     def failed_event(self) -> Event | None:
         """When the node that failed was made."""
         return self.recorder.timeline.token.failed if self.recorder else None
+
+    def line(self, event: Event | None) -> Site | None:
+        """Its site without the counts of loops, for an event that stands for all of that line."""
+        site = self.site(event)
+        frames = (dataclasses.replace(frame, loop=()) for frame in site.frames) if site else ()
+        return site and dataclasses.replace(site, frames=tuple(frames))
 
     def _site(self, frames: tuple[Frame, ...], module: tuple[int, type] | None) -> Site:
         if module is None:

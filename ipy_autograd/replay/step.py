@@ -48,7 +48,7 @@ class TrainingStep(StepSpec):
             return f"{count} of the loop at line {loop.lineno}" if loop else "the failing step"
         if loop is not None:
             return f"{count} of the loop in {name}"
-        return f"one step of {name}" + (" twice" if self.turns > 1 else "")
+        return f"{'two steps' if self.turns > 1 else 'one step'} of {name}"
 
     def edited(self, unit: Unit, new_lines: Iterable[str]) -> TrainingStep:
         """The same step in another version of its cell or file."""

@@ -81,6 +81,9 @@ class Follower:
             elif seen.repeated:
                 reason = f"that would change {joined(seen.repeated[:3])} a second time"
                 ways.pop(0)
+            elif procedure.leaves_items_out and run and run.ended and run.ended.raised:
+                reason = "what follows its loop fails without the items that were left"
+                ways.pop(0)
             elif seen.has_passed:
                 told = procedure.losing(*self._told(procedure, seen, is_same))
                 return Followed(told, run, seen.meets_old_graph)

@@ -67,6 +67,7 @@ class Procedure:
     """The variables that it binds again, and that must keep their data or their length."""
     shuffled: tuple[str, ...] = ()
     """The iterables that it takes from their start again, and that may come in another order."""
+    leaves_items_out: bool = False
 
     @property
     def steps(self) -> tuple[FixStep, ...]:

@@ -40,6 +40,7 @@ class RemainderWriter:
         """It enters a context manager again that is neither torch's, a file, nor a progress bar."""
         self.imports: set[str] = set()
         self.shuffled: list[str] = []
+        self.leaves_items_out = False
         self._partial: set[str] = set()
         """The variables that hold a total over a loop that was cut short."""
 
@@ -140,6 +141,7 @@ class RemainderWriter:
                 f"The run's place in {over} is not known, so the steps leave out the "
                 f"items that were left for the loop {self._at(loop)}."
             )
+            self.leaves_items_out = True
             updates = (
                 effects_of(s) for s in ast.walk(loop) if isinstance(s, (ast.Assign, ast.AugAssign))
             )

@@ -76,7 +76,10 @@ class StepWriter:
                 self.swaps.needs_rebuilding() or next(earlier, ""), self._spoilt()
             )
         note = f"Run the repaired cell {cell.cell}, all of it."
-        built = sorted(filter(self._live.is_trained, syntax.bound_by(repaired.tree or ast.Pass())))
+        tree = repaired.tree or ast.Pass()
+        loops = (node for node in ast.walk(tree) if isinstance(node, ast.For))
+        targets = {name for loop in loops for name in syntax.bound_by(loop.target)}
+        built = sorted(filter(self._live.is_trained, set(syntax.bound_by(tree)) - targets))
         sentence = (
             f"The repaired cell runs everything in cell {cell.cell} again, from its first line"
         )
@@ -205,6 +208,7 @@ class StepWriter:
             appended=frozenset(appended),
             remade=frozenset(innermost.recomputation.remade),
             shuffled=tuple(name for writer in writers for name in writer.shuffled),
+            leaves_items_out=writers[-1].leaves_items_out,
         )
 
     def _resets(self, level: Level) -> list[str]:

@@ -127,7 +127,7 @@ class CutObserver(Observer):
         elif record is not None and record.event is op.event:
             if may_be_cut:
                 record.cuts = self.flow(call.name, op.args, op.inputs, output, op.event)
-            if not record.cuts and output.numel() == 1:
+            if output.numel() == 1 and all(cut.kind == "entry" for cut in record.cuts):
                 record.constant = self._constant(op)
         elif op.wrote and not output.requires_grad and id(output) in map(id, op.inputs):
             cuts = self.flow(call.name, op.args, op.inputs, output, op.event)

@@ -38,7 +38,7 @@ class LeftInEval:
     layer: str = ""
     """The class of a layer that behaves differently in eval mode."""
     has_evaluated: bool = False
-    """Gradients were turned off after it and before the next pass, as for a validation."""
+    """Gradients were off at some time between it and the next pass, as for a validation."""
 
 
 class ModeObserver(Observer):
@@ -46,6 +46,7 @@ class ModeObserver(Observer):
 
     def __init__(self, ledger: Ledger, others: Observers) -> None:
         self.ledger, self._training = ledger, others.get(TrainingObserver)
+        self._is_inside = False
         self.on_start()
 
     def on_start(self) -> None:
@@ -53,18 +54,26 @@ class ModeObserver(Observer):
         self._places: set[object] = set()
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
-        patches.wrap(*patch_points.EVAL, self._eval, when)
+        patches.wrap(*patch_points.SET_MODE, self._train, lambda: not self._is_inside and when())
 
-    def _eval(self, original: Function, module: nn.Module) -> object:
-        if self._places:
+    def _train(self, original: Function, module: nn.Module, mode: bool = True) -> object:
+        """`eval` calls this, also where a library has overridden it, and this calls the children's."""
+        if self._places and mode is False:
             self.ledger.containment.run(self._note, module)
-        return original(module)
+        self._is_inside = True
+        try:
+            return original(module, mode)
+        finally:
+            self._is_inside = False
 
     def _note(self, module: nn.Module) -> None:
         if module.training and len(self._switches) < _MAX_SWITCHES:
             event = self.ledger.timeline.now(sys._getframe(), "eval")
             self._switches[id(module)] = LeftInEval(
-                weakref.ref(module), event, frozenset(self._places)
+                weakref.ref(module),
+                event,
+                frozenset(self._places),
+                has_evaluated=not torch.is_grad_enabled(),
             )
 
     def on_grad_mode(self, enabled: bool, leaving: bool, frame: types.FrameType | None) -> None:

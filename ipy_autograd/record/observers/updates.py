@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -34,6 +35,8 @@ class Movement(NamedTuple):
     ratio: float
     """The norm of the change over that of the weight."""
     rate: float | None
+    stands_for: float
+    """How many of the weight's elements one of the sample stands for."""
 
 
 @dataclass(eq=False)
@@ -45,6 +48,7 @@ class _Measured:
     """For each weight: its gradient, and its values before and after."""
     number: int
     """Its number among the optimizer's steps that the recording has seen."""
+    sizes: dict[LeafLog, int]
     movements: dict[LeafLog, Movement] | None = None
 
 
@@ -81,7 +85,13 @@ class UpdateLog:
     def is_stalled(self) -> bool:
         """Whether the latest steps changed less than half of the elements that had a gradient."""
         moves = [one for step in self.movements() for one in step.values()]
-        return not moves or 2 * sum(one.changed for one in moves) < sum(one.fed for one in moves)
+        return not moves or share_changed(moves) < 0.5
+
+
+def share_changed(moves: Sequence[Movement]) -> float:
+    """Of all the elements that had a gradient, as their samples show it. With none, it is 1."""
+    fed = sum(one.fed * one.stands_for for one in moves)
+    return sum(one.changed * one.stands_for for one in moves) / fed if fed else 1.0
 
 
 def rates_of(optimizer: object) -> list[float | None]:
@@ -119,7 +129,7 @@ class UpdateObserver(Observer):
         is_due, self._is_due = self._is_due, False
         is_due |= log.steps <= _FIRST_STEPS or not log.steps & (log.steps - 1)
         if is_due or log.leaves != steps.leaves:
-            log.leaves, samples = list(steps.leaves), {}
+            log.leaves, samples, sizes = list(steps.leaves), {}, {}
             for leaf, parameter in self._weights(optimizer):
                 gradient, values = parameter.grad, spread(parameter, _SAMPLE)
                 is_dense = gradient is not None and can_be_nan(gradient)
@@ -128,9 +138,9 @@ class UpdateObserver(Observer):
                     if is_dense
                     else torch.zeros_like(values)
                 )
-                samples[leaf] = [fed, values]
+                samples[leaf], sizes[leaf] = [fed, values], parameter.numel()
             self._running[id(optimizer)] = _Measured(
-                rates, samples, self.ledger.updates.count(optimizer) + 1
+                rates, samples, self.ledger.updates.count(optimizer) + 1, sizes
             )
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
@@ -179,5 +189,7 @@ def _read(step: _Measured) -> dict[LeafLog, Movement]:
         for log, fed, changed, before, after, change in zip(own, *sums, strict=True):
             ratio = math.sqrt(change / size) if (size := max(before, after)) else 0.0
             rate = step.rates[log.group] if log.group < len(step.rates) else None
-            found[log] = Movement(int(fed), int(changed), ratio, rate)
+            found[log] = Movement(
+                int(fed), int(changed), ratio, rate, step.sizes[log] / max(len(own[log][0]), 1)
+            )
     return found

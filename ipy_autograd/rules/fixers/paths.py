@@ -196,6 +196,8 @@ def _update_only_when_training(finding: Finding, documents: Documents) -> Iterat
         return
     block = document.parent(document.statement(node)).body
     updates = [s for s in block if document.effects(s).calls & _UPDATING]
+    if not updates:
+        return
     updates = list(block[block.index(updates[0]) : block.index(updates[-1]) + 1])
     if not any(document.effects(statement).binds for statement in updates):
         guard = document.parse(f"if {document.torch}.is_grad_enabled():\n    pass\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -38,8 +39,8 @@ def detach_carried_state(finding: Finding, documents: Documents) -> Iterator[Can
             n for n in document.ancestors(backward) if isinstance(n, (cst.For, cst.While))
         ):
             changes = without_retain(document, backward)
-            changes[loop.body] = lambda body, lines=lines: body.with_changes(
-                body=[*body.body, *lines]
+            changes[_block_of_update(document, backward, loop)] = lambda body, lines=lines: (
+                body.with_changes(body=[*body.body, *lines])
             )
             yield document.candidate(
                 f"{action} after each update", changes, maths=maths, live=codes
@@ -49,6 +50,17 @@ def detach_carried_state(finding: Finding, documents: Documents) -> Iterator[Can
             yield document.candidate(
                 f"{action} after backward", changes, needs_trial=True, maths=maths, live=codes
             )
+
+
+def _block_of_update(
+    document: Document, backward: cst.CSTNode, loop: cst.For | cst.While
+) -> cst.CSTNode:
+    """The loop's body, or the branch in it that only some iterations take."""
+    branch: Any = document.enclosing(backward, (cst.If, cst.Else, cst.For, cst.While))
+    is_branch = isinstance(branch, (cst.If, cst.Else))
+    if is_branch and document.enclosing(branch, (cst.For, cst.While)) is loop:
+        return branch.body if isinstance(branch.body, cst.IndentedBlock) else loop.body
+    return loop.body
 
 
 def _in_loop(frame: Frame, documents: Documents) -> bool:

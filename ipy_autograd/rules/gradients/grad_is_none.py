@@ -234,7 +234,12 @@ def keep_the_gradient(finding: Finding, documents: Documents) -> Iterator[Candid
     elif finding.situation == "non-leaf":
         changes = document.insert_after(statement, f"{name}.retain_grad()")
         yield document.candidate(f"keep the gradient of `{name}`", changes)
-    if finding.situation in ("non-leaf", "updated", "untracked"):
+    others = document.effects(statement).reads - {name}
+    has_weights = "self" in others or any(map(documents.live.is_trained, others))
+    is_input = name in document.effects(statement).reads and not has_weights
+    if finding.situation in ("updated", "untracked") or (
+        finding.situation == "non-leaf" and is_input
+    ):
         leaf = expression(f"{document.operand(value)}.detach().requires_grad_()")
         yield document.candidate(
             f"make `{name}` a leaf", {value: leaf}, maths=f"gradients stop at `{name}`"

@@ -50,7 +50,7 @@ def explain(context: RunContext) -> list[Finding]:
         cuts = tuple(c for c in cutting.resolved(context, cuts) if c.kind != "mode" or c.event)
     verdict = cutting.judge(context, cuts)
     text = verdict.label
-    if record and record.constant and is_loss and not cuts:
+    if record and record.constant and is_loss and not cutting.resolved(context, cuts):
         verdict = cutting.CutBlame(context.site(record.constant), "constant", "", *_CONSTANT)
         text = "the loss is made here, as a new constant"
     name = None if tensor is None else context.own_name(tensor)

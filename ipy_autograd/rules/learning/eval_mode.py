@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...code.slicing import backward_slice
 from ...fixes.edits.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
 from ...record.context import RunContext
@@ -39,17 +40,24 @@ def _finding(context: RunContext, switch: LeftInEval) -> Finding:
 
 
 def train_again(finding: Finding, documents: Documents) -> Iterator[Candidate]:
-    """At the start of the loop that holds both the training and the evaluation."""
+    """Before the forward pass, in the block that holds both the training and the evaluation."""
     document, statements = order.together(documents, finding.culprit, finding.site("needed"))
     source, call = documents.open_user_line(finding.culprit)
     if document is None or method_name(call) != "eval" or not isinstance(call.func, cst.Attribute):
         return
     block = order.common_block(document, statements)
-    first = order.in_block(document, statements[1], block)
+    evaluation, first = (block.body.index(order.in_block(document, s, block)) for s in statements)
+    earlier = block.body[evaluation + 1 if evaluation < first else 0 : first]
+    forward, _ = backward_slice(
+        earlier,
+        document.effects(block.body[first]).reads,
+        document.effects,
+        lambda statement, needed: bool(order.binds(document, statement) & needed),
+    )
     line = f"{source.code(call.func.value)}.train()"
     yield document.candidate(
         "call `train()` before the training",
-        document.insert_before(first, line),
+        document.insert_before([*forward, block.body[first]][0], line),
         maths="dropout and batch norm stay on while it trains",
         needs_trial=source is not document
         or finding.culprit is None

@@ -145,7 +145,7 @@ def give_it_what_it_takes(finding: Finding, documents: Documents) -> Iterator[Ca
     loss, op = finding.facts.names[0], finding.facts.op
     if given is None or loss == "logsumexp" or finding.culprit is None:
         return
-    maths = "the loss is now the likelihood of the model's predictions"
+    maths = "the loss now gets the values that it takes"
     inner = document.subject(given) if method_name(given) == op else None
     if inner is not None and finding.situation == "probabilities":
         yield document.candidate(f"leave out the `{op}`", {given: inner}, maths=maths)

@@ -16,7 +16,13 @@ from ...record.observers.assembly import AssemblyObserver
 from ...record.observers.averages import AverageObserver, Stalled
 from ...record.observers.dtypes import DtypeObserver
 from ...record.observers.training import LeafLog, OptimizerLog, TrainingObserver
-from ...record.observers.updates import KEPT_STEPS, UpdateLog, UpdateObserver, rates_of
+from ...record.observers.updates import (
+    KEPT_STEPS,
+    UpdateLog,
+    UpdateObserver,
+    rates_of,
+    share_changed,
+)
 from ...render.words import counted, listed
 from ...report import Facts, Finding, Lines, Site
 from .. import needs_for
@@ -109,7 +115,7 @@ def _zero_rate(
         text = "the schedule is built here"
     why = f"They get gradients, but the rate was zero at {when} that were checked, and it still is."
     words = Explanation(f"the learning rate is zero for {subject}", why, advice)
-    update = context.site(steps.step)
+    update = context.line(steps.step)
 
     def tell(setter: Lines) -> Finding:
         builder = FindingBuilder(context)
@@ -139,19 +145,19 @@ def _rounded_away(
     if len(measured) < KEPT_STEPS or not type(optimizer).__module__.startswith("torch.optim."):
         return None  # another optimizer may gather small updates until they count
     moves = [one for step in measured for one in step.values() if one.rate and one.fed]
-    fed, changed = sum(one.fed for one in moves), sum(one.changed for one in moves)
+    changed = share_changed(moves)
     rates = [max((one.rate or 0 for one in step.values()), default=0) for step in measured]
     rates.append(max(filter(None, rates_of(optimizer)), default=0))
-    if not fed or changed >= _HARDLY * fed or rates != sorted(rates, reverse=True):
+    if changed >= _HARDLY or rates != sorted(rates, reverse=True):
         return None  # during a warm-up, the steps are yet to grow
     weights = [p for p in parameters_of(optimizer) if p.requires_grad]
     halves = [p for p in weights if p.dtype in _HALF]
     rate, name = rates[-2], training_logs.optimizer_name(context, steps)
     dtype = str((halves or weights)[0].dtype).removeprefix("torch.")
-    share = f"{changed / fed:.1%}" if changed else "none"
+    share = f"{changed:.1%}" if changed else "none"
     why = (
-        f"At a learning rate of {rate:g}, a step changed {share} of the sampled elements that had a "
-        f"gradient. An update that is below half the spacing of {dtype} is lost."
+        f"At a learning rate of {rate:g}, a step changed {share} of the elements that had a "
+        f"gradient, judging by a sample. An update that is below half the spacing of {dtype} is lost."
     )
     groups = range(len(rates_of(optimizer)))
     if len(halves) == len(weights):
@@ -169,7 +175,7 @@ def _rounded_away(
         f"the updates of {quoted(name, 'the optimizer')} round away in {dtype}", why, advice
     )
     roots, is_half = sorted(training_logs.variables_holding(context, halves)), bool(halves)
-    update, facts = context.site(steps.step), Facts(names=(name or "", *roots[:1]))
+    update, facts = context.line(steps.step), Facts(names=(name or "", *roots[:1]))
 
     def tell(cause: Lines) -> Finding:
         builder = FindingBuilder(context)

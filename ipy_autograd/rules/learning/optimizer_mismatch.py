@@ -249,7 +249,7 @@ def _has_lost_parameters(context: RunContext, steps: OptimizerLog) -> bool:
 
 
 def _finding(context: RunContext, steps: OptimizerLog, cause: _Cause) -> Finding:
-    optimizer, update = training_logs.optimizer_name(context, steps), context.site(steps.step)
+    optimizer, update = training_logs.optimizer_name(context, steps), context.line(steps.step)
     names, count = [name.path for name in cause.leaves if name.path], len(cause.leaves)
     subject = listed(names, count) if names else "a parameter"
     verb = "gets a gradient, but is" if count == 1 or not names else "get gradients, but are"
