@@ -183,9 +183,9 @@ def test_the_last_good_state_goes_to_the_host_if_the_device_lacks_room(sim):
         """)
     sim.ok("""
         for i in range(14):
-            if i == 11: good = net.weight.detach().cpu()
+            if i == 11: good = net.weight.detach().cpu().flatten()
             opt.zero_grad(); (net(x) * (i - 11)).square().sum().sqrt().backward(); opt.step()
         """)
     assert "4 MB in the host's memory" in sim.report()["bad_step"]["state"]
     sim.ok("%autograd_rewind")
-    assert sim.value("torch.equal(net.weight.cpu(), good)")
+    assert sim.value("torch.equal(net.weight.cpu().flatten(), good)")
