@@ -1,5 +1,7 @@
 """The verdict claims only what was tested, the general facts of a step, and the terms of a loss."""
 
+import gc
+
 import pytest
 
 from ipy_autograd.render import html, words
@@ -242,3 +244,9 @@ def test_why_says_its_step_outlasts_the_watch_and_drops_what_is_outdated(kernel)
     kernel.ok(training(MSE))
     text = kernel.ok("%autograd_why").text
     assert "at step" not in text and "have changed since" in text
+
+
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_threshold()
+    variables = run("inside = gc.get_threshold()\n" + training(MSE), "import gc" + SETUP)[1]
+    assert gc.get_threshold() == before and variables["inside"][:2] == before[:2]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -59,6 +60,7 @@ __tracebackhide__ = True  # for pytest
 _GRAD = Call("autograd.grad", False, None, "", True, True)
 _PARAMETER = Call("nn.Parameter", False, None, "", True, True)
 OTHER_THREADS = "Writes made by other threads were not seen."
+_OLD_THRESHOLD = 100
 _running: WeakValues[int, Recorder] = WeakValues()
 
 
@@ -166,6 +168,7 @@ class Recorder(TorchFunctionMode):
             self._full_patches.wrap(
                 *patch_points.ZERO_GRAD, self._optimizers.zero_grad, self.is_mine
             )
+            _collect_everything_seldom(self._full_patches)
         if self._is_light:
             internals.remove_mode(self)
             self.light_writes.install(self._patches)
@@ -443,6 +446,8 @@ class Recorder(TorchFunctionMode):
                 for notify in self._on_escape:
                     notify(call.name, args[0], result)
             return
+        if args and result is args[0] and not (made or pending or self._is_replay):
+            return  # such as a `to` that had nothing to do
         outputs = [result] if type(result) is Tensor else tensors_in((result,))
         if not (outputs or pending):
             return
@@ -557,6 +562,20 @@ def _is_exiting(frame: types.FrameType | None) -> bool:
     """Whether a `with` block is ending: `__exit__` switches the mode through up to two calls."""
     callers = itertools.islice(traceback.walk_stack(frame) if frame else (), 3)
     return any(caller.f_code.co_name == "__exit__" for caller, _ in callers)
+
+
+def _collect_everything_seldom(patches: Patches) -> None:
+    """The events of a step live just long enough to count as old objects, and so would start a full
+    collection every few steps. Younger generations, and `gc.collect()`, stay as they are."""
+    young, middle, old = gc.get_threshold()
+
+    def undo() -> None:
+        if gc.get_threshold()[2] == _OLD_THRESHOLD:
+            gc.set_threshold(*gc.get_threshold()[:2], old)
+
+    if 0 < old < _OLD_THRESHOLD:
+        patches.callback(undo)
+        gc.set_threshold(young, middle, _OLD_THRESHOLD)
 
 
 def _without_ours(lines: list[str]) -> list[str]:

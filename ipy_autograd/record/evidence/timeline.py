@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import types
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...code.source import Role, Sources, loop_values, role_of
+from ...code.source import Role, Sources, Stack, loop_values, role_of
 from ...objects import may_read_locals, read_locals
 from ...torchapi import internals
 from ..weak import WeakValues
@@ -17,6 +18,10 @@ from .records import Event, QuickEvent, RecordingToken, WriteInterval
 _ROOTS = {"run_code": "interactiveshell.py", "run_from_here": "running.py"}
 _Place = tuple[tuple[types.CodeType, int, tuple[()]], tuple[str, ...]]
 """An instruction as a step of a stack, which events share, and the variables of its loops."""
+
+_Walk = tuple[Stack, types.CodeType | None, tuple[int, type] | None, bool]
+"""An event's stack, entry and module, and whether the walk came to the start of the thread."""
+_numbers = itertools.count()
 
 
 @dataclass(slots=True, eq=False)
@@ -59,14 +64,27 @@ class Timeline:
         """The ids of the code that was running when the recording began. Stacks end there."""
         self._interval: WriteInterval | None = None
         self._intervals: WeakValues[int, WriteInterval] = WeakValues()
+        self._keys = [f"<ipy_autograd {next(_numbers)}>" for _ in range(2)]
+        """The names under which a frame keeps a walk, without and with a frame of the user's inside."""
         self._codes: dict[int, _Role] = {}
         self._kept: list[types.CodeType] = []
         """That code, so that no other gets one of its ids."""
 
     def now(self, frame: types.FrameType | None, op: str = "") -> Event:
+        stack, entry, module, is_whole = self._walk(frame if self.keeps_stacks else None, False)
+        if is_whole and self.outermost and threading.get_ident() != self.thread:
+            stack += self.outermost.stack  # on a device's thread, the stack starts at the node
+            entry, module = entry or self.outermost.entry, module or self.outermost.module
+        event = Event()
+        event.stack, event.entry, event.module = stack, entry, module
+        event.op, event.passes = op, self.passes
+        event.clock = self.clock = self.clock + 1
+        return event
+
+    def _walk(self, frame: types.FrameType | None, has_user: bool) -> _Walk:
+        """What lies outside a module's call stays the same while that runs, so its frame keeps it."""
         steps: list[Any] = []
-        entry = module = None
-        codes, has_user, frame = self._codes, False, frame if self.keeps_stacks else None
+        entry, codes = None, self._codes
         while frame is not None:
             code = frame.f_code
             role = codes.get(id(code)) or self._learn(code)
@@ -74,10 +92,11 @@ class Timeline:
                 if not steps:
                     entry = code
             elif role is _MODULE_CALL:
-                entry = entry if steps else code
-                if module is None:
-                    running = frame.f_locals["self"]
-                    module = id(running), type(running)
+                variables, key = frame.f_locals, self._keys[has_user]
+                if (outer := variables.get(key)) is None:
+                    outer = variables[key] = self._walk(frame.f_back, has_user)
+                running, entry = variables["self"], entry if steps else outer[1] or code
+                return (*steps, *outer[0]), entry, (id(running), type(running)), outer[3]
             elif role is _RUNNER:
                 break
             else:
@@ -89,14 +108,7 @@ class Timeline:
                 if role.is_root and has_user:
                     break
             frame = frame.f_back
-        if frame is None and self.outermost and threading.get_ident() != self.thread:
-            steps += self.outermost.stack  # on a device's thread, the stack starts at the node
-            entry, module = entry or self.outermost.entry, module or self.outermost.module
-        event = Event()
-        event.stack, event.entry, event.module = tuple(steps), entry, module
-        event.op, event.passes = op, self.passes
-        event.clock = self.clock = self.clock + 1
-        return event
+        return tuple(steps), entry, None, frame is None
 
     def _learn_place(self, role: _Role, frame: types.FrameType) -> _Place:
         code, lasti = frame.f_code, frame.f_lasti
