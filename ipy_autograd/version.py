@@ -1,3 +1,3 @@
 """The release. It is apart so that every layer may import it."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

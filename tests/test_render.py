@@ -68,6 +68,15 @@ def test_a_report_saved_by_the_first_release_opens_whole(path):
         assert "<svg" in html.to_page(report) and finding.kind in markdown.to_markdown(report)
 
 
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("release_0.3/*")), ids=lambda path: path.stem)
+def test_a_report_saved_by_release_0_3_opens_whole(path):
+    data = json.loads(path.read_text())
+    report = Report.from_dict(data)
+    assert _within(data, report.to_dict()) and "<svg" in html.to_page(report)
+    for fix in (fix for finding in report.findings for fix in finding.fixes):
+        assert fix.note in " ".join(str(report).split())
+
+
 @pytest.mark.parametrize(
     "data", [{}, [], {"schema": 2}, {"schema": 1, "findings": [{}]}, {"schema": 1, "replay": 3}]
 )

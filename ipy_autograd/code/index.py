@@ -1,7 +1,6 @@
 """An index of the user's code: its scopes, and what each statement reads, binds and assigns.
 
-Every analysis of source code starts here. Each fact is computed once for each scope, so the time
-to write a report grows no faster than the code.
+Each fact is computed once for each scope, so the time to write a report grows no faster than the code.
 """
 
 from __future__ import annotations
