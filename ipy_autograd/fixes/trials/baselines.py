@@ -69,7 +69,8 @@ class Baselines:
         self, marked: frozenset[str], is_first: bool, is_error: bool
     ) -> Iterator[tuple[Plan, bool]]:
         met = [plan for plan in self._met if isinstance(plan, StepPlan) and is_first]
-        if met and met[0].step.statements.differentiates:
+        is_in_backward = is_error and self.runner.planner.in_backward
+        if met and (is_in_backward or met[0].step.statements.differentiates):
             yield met[0], True
         steps = [(plan, dataclasses.replace(plan.step, new_lines=marked)) for plan in self._steps]
         if not any(step.statements.differentiates for _, step in steps):

@@ -17,6 +17,7 @@ from ...report import Finding, Lines
 from .. import needs_for
 from ..builder import Explanation, FindingBuilder, Missing
 from ..rule import Rule
+from . import keepers
 
 _MEGABYTE = 1e6
 _LEAST_BYTES = 4 * _MEGABYTE
@@ -84,7 +85,8 @@ def _finding(context: RunContext, pile: Pile) -> Finding:
             is_hint=not is_unused or pile.graphs * pile.each < _LEAST_BYTES,
         )
 
-    return needs_for.asking(tell, made if pile.is_sum else _keeper(context, pile))
+    seen = made if pile.is_sum else keepers.taking(context, made, pile.name)
+    return needs_for.asking(tell, seen or _keeper(context, pile))
 
 
 def keep_it_detached(finding: Finding, documents: Documents) -> Iterator[Candidate]:

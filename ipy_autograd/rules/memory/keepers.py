@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -60,6 +61,28 @@ def keepers(context: RunContext, path: str, function: str) -> list[Site]:
                     site = scope.site(flow.node, context.sources)
                     found.setdefault((site.user_frame.place, site.user_frame.span), site)
     return list(found.values())
+
+
+def taking(context: RunContext, made: Site | None, path: str) -> Site | None:
+    """The statement that adds to what a path names, if a kept tensor was made as its very operand."""
+    frame = made.user_frame if made else None
+    if made is None or frame is None or frame.library:
+        return None
+    scope, node = (
+        scope_at(context.sources.unit_of(frame), frame.line),
+        context.sources.node_at(frame),
+    )
+    for flow in (flow for flows in scope.assignments.values() for flow in flows):
+        parts = [flow.value, *getattr(flow.value, "elts", ()), *getattr(flow.value, "values", ())]
+        is_item = isinstance(flow.node, ast.Call) or any(
+            isinstance(target, ast.Subscript) for target in getattr(flow.node, "targets", ())
+        )
+        if is_item and node in parts and last_attribute(path.partition("[")[0]) in _read(flow.node):
+            outer = made.frames[: made.frames.index(frame)]
+            return dataclasses.replace(
+                made, frames=(*outer, *scope.site(flow.node, context.sources).frames)
+            )
+    return None
 
 
 def _adds(node: ast.AST, target: str, path: str) -> bool:
