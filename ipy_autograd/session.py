@@ -142,7 +142,7 @@ class Session:
         with contextlib.closing(context), internals.unobserved():
             found = rules.survey(context)
             summary = RunSummary.of(context, found.findings)
-            judged = verdict.of(context) if recorder else verdict.Verdict()
+            judged = verdict.of(context, found.broken) if recorder else verdict.Verdict()
             self.parameters = why.remember(context) if workspace.cells else {}
             optimizers, self.model = training_logs.trained(context)
             environment = environment_of(context, __version__)

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 import textwrap
 import time
+import uuid
 from dataclasses import dataclass, field
 
 from jupyter_client.manager import KernelManager
@@ -54,7 +56,9 @@ class Reply:
 
 class Kernel:
     def __init__(self, folder):
-        self.manager = KernelManager()
+        # Two workers that look for free ports at the same time may find the same ones.
+        sockets = {"transport": "ipc", "ip": os.path.join(tempfile.gettempdir(), uuid.uuid4().hex)}
+        self.manager = KernelManager(**(sockets if os.name == "posix" else {}))
         self.manager.start_kernel(
             stderr=subprocess.DEVNULL,
             cwd=str(folder),

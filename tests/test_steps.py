@@ -348,3 +348,23 @@ def test_a_derivative_under_no_grad_in_a_function_without_updates(kernel):
     )
     cell = "for i in range(2):\n    opt.step()\n    with torch.no_grad():\n        slope(X.requires_grad_())"
     assert kernel.fail(cell).finding["culprit"]["frames"][-1]["line"] == 3
+
+
+def test_a_root_under_where_is_clamped_however_negative_its_input(kernel):
+    kernel.ok(PLAIN)
+    cell = "h = net(X) - 5\nh = torch.where(h > 0, h.sqrt(), h)\nh.sum().backward()"
+    kernel.ok("%%autograd_check\n" + cell)
+    finding = kernel.report()["findings"][0]
+    assert "clamp_min" in finding["fixes"][0]["edits"][0]["source"]
+    assert "no rounding error" not in finding["advice"]
+
+
+def test_a_model_that_keeps_what_it_computes_gets_its_line(kernel):
+    kernel.ok(
+        PLAIN
+        + "\nkept = {}\ndef tap(module, given, out):\n    kept.setdefault('a', []).append(out.norm())"
+    )
+    cell = "net.register_forward_hook(tap)\nfor _ in range(20):\n    opt.zero_grad(); net(X).sum().backward(); opt.step()"
+    kernel.ok("%%autograd_check\n" + cell)
+    (hint,) = kernel.report()["hints"]
+    assert "kept.setdefault" in hint["culprit"]["frames"][-1]["source"]

@@ -38,6 +38,13 @@ def test_the_counts_hold_for_an_optimizer_that_writes_between_its_passes():
     assert "All 4 trainable tensors" in said and "over 6 steps" in said
 
 
+def test_a_rule_that_meets_a_bug_costs_the_tick(monkeypatch):
+    monkeypatch.setenv("IPY_AUTOGRAD_STRICT", "")
+    monkeypatch.setattr("ipy_autograd.rules.learning.step_order.findings", None)
+    report = run(training(MSE), SETUP)[0]
+    assert words.clean_sign(report) == "⚠" and "`step-order`" in report.doubts[0]
+
+
 def test_frozen_weights_are_named_beside_the_tick():
     report = run(training(MSE), SETUP + "net[0].weight.requires_grad_(False)")[0]
     assert "All 3 trainable" in report.unchecked and "`net[0].weight` is frozen" in report.unchecked

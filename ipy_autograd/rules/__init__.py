@@ -65,11 +65,13 @@ class Survey(NamedTuple):
     """The one behind the error, if there was one, then the independent faults."""
     hints: tuple[Finding, ...]
     silenced: int
+    broken: tuple[str, ...] = ()
+    """The kinds whose rules met a bug."""
 
 
 def survey(context: RunContext) -> Survey:
     rules = by_kind()
-    explained, found = [], list[Finding]()
+    explained, found, broken = [], list[Finding](), list[str]()
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
         with contained():
             explained = with_rule_details(rule, explain(context), context)
@@ -79,12 +81,14 @@ def survey(context: RunContext) -> Survey:
                 f.culprit and f.culprit.frames[-1].place for f in explained if f.kind == rule.kind
             }
             if rule.detect and not (rule.once and told):
+                broken.append(rule.kind)
                 with contained():
                     new = with_rule_details(rule, rule.detect(context), context)
                     found += [
                         f for f in new if (f.culprit and f.culprit.frames[-1].place) not in told
                     ]
-    return sorted_out(explained, found)
+                    broken.pop()
+    return sorted_out(explained, found)._replace(broken=tuple(broken))
 
 
 def answered(finding: Finding, lines: Mapping[Condition, Lines]) -> Finding:

@@ -58,7 +58,10 @@ class Baselines:
         frames = finding.culprit.frames if finding.culprit else ()
         marked = frozenset(frame.source.strip() for frame in frames if not frame.library)
         for plan, is_known in self._of_steps(marked, is_first, is_error):
-            if is_known or ((run := self.runner.run(plan)) and meets_fault(run)):
+            run = None if is_known else self.runner.run(plan)
+            if is_known or (run and meets_fault(run)):
+                if run is not None:
+                    self.runner.note_end(run)
                 yield plan
                 break
         for plan in self._of_cells(is_first, is_error):

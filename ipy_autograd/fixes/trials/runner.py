@@ -58,6 +58,13 @@ class Runner:
         self._why_nothing_runs = reason and f"It was not tried, because {reason}."
         self.was_refused = False
         """The latest run was stopped for what it was about to do, and not for its cost."""
+        self._dead_ends: set[object] = set()
+
+    def note_end(self, baseline: TrialRun) -> None:
+        """A trainer that has finished may raise after its step, as where its progress bar is closed.
+        Trials that come as far as the unedited code did have not failed."""
+        if baseline.failure and baseline.failure.frames[-1].library and baseline.outcome.passes:
+            self._dead_ends.add((baseline.error, baseline.failure.frames[-1].place))
 
     def close(self) -> None:
         self.live.close()
@@ -126,5 +133,8 @@ class Runner:
         if is_trial and point and point.horizon is None and not run.failed:
             point.horizon = (point.passes or 0) + MOST_PASSES
         run.ended, run.seconds = attempt.ended, time.monotonic() - started
+        if run.failure and (run.error, run.failure.frames[-1].place) in self._dead_ends:
+            run.ended = Ending(f"raise {run.error}", run.failure.frames, False)
+            run.failed, run.error, run.failure = False, "", None
         run.lines = frozenset(unit.line(line).strip() for unit, line in attempt.ran)
         return run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,10 @@ class Verdict(NamedTuple):
     """Every weight of the run is accounted for."""
 
 
-def of(context: RunContext) -> Verdict:
+def of(context: RunContext, broken: Sequence[str]) -> Verdict:
+    """`broken` are the kinds whose rules met a bug."""
+    if broken:
+        return Verdict(doubts=(f"The extension failed while it tested for {listed(broken)}.",))
     training, updates = context.observed(TrainingObserver), context.observed(UpdateObserver)
     unseen = context.recorder.unseen if context.recorder else ()
     if training is None or updates is None or not training.is_current or not training.passes:

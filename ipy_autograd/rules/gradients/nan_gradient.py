@@ -7,6 +7,8 @@ import dataclasses
 
 import torch
 
+from ...code import syntax
+from ...code.index import scope_at
 from ...code.source import entries, failing_node, is_ours, is_torch
 from ...fixes.policy import FixPolicy
 from ...needs import ReplayNeeds
@@ -193,7 +195,7 @@ def _finding(
         if len(source.rows) > 0:
             rows = ", ".join(map(str, source.rows[:8])) + (", …" if source.rows[8:] else "")
             notes = [f"Along the first axis, only these rows are affected: {rows}.", *notes]
-        if source.outside is not None and is_made:
+        if source.outside is not None and is_made and not _is_masked(context, site):
             advice = (
                 f"Its input goes as far as {source.outside:.3g}, which is no rounding error. Mend "
                 f"what computes that input, or use an op that takes such values in place of `{op}`."
@@ -227,7 +229,7 @@ def _finding(
         Missing(unknown),
         culprit=site,
         notes=notes,
-        facts=_facts(source),
+        facts=_facts(source, _is_masked(context, site)),
         backward=pictures.backward_graph(context, blamed, "nan", 0),
         needs=needs | ReplayNeeds(same_values_matter=True),
     )
@@ -240,11 +242,26 @@ def _is_replays_own(context: RunContext, source: NanSource) -> bool:
     return any(internals.is_tensor(one) and context.memory(one) is source.memory for one in state)
 
 
-def _facts(source: NanSource | None) -> Facts:
+def _is_masked(context: RunContext, site: Site | None) -> bool:
+    """Whether an op lies in a branch of `where`, which is there to discard its invalid results."""
+    node = context.syntax_at(site)
+    if site is None or node is None:
+        return False
+    frame = site.frames[-1]
+    calls = scope_at(context.sources.unit_of(frame), frame.line).nodes
+    branches = (
+        call.args[-2:]
+        for call in calls
+        if isinstance(call, ast.Call) and syntax.callee(call) == "where"
+    )
+    return any(node in ast.walk(branch) for pair in branches for branch in pair)
+
+
+def _facts(source: NanSource | None, is_masked: bool) -> Facts:
     if source is None:
         return Facts()
     labels = () if source.ignored_label is None else (str(source.ignored_label),)
-    return Facts(nans.AT_EDGE if source.is_at_edge else "", names=labels)
+    return Facts(nans.AT_EDGE if source.is_at_edge or is_masked else "", names=labels)
 
 
 def _lost_epsilon(context: RunContext, source: NanSource) -> tuple[str, str] | None:
