@@ -125,3 +125,20 @@ def test_a_late_nan_in_a_compiled_step_of_a_file_is_told(kernel):
     (finding,) = kernel.report()["findings"]
     assert finding["culprit"]["frames"][-1]["source"].strip() == culprit, reply.text
     assert "loss_of(net(x), sign).backward()" in reply.text
+
+
+@pytest.mark.parametrize("replays", [True, False])
+def test_an_error_of_the_compiler_is_not_blamed_on_the_call(kernel, replays):
+    kernel.ok(f"""
+        %config AutogradCheck.auto_replay = {replays}
+        token = nn.Parameter(torch.ones(1, 4))
+        @torch.compile(backend="aot_eager")
+        def embed(x):
+            rows = token.expand(len(x), -1)
+            rows[..., 0] = 0
+            return x + rows
+        """)
+    culprit = kernel.fail("embed(torch.ones(2, 4)).sum().backward()").finding["culprit"]
+    assert (culprit and culprit["frames"][-1]["source"].strip()) == (
+        "rows[..., 0] = 0" if replays else None
+    )

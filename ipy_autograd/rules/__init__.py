@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import contained, host_has_room, is_out_of_memory
 from ..needs import Condition, ReplayNeeds
-from ..report import Finding, Lines
+from ..report import Finding, Graph, Label, Lines
 from ..torchapi.message import Message
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ def survey(context: RunContext) -> Survey:
     if context.message and (explain := (rule := rules[context.message.kind]).explain):
         with contained():
             explained = with_rule_details(rule, explain(context), context)
+            explained = [_if_compiling(finding, context) for finding in explained]
     if context.recorder:
         for rule in rules.values():
             told = {
@@ -89,6 +90,27 @@ def survey(context: RunContext) -> Survey:
                     ]
                     broken.pop()
     return sorted_out(explained, found)._replace(broken=tuple(broken))
+
+
+def _if_compiling(finding: Finding, context: RunContext) -> Finding:
+    """The compiler's traceback ends at the call of the compiled code, which is no culprit. A replay
+    runs that code eagerly, and finds the line."""
+    from ..torchapi import internals
+
+    if not internals.is_from_compiler(context.error):
+        return finding
+    needs = dataclasses.replace(finding.needs, compiled=True, while_compiling=True)
+    if finding.culprit is None or finding.culprit.frames != getattr(context.failure, "frames", ()):
+        return dataclasses.replace(finding, needs=needs)
+    return dataclasses.replace(
+        finding,
+        culprit=None,
+        labels=(Label("needed", "this calls the compiled code that does it", finding.culprit),),
+        chain=Graph(),
+        unknown="The line inside the compiled code is not known.",
+        incomplete=True,
+        needs=needs,
+    )
 
 
 def answered(finding: Finding, lines: Mapping[Condition, Lines]) -> Finding:

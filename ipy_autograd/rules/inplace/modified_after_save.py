@@ -115,7 +115,6 @@ def _needs(context: RunContext, stale: StaleTensor) -> ReplayNeeds:
         variables=frozenset(name.root for name in tensors if _fits(name.value, stale)),
         spans_steps=bool(writes.suspect_calls),
         compiled=is_compilers or any(map(internals.is_compiled, context.graph)),
-        while_compiling=is_compilers,
     )
     path = needs_for.paths_to(context, stale.node or next(iter(context.running_order[::-1]), None))
     return own | writes | path | needs_for.fault_in(context, stale.tensor)
