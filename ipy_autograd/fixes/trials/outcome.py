@@ -17,7 +17,7 @@ from ...record.observer import BackwardPass, Op, PendingWrite
 from ...replay.changes import TrialObserver
 from ...torchapi import internals
 from ...torchapi.calls import Args, Call, Kwargs
-from .checksums import Checksum, checksum, distance, of_numbers
+from .checksums import Checksum, checksum, checksums, distance, of_numbers
 
 _TOLERANCE = 5e-5
 """The relative tolerance for float32 and float64."""
@@ -67,27 +67,29 @@ class Outcome(TrialObserver):
         self._reached.update(id(internals.leaf_of(node)) for node, _ in given)
         if not internals.in_backward():
             loss = checksum(next(filter(internals.is_tensor, backward.roots), None))
-            self.passes.append((loss, [checksum(gradient) for _, gradient in given]))
+            self.passes.append((loss, checksums(gradient for _, gradient in given)))
 
     def note_variables(self, context: RunContext, results: list[Name]) -> None:
         """`results` are the variables of a function's step, which has returned."""
         tensors = self.access.tensors
         changed = set(tensors.changed_storages())
+        compared: dict[str, torch.Tensor] = {}
         for name in (*context.names.tensors, *results, *self._unnamed(context)):
             tensor, storage = name.value, internals.storage_of(name.value)
             if id(tensor) in self._reached and id(tensor) in context.optimized:
                 self.learning.add(name.path)
             is_older = tensors.is_older(storage)
             is_written = id(storage) in changed or id(storage) in self._written
-            if name.path.endswith(".grad") or name.path in self.values:
+            if name.path.endswith(".grad") or name.path in compared:
                 continue
             if is_written or not is_older:
-                self.values[name.path] = checksum(tensor)
+                compared[name.path] = tensor
             if is_older and is_written:
                 self.writes[name.path] = self._written[id(storage)]
                 self._data |= set() if tensor.requires_grad else {name.path}
             if id(tensor) in self._reached and not has_history(tensor) and tensor.grad is not None:
                 self.values[name.path + ".grad"] = _GIVEN
+        self.values.update(zip(compared, checksums(compared.values()), strict=True))
         for value, root in self.access.snapshot.visited:
             if type(value) is numpy.ndarray and value.dtype.kind in "biuf":
                 self.values[f"{root.strip('`')}{_UNNAMED}{id(value)}"] = _of_array(value)

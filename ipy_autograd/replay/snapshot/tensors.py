@@ -173,8 +173,8 @@ class TensorState(Observer):
         self._aliases[key] = tensor
         self._alias_nodes.add(internals.grad_fn(tensor))
         self._rebasable.add(internals.identity(tensor))
-        self._undo.add(_describe(tensor), self._swap_back, tensor, alias)
-        self._note_hooks(tensor)
+        self._undo.add(what := _describe(tensor), self._swap_back, tensor, alias)
+        self._note_hooks(tensor, what)
         if gradient is not None:  # a frozen parameter keeps the gradient that it had
             tensor.grad = gradient
         return True
@@ -229,16 +229,15 @@ class TensorState(Observer):
         ):
             return
         self._noted[internals.identity(tensor)] = tensor
-        self._note_hooks(tensor)
+        self._note_hooks(tensor, what := _describe(tensor))
         if internals.base_of(tensor) is not None and internals.base_of(tensor).requires_grad:  # type: ignore[union-attr]
             return  # asking a view for its node can rebuild it
         if tensor.is_leaf or tensor.retains_grad:
-            self._undo.add(_describe(tensor), _set_gradient, tensor, tensor.grad)
+            self._undo.add(what, _set_gradient, tensor, tensor.grad)
         if tensor.is_leaf and not tensor.is_inference():
-            self._undo.add(_describe(tensor), _set_leaf, tensor, tensor.data, tensor.requires_grad)
+            self._undo.add(what, _set_leaf, tensor, tensor.data, tensor.requires_grad)
 
-    def _note_hooks(self, tensor: torch.Tensor) -> None:
-        what = _describe(tensor)
+    def _note_hooks(self, tensor: torch.Tensor, what: str) -> None:
         for slot in internals.HOOK_SLOTS:
             hooks = getattr(tensor, slot, None)
             self._undo.add(what, _set_hooks, tensor, slot, hooks, dict(hooks or {}))
