@@ -54,6 +54,8 @@ class ReplayNeeds:
     """The global name of the tensor at fault, if it has one."""
     values: tuple[float, ...] | None = None
     """A digest of that tensor's values."""
+    graph: int | None = None
+    """A digest of the ops in the graph of the pass at fault, where that graph has the culprit's op."""
     written_names: frozenset[str] = frozenset()
     """If the culprit is a write: what the source may call its target."""
     suspect_calls: frozenset[str] = frozenset()

@@ -294,6 +294,46 @@ def test_a_replay_that_meets_another_nan_blames_no_line(kernel, in_function):
     assert finding["culprit"] is None and "on other numbers" in reply.text
 
 
+BRANCHES = """
+import torch.nn.functional as F
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.norm, self.calls = nn.Linear(4, 4), nn.LayerNorm(4), 0
+    def forward(self, x, step):
+        self.calls += 1
+        hidden = self.a(x).square() * (step != 30)
+        if {}:
+            hidden = {}
+        else:
+            hidden = hidden.sqrt()
+        return hidden.mean()
+net = Net(); opt = torch.optim.SGD(net.parameters(), 0.001); x = torch.randn(3, 4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "other", "is_blamed"),
+    [
+        ("False", "self.norm(hidden) * 2", True),
+        ("self.calls == 31", "hidden.log()", False),
+        ("self.calls == 31", "torch.sqrt(hidden)", False),
+        ("self.calls == 31", "hidden**0.5", False),
+    ],
+)
+def test_a_branch_that_did_not_run_is_a_rival_only_if_the_bad_graph_allows_it(
+    kernel, test, other, is_blamed
+):
+    kernel.ok(BRANCHES.format(test, other))
+    kernel.ok("%autograd_watch on")
+    kernel.ok("for step in range(32):\n    opt.zero_grad(); net(x, step).backward(); opt.step()")
+    finding = kernel.report()["findings"][0]
+    if is_blamed:
+        assert line_of(finding["culprit"]) == "hidden = hidden.sqrt()"
+    else:
+        assert finding["culprit"] is None
+
+
 def test_a_next_batch_in_an_attribute_is_not_taken_for_this_one(kernel):
     kernel.ok(f"%autograd_watch on{SETUP}data = torch.rand(72, 8, 4); data[70], data[71] = 0, -1")
     kernel.ok("""

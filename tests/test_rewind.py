@@ -64,6 +64,15 @@ def test_the_run_goes_on_and_a_rewind_brings_back_all_of_it(watched, head):
     assert "rewound already" in watched.ok("%autograd_rewind").printed
 
 
+def test_the_first_pass_of_a_compiled_loss_is_not_left_to_a_scaler_that_does_not_exist(watched):
+    watched.ok("off = torch.amp.GradScaler('cpu', enabled=False); good = state()")
+    watched.ok("fast = torch.compile(loss_at, backend='aot_eager')")
+    reply = watched.ok("for _ in range(3):\n    opt.zero_grad(); fast(20).backward(); opt.step()")
+    assert "is kept" in reply.text and "`sqrt`" in reply.text
+    watched.ok("%autograd_rewind")
+    assert watched.value("state() == good")
+
+
 def test_the_fix_goes_on_from_the_bad_step(watched):
     watched.ok(LOOP)
     assert watched.value(f"[{IS_FINITE}, len(losses)]") == [False, 30]  # its trial changed nothing

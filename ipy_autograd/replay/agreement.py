@@ -11,7 +11,7 @@ from ..code.source import Sources
 from ..needs import ReplayNeeds
 from ..record.context import RunContext
 from ..report import Error, Finding, Site
-from .rivals import RanLine, Spelling, branches_within, rivals
+from .rivals import Likeness, RanLine, Spelling, branches_within, rivals
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ def doubts(
         return None
     needs = first.needs if site is replay.findings[0].culprit else ReplayNeeds()
     same = same_values(first.needs, replay.needs)
-    others = rivals(site, scopes, ran, needs, first.spelling, same, sources)
+    same_ops = needs.graph is not None and needs.graph == replay.needs.graph
+    others = rivals(site, scopes, ran, needs, first.spelling, Likeness(same, same_ops), sources)
     return others if others or (not same and branches_within(site.user_frame, sources)) else None
 
 

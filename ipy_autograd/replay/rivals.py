@@ -13,6 +13,8 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+import torch
+
 from ..code import syntax
 from ..code.index import Scope
 from ..code.source import Sources, Unit
@@ -34,19 +36,25 @@ class Spelling(NamedTuple):
     """The names of the classes that the user's `nn.Module` objects have."""
 
 
+class Likeness(NamedTuple):
+    """What a replay is known to share with the failed run. Then only the same op can be a rival."""
+
+    values: bool
+    """The effect, to the digit."""
+    graph: bool
+    """The ops of the graph, of which the site's is one."""
+
+
 def rivals(
     site: Site,
     scopes: list[Scope],
     ran: Collection[RanLine],
     needs: ReplayNeeds,
     spelling: Spelling,
-    same_values: bool,
+    same: Likeness,
     sources: Sources,
 ) -> list[Site]:
-    """The lines that the replay did not run, and that could have had the effect of the site.
-
-    With `same_values`, the effect is known to the digit, so only the same op can be a rival.
-    """
+    """The lines that the replay did not run, and that could have had the effect of the site."""
     frame = site.user_frame
     unit, act = sources.unit_of(frame), sources.node_at(frame)
     if act is None or unit.tree is None or frame.library:
@@ -72,7 +80,7 @@ def rivals(
             continue
         aliases = _aliases(scope, names) if is_write else set()
         for node in unrun:
-            is_alike = not same_values or _op(node) == _op(act)
+            is_alike = not same.values or _op(node) == _op(act)
             if is_write and _may_write(node, aliases, spelling):
                 is_rival = is_alike or not syntax.written_by(act)
             elif _calls(node, needs.suspect_calls):
@@ -83,9 +91,17 @@ def rivals(
                 is_rival = scope.unit.cell is not None or is_home
             else:
                 is_rival = is_home and bool(results & _assigned(node))
+                is_rival = is_rival and (not same.graph or _may_have_op(node, act))
             if is_rival and not (is_home and _position(node) == _position(act)):
                 found.append(scope.site(node, sources))
     return _distinct(found)
+
+
+def _may_have_op(statement: ast.AST, act: ast.AST) -> bool:
+    """A call of a layer or of a library's function can make the same ops under another name."""
+    parts = (n for n in ast.walk(statement) if isinstance(n, (ast.Call, ast.BinOp)))
+    names = {_op(part) for part in parts}
+    return _op(act) in names or (bool(names) and not hasattr(torch.Tensor, _op(act)))
 
 
 def _position(node: ast.AST) -> tuple[int, int]:

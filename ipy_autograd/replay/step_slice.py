@@ -148,9 +148,12 @@ class StepSlice:
         return any(own.binds - computed and own.calls and not own.reads & current for own in chosen)
 
     def _read_on_line(self) -> set[str]:
-        """The backward pass may be any of several statements on the failing line."""
-        passes = (s for s in self.before if s.lineno == self.step.line and differentiates(s))
+        passes = filter(self._is_pass_on_line, self.before)
         return {name for s in (*passes, self.path[-1]) for name in effects_of(s).reads}
+
+    def _is_pass_on_line(self, statement: ast.stmt) -> bool:
+        """The backward pass may be any of several statements on the failing line."""
+        return statement.lineno == self.step.line and differentiates(statement)
 
     def _targets(self) -> set[str]:
         return syntax.bound_by(self.loop.target) if isinstance(self.loop, ast.For) else set()
@@ -246,7 +249,7 @@ class StepSlice:
         effects = effects_of(statement)
         if isinstance(statement, (*syntax.DEFINITIONS, ast.Return, ast.Delete, ast.Nonlocal)):
             return False
-        if self._is_new(statement):
+        if self._is_new(statement) or self._is_pass_on_line(statement):
             return True
         if feeds and effects.binds & self.step.frame.computed:
             return True

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...torchapi import internals
+from ...torchapi import graphs, internals
 from .digests import can_be_nan, has_nan, is_finite, values_of
 from .records import Event, StorageRecord
 from .scaling import Scaling
@@ -144,6 +144,9 @@ class Reading(NamedTuple):
     scale: float = 1.0
     """The factor of a `GradScaler` that those norms hold."""
     is_loss_nan: bool = False
+    graph: int | None = None
+    """For a pass that may not be finite, a number that is equal for graphs of the same ops.
+    It is None where some of the ops lie outside the graph."""
 
     @property
     def is_finite(self) -> bool:
@@ -230,7 +233,10 @@ class Health:
         is_scaled = scale is not None or self.scaling.is_by_other_means
         may_overflow = is_scaled and not bad  # the scaling may have overflowed only the loss
         is_loss_finite = loss is None or (not has_nan(loss) if may_overflow else is_finite(loss))
-        return Reading(is_loss_finite, bad, norms, series, factor, math.isnan(value))
+        nodes = graphs.walk([graphs.node_of(loss)] if series else [])
+        is_whole = nodes and not any(map(internals.is_reentrant_checkpoint, nodes))
+        graph = hash(tuple(node.name() for node in nodes)) if is_whole else None
+        return Reading(is_loss_finite, bad, norms, series, factor, math.isnan(value), graph)
 
     def _route(self, place: object, leaves: Sequence[torch.Tensor]) -> _Route:
         version = (internals.version(leaves[0]) or 0) if leaves else 0

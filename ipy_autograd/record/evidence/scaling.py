@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Container, Sequence
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
 from ...torchapi import graphs, internals
 from ..containment import COMPILED_CODE
@@ -28,8 +30,9 @@ class Scaling:
         self._latest: tuple[torch.Tensor, int | None] | None = None
         """The scale that is in use, and the version that it has until the scaler's next update."""
         self._was_announced = self._has_seen_updates = False
-        self.is_by_other_means = False
-        """The loss of the running pass may have been scaled by something that was not seen."""
+        self._is_by_hand = self._is_hidden = False
+        self._exists: bool | None = None
+        """Whether the program has a `GradScaler`, once that has been asked."""
 
     def note_scale(self, scale: torch.Tensor | None) -> None:
         self.scale, self._was_announced = scale, True
@@ -51,10 +54,21 @@ class Scaling:
         """Call it before an outermost pass, which frees the factor that the loss was scaled by."""
         is_hidden = COMPILED_CODE in self._unseen and not self._has_seen_updates
         nodes = list(filter(None, map(graphs.node_of, roots))) if self.scale is None else []
-        is_by_hand = self.has_float16 and any(
+        self._is_by_hand = self.has_float16 and any(
             graphs.constant_factor(n) >= _LEAST_SCALE for n in nodes
         )
-        self.is_by_other_means = is_by_hand or (is_hidden and any(map(internals.may_scale, nodes)))
+        self._is_hidden = is_hidden and any(map(internals.may_scale, nodes))
+
+    @property
+    def is_by_other_means(self) -> bool:
+        """Whether the loss of the running pass may have been scaled by something that was not seen.
+
+        It may search the heap, so ask only about a pass that is not finite.
+        """
+        if self._is_hidden and self._exists is None:
+            scalers = (one for one in gc.get_objects() if issubclass(type(one), GradScaler))
+            self._exists = any(one.is_enabled() for one in scalers)
+        return self._is_by_hand or (self._is_hidden and bool(self._exists))
 
     def scale_of(self, loss: torch.Tensor | None) -> torch.Tensor | None:
         """Also for a loss that was scaled together with another, or by compiled code."""

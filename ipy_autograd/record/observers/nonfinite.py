@@ -54,6 +54,8 @@ class BadGradient:
     skipped: int = 0
     """Under a `GradScaler`, how many steps in a row were like this."""
     series: Series | None = None
+    graph: int | None = None
+    """See `Reading`."""
 
 
 @dataclass
@@ -364,7 +366,7 @@ class NonFiniteObserver(Observer):
             memories = list(dict.fromkeys([*map(self.ledger.memory, leaves), *hooks.inner_weights]))
             is_only_in_loss = bool(reading.norms) and not (bad or memories)
             incident = BadGradient(
-                source, backward.event, memories, is_only_in_loss, 0, reading.series
+                source, backward.event, memories, is_only_in_loss, 0, reading.series, reading.graph
             )
         self._clean_since = None
         weights = [t for t in map(internals.leaf_of, backward.receivers) if t is not None]
@@ -411,8 +413,8 @@ class NonFiniteObserver(Observer):
     def _note_known(self, reading: Reading) -> None:
         """After a report, the run may have got over its NaN, or may only have diverged so far."""
         scaling = self.ledger.health.scaling
-        is_scaled = scaling.step is not None or scaling.is_by_other_means or self._has_other_scaler
-        if not (reading.is_finite or is_scaled):
+        is_scaled = scaling.step is not None or self._has_other_scaler
+        if not (reading.is_finite or is_scaled or scaling.is_by_other_means):
             self.ledger.nan = Nan.SPOILS if reading.bad else Nan.HARMLESS
 
     def _add(self, incident: BadGradient) -> None:
@@ -447,7 +449,9 @@ class NonFiniteObserver(Observer):
         )
         source = next((tracer.in_leaf(leaf) for leaf in weights if not is_finite(leaf)), None)
         is_only_in_loss = bool(reading.norms) and not memories
-        self._add(BadGradient(source, event, memories, is_only_in_loss, skipped, series))
+        self._add(
+            BadGradient(source, event, memories, is_only_in_loss, skipped, series, reading.graph)
+        )
 
     def _tracer(self) -> NanTracer:
         self.ledger.flush()

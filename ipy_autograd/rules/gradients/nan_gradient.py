@@ -138,7 +138,9 @@ def detect(context: RunContext) -> list[Finding]:
     if bad is None:
         return []
     number = bad.nan_source.sequence_nr if bad.nan_source and not bad.nan_source.event else None
-    needs = ReplayNeeds(frozenset(filter(None, [number])))
+    event = bad.nan_source and bad.nan_source.event
+    is_in_graph = not event or event.interval is not None
+    needs = ReplayNeeds(frozenset(filter(None, [number])), graph=bad.graph if is_in_graph else None)
     names = sorted(name for memory in bad.leaves if (name := context.name(memory)))
     notes = [f"Gradients hit: {listed(names)}." if names else ""]
     if bad.skipped and context.recorder and context.recorder.ledger.is_replay:
