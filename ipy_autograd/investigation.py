@@ -221,6 +221,7 @@ class Investigation:
                 runs = [FailedRun.of_error(error, summary.failure, summary.reached, sources)]
                 if last_good is not None and workspace.is_interactive and last_good.can_continue:
                     runs.append(FailedRun.of_bad_step(last_good, sources))
+                runs[-1].is_past_nan = last_good is not None and not last_good.is_spoilt
             for one in runs:
                 undo.callback(one.close)
             fixed = with_fixes(report, baselines, runs, policies)

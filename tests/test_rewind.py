@@ -105,6 +105,48 @@ def test_the_fix_goes_on_inside_functions_with_a_moving_average(watched):
     ]
 
 
+@pytest.mark.parametrize("holder", ["argparse.Namespace", "types.SimpleNamespace", "Clock"])
+def test_the_fix_takes_counters_and_arrays_back_too(watched, holder):
+    watched.ok(f"""
+        import argparse, types, numpy
+        class Clock(nn.Module): pass
+        args, curve = {holder}(), numpy.zeros(30)
+        args.step = 0
+        """)
+    watched.ok("""
+        while args.step < 30:
+            loss = loss_at(args.step)
+            opt.zero_grad(); loss.backward(); opt.step()
+            curve[args.step] += 0 if args.step <= 20 else loss.item()
+            args.step += 1
+        """)
+    follow(watched)
+    assert watched.value(f"[{STEPS}, {IS_FINITE}, bool(numpy.isfinite(curve).all())]") == [30, 1, 1]
+
+
+def test_an_update_of_an_average_on_the_line_of_the_pass_costs_no_answer(watched):
+    watched.ok("""
+        class Average:
+            def __init__(self):
+                self.kept = {name: p.detach().clone() for name, p in net.named_parameters()}
+            def update(self, model):
+                for name, p in model.named_parameters():
+                    self.kept[name].lerp_(p.data, 0.1)
+        average = Average()
+        """)
+    reply = watched.ok("""
+        for step in range(30):
+            opt.zero_grad(); loss_at(step).backward(); opt.step(); average.update(net)
+        """)
+    assert "`sqrt` gives" in reply.text
+
+
+def test_a_run_that_has_loaded_good_weights_is_told_that_nothing_trains_again(watched):
+    watched.ok("import copy; best = copy.deepcopy(net.state_dict())")
+    watched.ok(LOOP + "\nnet.load_state_dict(best)")
+    assert "train nothing again" in follow(watched)["loses"]
+
+
 def test_stop_raises_before_the_update_and_its_fix_goes_on(watched):
     watched.ok("%config AutogradCheck.on_nan = 'stop'")
     reply = watched.run(LOOP)
@@ -136,7 +178,7 @@ def test_statistics_that_the_bad_pass_spoilt_are_named_and_reset(watched):
 
 def test_a_run_that_skips_its_bad_step_is_never_rewound(watched):
     skipping = LOOP.replace("opt.step();", "step == 20 or opt.step();")
-    assert "The weights are still finite" in watched.ok(skipping).text
+    assert "The weights are finite now" in watched.ok(skipping).text
     assert "rewind" not in str(watched.report()["findings"][0]["fixes"])
     assert "nothing was changed" in watched.ok("%autograd_rewind").printed
 

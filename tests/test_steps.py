@@ -295,7 +295,102 @@ def test_an_epoch_that_is_cut_short_does_not_become_the_best(kernel):
     assert kernel.value("[best, chosen, epoch]") == [1, [0], 2]
 
 
+EPOCHS = """
+class Run:
+    best, chosen, history = 2, [], []
+    def epoch(self):
+        self.total, counts = 0, []
+        for x in torch.utils.data.DataLoader(X, 8):
+            opt.zero_grad(); model(x).sum().backward(); opt.step()
+            self.total += 1 / 4
+            counts.append(1)
+        return sum(counts) / 4
+    def choose(self, score):
+        if score < self.best:
+            self.best = score
+            self.chosen.append(epoch)
+    def choose_by_total(self):
+        self.choose(self.total)
+run, history = Run(), []
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "history.append(run.epoch())\n    if history[-1] < run.best: run.choose(history[-1])",
+        "score = run.epoch(); history.append(score); run.choose(score)",
+        "run.epoch(); history.append(run.total); run.choose_by_total()",
+    ],
+)
+def test_a_partial_total_is_followed_through_lists_attributes_and_methods(kernel, body):
+    kernel.ok(MODEL + EPOCHS)
+    fix = kernel.fail(f"for epoch in range(3):\n    {body}").finding["fixes"][0]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("[run.best, run.chosen, history]") == [1, [0], [1, 0.5, 1]]
+    assert "`history` gets a figure for only a part" in fix["loses"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "goes_on"), [("model.load_state_dict(kept)", False), ("print('done')", True)]
+)
+def test_a_block_whose_exit_has_restored_the_weights_is_not_entered_again(kernel, ending, goes_on):
+    kernel.ok(MODEL + "import contextlib, copy")
+    kernel.ok(f"""
+        @contextlib.contextmanager
+        def scratch():
+            kept = copy.deepcopy(model.state_dict())
+            try:
+                yield
+            finally:
+                {ending}
+        """)
+    fix = kernel.fail(inside("with scratch():", "")).finding["fixes"][0]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(UPDATES) == (9 if goes_on else 5)
+    assert ("cannot be continued" in fix["loses"]) is not goes_on
+
+
 PLAIN = "net, X = nn.Linear(4, 1), torch.randn(8, 4)\nopt = torch.optim.SGD(net.parameters(), 0.1)"
+
+
+def test_recorded_losses_are_kept_and_numpy_saves_them(kernel):
+    kernel.ok(PLAIN + "\nimport numpy; seen = []")
+    fix = kernel.fail("""
+        for epoch in range(1):
+            losses = []
+            for x in X:
+                opt.zero_grad(); loss = net(x).square().sum(); loss.backward(); opt.step()
+                seen.append(loss.item())
+                losses.append(loss)
+            numpy.savetxt("curve.txt", numpy.array(losses))
+        """).finding["fixes"][0]
+    assert fix["grade"] != "untried" and not kernel.value(
+        "__import__('os').path.exists('curve.txt')"
+    )
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("numpy.loadtxt('curve.txt').tolist() == seen")
+
+
+@pytest.mark.parametrize(
+    ("term", "keyword"),
+    [
+        ("slope.square().sum()", "create_graph"),
+        ("nn.MSELoss()(slope + out, X)", "create_graph"),
+        ("model(X + 0.1 * slope.sign()).square().sum()", "retain_graph"),
+    ],
+)
+def test_a_derivative_that_is_a_part_of_the_loss_gets_a_graph(kernel, term, keyword):
+    kernel.ok("model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()); X = torch.randn(8, 4)")
+    finding = kernel.fail(f"""
+        x = X.clone().requires_grad_()
+        out = model(x)
+        slope = torch.autograd.grad(out.sum(), x)[0]
+        (out.square().sum() + {term}).backward()
+        """).finding
+    (fix,) = finding["fixes"]
+    assert f"{keyword}=True" in fix["edits"][0]["source"] and fix["grade"] != "untried"
+    assert not fix["loses"]
 
 
 def test_steps_that_would_fail_on_a_part_of_a_loop_are_not_given(kernel):

@@ -54,7 +54,7 @@ class Scope:
         """By the code of each target, such as `self.losses`, all that flows into it."""
         found = collections.defaultdict(list)
         for node in self.nodes:
-            for target, value, element in _flows(node):
+            for target, value, element in flows_in(node):
                 found[syntax.container_of(target)].append(Assignment(value, element, node))
         return dict(found)
 
@@ -71,7 +71,8 @@ class Scope:
         return Site((sources.frame_at(self.unit, node, self.name),))
 
 
-def _flows(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, int | None]]:
+def flows_in(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, int | None]]:
+    """Each target that this very node assigns or adds to, with the parts of its `Assignment`."""
     if isinstance(node, ast.Assign):
         for target in node.targets:
             yield from _unpacked(target, node.value)

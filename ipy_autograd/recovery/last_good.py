@@ -27,7 +27,7 @@ _NOT_GOOD = "The weights were not finite even before it, so there was no good st
 _NO_ROOM = (
     "There was no room on the device, the host or the disk for a copy of the last good state."
 )
-_UNHARMED = "The weights are still finite."
+_UNHARMED = "The weights are finite now."
 _STOPPED = "The run was stopped before the update, so the weights are as that step found them."
 _kept: list[LastGood] = []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import dataclasses
 import itertools
 import types
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy
 from torch import nn
 
 from ..code.source import is_users, is_users_class
@@ -16,7 +18,10 @@ from ..objects import attributes, children, is_opaque, is_training_state
 from ..replay.frames import FrameState, named_globals, rebound_globals, variables_now
 
 _COUNTS = (int, float, bool)
+_RECORDS = (dict, argparse.Namespace, types.SimpleNamespace)
 _DEPTH, _WIDTH = 2, 32
+_MOST_ELEMENTS = 1 << 17
+"""Of a numpy array up to this size, the elements that the run goes on to spoil are put back."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +48,10 @@ class LoopState:
         self._modes = [(weakref.ref(module), module.training) for module in modules]
         self._lengths: list[tuple[list[object], int]] = []
         self._counts: list[tuple[Any, dict[Any, object]]] = []
+        self._arrays: list[tuple[weakref.ref[Any], Any]] = []
+        for module in modules:
+            if is_users_class(type(module)):
+                self._note_counts(module)
         seen: set[int] = set()
         for frame in own:
             names = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
@@ -59,13 +68,19 @@ class LoopState:
         seen.add(id(value))
         if type(value) is list:
             self._lengths.append((value, len(value)))
-        elif isinstance(value, dict) or is_users_class(type(value)):
-            table = value if isinstance(value, dict) else attributes(value)
-            items = itertools.islice(dict.items(table), 8 * _WIDTH)  # type: ignore[arg-type]
-            if counts := {key: one for key, one in items if type(one) in _COUNTS}:
-                self._counts.append((held_weakly(value), counts))
+        elif type(value) is numpy.ndarray:
+            if value.dtype.kind == "f" and value.size <= _MOST_ELEMENTS and value.flags.writeable:
+                self._arrays.append((weakref.ref(value), value.copy()))
+        elif isinstance(value, _RECORDS) or is_users_class(type(value)):
+            self._note_counts(value)
             for _, child, _ in itertools.islice(children(value), _WIDTH if depth else 0):
                 self._note(child, depth - 1, seen)
+
+    def _note_counts(self, value: Any) -> None:
+        table = value if isinstance(value, dict) else attributes(value)
+        items = itertools.islice(dict.items(table), 8 * _WIDTH)  # type: ignore[arg-type]
+        if counts := {key: one for key, one in items if type(one) in _COUNTS}:
+            self._counts.append((held_weakly(value), counts))
 
     @property
     def frames(self) -> list[FrameState]:
@@ -80,7 +95,7 @@ class LoopState:
         """The objects that `restore` changes, besides the globals."""
         yield from (items for items, _ in self._lengths)
         yield from (holder() for holder, _ in self._counts)
-        yield from (module() for module, _ in self._modes)
+        yield from (reference() for reference, _ in (*self._modes, *self._arrays))
 
     def restore(self) -> None:
         for scope, variables in self._globals:
@@ -90,6 +105,9 @@ class LoopState:
         for holder, counts in self._counts:
             if (owner := holder()) is not None:
                 dict.update(owner if isinstance(owner, dict) else vars(owner), counts)
+        for reference, values in self._arrays:
+            if (array := reference()) is not None and array.shape == values.shape:
+                numpy.copyto(array, values, where=~numpy.isfinite(array))
         for reference, is_training in self._modes:
             if (module := reference()) is not None:
                 module.training = is_training

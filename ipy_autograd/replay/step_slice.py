@@ -74,8 +74,10 @@ class StepSlice:
 
     def _find_blocks(self) -> None:
         """Set the statements that ran before the failing one, and those that follow it in its loop."""
-        # Of several statements on the failing line, the slice starts from the last.
-        self.path[-1] = syntax.statements_at(self.node, self.step.line)[-1]
+        # Of several statements on the failing line, the slice starts from the last that can be meant.
+        sharing = syntax.statements_at(self.node, self.step.line)
+        passes = list(filter(differentiates, sharing)) if self.step.repeats_pass else []
+        self.path[-1] = (passes or sharing)[-1]
         if self.path[1:] and _differentiates_in_header(self.path[-2], self.step.line):
             self.path.pop()
         self.blocks = [

@@ -37,6 +37,8 @@ class FailedRun:
         """What the graph of a failed backward pass still holds."""
         self.last_good: LastGood | None = None
         """For a run that met a NaN, the state to which the steps go back first."""
+        self.is_past_nan = False
+        """It met a NaN, but has ended with finite weights, which the steps must not overwrite."""
 
     @classmethod
     def of_error(

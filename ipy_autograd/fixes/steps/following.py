@@ -14,17 +14,18 @@ from typing import Any
 from ...code.source import Sources, function_name, unedited_lines
 from ...objects import has_history, locals_of
 from ...patches import Patches
-from ...record.observer import BackwardPass
+from ...record.observer import BackwardPass, PendingWrite
 from ...render.words import joined
 from ...replay.changes import Change, Moment, TrialObserver
 from ...replay.plans import CellPlan
 from ...replay.snapshot.tensors import is_alias_node
 from ...report import Frame
 from ...torchapi import internals
+from ...torchapi.calls import Args, Call, Kwargs
 from ..trials.checksums import Checksum, checksum, distance, of_numbers
 from ..trials.runner import Runner, TrialRun
 from .failed_run import FailedRun
-from .procedure import FAILED, PASSED, REPEATED, REWOUND, WALKED, Procedure
+from .procedure import ENTERED, FAILED, PASSED, REPEATED, REWOUND, WALKED, Procedure
 from .writing import StepWriter, Way
 
 _MOST_PASSES, _MOST_CALLS, _MOST_SECONDS = 40, 4000, 1.0
@@ -76,7 +77,12 @@ class Follower:
             if not procedure.can_be_tried:
                 return Followed(procedure)
             run, seen = self._run(procedure, writer)
-            if not seen.has_passed and seen.part == WALKED or seen.walk_has_effects:
+            if seen.undoes:
+                reason, ways = (
+                    "the error has left a `with` block that changes your tensors on its way in or out",
+                    [],
+                )
+            elif not seen.has_passed and seen.part == WALKED or seen.walk_has_effects:
                 walks_again = False
             elif seen.repeated:
                 reason = f"that would change {joined(seen.repeated[:3])} a second time"
@@ -166,6 +172,8 @@ class _Measure(TrialObserver):
         self.updated: list[str] = []
         """The models whose own state the repeated forward pass moves on."""
         self.loss: float | None = None
+        self.undoes = False
+        """A `with` block that the steps enter again writes to older tensors on its way in or out."""
         self._moment: Moment | None = None
         self._calls = self._passes = 0
         with internals.unobserved():
@@ -263,13 +271,24 @@ class _Measure(TrialObserver):
             return
         if is_old:
             self.access.watchdog.refuse("go through a graph that is used up")
-        if self.part == FAILED and self._moment is not None:
+        if self.part == FAILED and self._moment is not None and self._may_have_failed(backward):
             root = next(filter(internals.is_tensor, backward.roots), None)
             self.loss = root.item() if root is not None and root.numel() == 1 else None
             self._close_part()
         elif self.part == REPEATED and backward.accumulates:
             self.repeated.append("the gradients")
             self.access.watchdog.refuse("repeat a backward pass")
+
+    def _may_have_failed(self, backward: BackwardPass) -> bool:
+        """A statement may take a derivative on its way to the `backward` that failed."""
+        frame = self._failed.position.innermost
+        return backward.accumulates or frame is None or "backward" not in frame.source
+
+    def before_write(self, call: Call, write: PendingWrite, args: Args, kwargs: Kwargs) -> None:
+        is_older = self.access.tensors.is_older(internals.storage_of(write.tensor))
+        if self.part == ENTERED and is_older:
+            self.undoes = True
+            self.access.watchdog.refuse("enter a block whose exit has changed tensors")
 
     def after_backward(self, backward: BackwardPass) -> None:
         if (reading := backward.reading) and not self.ledger.health.scaling.has_scaler:

@@ -19,6 +19,8 @@ _MAGIC = re.compile(rf"(?m){syntax.MAGIC_CALL}\((['\"].*)\)$")
 PASSED, REPEATED, WALKED, FAILED, NEW = syntax.PASSED, "repeated", "walked", "failed", "new"
 """The parts of the steps, each of which starts at a mark: what comes after the failed statement, what
 runs a second time, the test of a loop's iterable, the failed statement, and code of the fix's own."""
+ENTERED = "entered"
+"""The part in which a trial enters and leaves a context manager, to see what that does."""
 REWOUND = "rewound"
 """At this mark, a trial goes back to the last good state."""
 

@@ -116,7 +116,8 @@ class Slicer:
             made = self._makes(one.node) & needed
             is_needed = any(n in moved_on or n in remade or self._is_stale(n) for n in made)
             is_new = one.is_inserted and one.is_current
-            if "backward" in effects_of(one.node).calls and not one.is_current:
+            is_record = isinstance(one.node, syntax.Loop) and any(map(self._is_container, made))
+            if "backward" in effects_of(one.node).calls and (is_record or not one.is_current):
                 found.lost |= {name for name in made if is_needed}  # it has trained as it computed
             elif is_needed or is_new or (made and one in outdated) or self._fills(one, needed):
                 node = one.node if is_new else self._pruned(one.node, made)

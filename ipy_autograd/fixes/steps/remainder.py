@@ -10,15 +10,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...code import syntax
-from ...code.index import effects_of
 from ...libraries import tqdm
-from ...objects import is_training_state, look_up
+from ...objects import look_up
 from ...patches import package_of
 from ...render.words import clip
 from ...replay.guard.overlay import file_words
 from .loops import LoopReader
 from .position import Level
-from .procedure import NEW, PASSED, WALKED
+from .procedure import ENTERED, NEW, PASSED, WALKED
+from .totals import PartialTotals
+
+_ENTER_AND_LEAVE = "(lambda block: (block.__enter__(), block.__exit__(None, None, None)))"
 
 
 def mark(part: str, place: ast.AST) -> ast.stmt:
@@ -35,32 +37,34 @@ class RemainderWriter:
         self.loses: list[str] = []
         self.appended: set[str] = set()
         self.walks: list[ast.stmt] = []
-        """For the trial only, as marks: the statements that take one item from each such iterable."""
+        """For the trial only, as marks: the statements that take one item from each such iterable,
+        and those that enter and leave each unknown context manager."""
         self.enters_unknown = False
         """It enters a context manager again that is neither torch's, a file, nor a progress bar."""
         self.imports: set[str] = set()
         self.shuffled: list[str] = []
         self.leaves_items_out = False
-        self._partial: set[str] = set()
-        """The variables that hold a total over a loop that was cut short."""
+        self.totals = PartialTotals(level.variables)
 
     @property
     def returns_partial(self) -> bool:
         """Whether the frame returns a total over a loop that was cut short."""
         returns = (n for n in syntax.walk_scope(self.place.scope) if isinstance(n, ast.Return))
-        return any(effects_of(one).reads & self._partial for one in returns)
+        return any(map(self.totals.are_read_by, returns))
 
     def body(
         self,
         failing: Sequence[ast.stmt] | None,
         chosen: Mapping[ast.stmt, ast.stmt],
-        is_partial: bool,
+        inner: RemainderWriter | None,
     ) -> list[ast.stmt]:
         """`chosen` has the finished statements that run again. With `failing` as None, the rest of
-        the innermost loop's iteration is left out. `is_partial` says that the failed statement gets
-        a total over a loop that was cut short."""
+        the innermost loop's iteration is left out. `inner` has written the function that the failed
+        statement calls."""
         self._failing, self._chosen = failing, dict(chosen)
-        self._partial = set(effects_of(self.place.path[-1]).binds if is_partial else ())
+        self.totals.add(inner.totals.attributes if inner else ())
+        if inner and inner.returns_partial:
+            self._use_partial(self.place.path[-1])
         return self._block(0)
 
     def _block(self, depth: int) -> list[ast.stmt]:
@@ -86,28 +90,24 @@ class RemainderWriter:
         """A total over part of an epoch must not choose the best model, or steer a schedule."""
         kept = []
         for statement in self.place.after(depth):
-            own = effects_of(statement)
             if self.level.has_finished(statement):
                 continue
-            if not own.reads & self._partial:
-                self._partial -= own.always_binds
-            elif self._acts_on(statement):
+            if self.totals.are_acted_on_by(statement):
                 shown = clip(ast.unparse(statement).partition("\n")[0].rstrip(":"), 40)
                 self.loses.append(
                     f"They leave out `{shown}` once, as it would act on a partial total."
                 )
                 continue
+            if self.totals.are_read_by(statement):
+                self._use_partial(statement)
             else:
-                self._partial |= own.binds
+                self.totals.note_other(statement)
             kept.append(statement)
         return kept
 
-    def _acts_on(self, statement: ast.stmt) -> bool:
-        own = effects_of(statement)
-        if isinstance(statement, ast.Expr):
-            owner = getattr(getattr(statement.value, "func", None), "value", statement)
-            return is_training_state(look_up(owner, self.level.variables))
-        return isinstance(statement, ast.If) or bool(own.binds & own.reads - self._partial)
+    def _use_partial(self, statement: ast.stmt) -> None:
+        for container in self.totals.note_use(statement):
+            self.loses.append(f"`{container}` gets a figure for only a part of that loop.")
 
     def _at(self, statement: ast.stmt) -> str:
         """By the lines of the failed run, which are those that the user sees."""
@@ -118,7 +118,7 @@ class RemainderWriter:
 
     def _loop(self, depth: int, iteration: list[ast.stmt]) -> list[ast.stmt]:
         loop: Any = self.place.path[depth]
-        self._partial.clear()  # the next iteration has totals of its own
+        self.totals.clear()  # the next iteration has totals of its own
         rest = self._rest_of(loop, depth) if isinstance(loop, ast.For) else [loop]
         if not any(map(_leaves_loop, iteration)):
             return [*iteration, *rest]
@@ -142,10 +142,7 @@ class RemainderWriter:
                 f"items that were left for the loop {self._at(loop)}."
             )
             self.leaves_items_out = True
-            updates = (
-                effects_of(s) for s in ast.walk(loop) if isinstance(s, (ast.Assign, ast.AugAssign))
-            )
-            self._partial.update(name for own in updates for name in own.binds & own.reads)
+            self.totals.note_cut(loop)
             return list(loop.orelse)
         if rest.walks_again:
             self.imports.add("itertools")
@@ -187,7 +184,11 @@ class RemainderWriter:
             return ast.withitem(opened, item.optional_vars)
         maker = look_up(call.func if isinstance(call, ast.Call) else call, variables)
         is_torchs = package_of(maker) == "torch"
-        self.enters_unknown |= not (is_torchs or tqdm.makes_bar(maker) or tqdm.is_trange(maker))
+        if not (is_torchs or tqdm.makes_bar(maker) or tqdm.is_trange(maker)):
+            self.enters_unknown = True
+            if isinstance(call, ast.Call):  # one that a variable holds may be good for one use
+                test = f"{syntax.MARK}([{_ENTER_AND_LEAVE}({ast.unparse(call)}), {NEW!r}][1])"
+                self.walks += [mark(ENTERED, call), syntax.parsed_at(test, call)]
         return item
 
 

@@ -31,6 +31,7 @@ from .swaps import Swaps, edited_statements
 from .unwinding import cleaned_up_by
 
 _STEP_AGAIN = "The trainer takes the failed step again from its start, with new random numbers."
+_ONLY_SWAPS = "The weights are finite now, so the steps train nothing again."
 
 
 class Way(enum.Enum):
@@ -73,7 +74,9 @@ class StepWriter:
                 if old.cell and edited_statements(old, new) and not candidate.live
             )
             return procedure.losing(
-                self.swaps.needs_rebuilding() or next(earlier, ""), self._spoilt()
+                self.swaps.needs_rebuilding() or next(earlier, ""),
+                self._spoilt(),
+                _ONLY_SWAPS * self._run.is_past_nan,
             )
         note = f"Run the repaired cell {cell.cell}, all of it."
         tree = repaired.tree or ast.Pass()
@@ -169,7 +172,7 @@ class StepWriter:
         writers = [RemainderWriter(level, walks_again) for level in levels]
         own_lines = self._own_lines(levels)
         inner = ""  # the name of the rest of the function that a level calls
-        is_partial = False
+        called: RemainderWriter | None = None
         for level, writer in reversed(list(zip(levels, writers, strict=True))):
             if level is levels[-1]:
                 chosen = {one.node: node for one, node in innermost.recomputation.chosen.items()}
@@ -178,8 +181,7 @@ class StepWriter:
             else:
                 first, chosen = own_lines[level], {}
                 failing = [_calling(level, levels[levels.index(level) + 1], inner)]
-            body = writer.body(failing, chosen, is_partial)
-            is_partial = writer.returns_partial
+            body, called = writer.body(failing, chosen, called), writer
             lines = [*(f"import {name}" for name in writer.imports), *first]
             statements = (ast.unparse(one) for line in lines for one in syntax.parse(line).body)
             head = [syntax.parsed_at(line, level.failing) for line in statements]

@@ -26,6 +26,7 @@ _OPENERS = [  # modules that took their own reference to `open`
     ("IPython.core.interactiveshell", "io_open"),
     ("tarfile", "bltn_open"),
     ("bz2", "_builtin_open"),
+    ("numpy.lib._datasource", "open"),
 ]
 _SKIPPED = ("chmod", "chown", "utime", "link", "symlink", "truncate", "setxattr", "fsync")
 

@@ -69,8 +69,7 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             maths="each rank's loss now sends gradients to that rank's own part",
         )
     elif name == "grad" and finding.situation != "constant-gradient":
-        changes = {call: _with_graph(call) for call in _derivatives_from(document, node)}
-        yield document.candidate("pass `create_graph=True`", changes, maths=_FLOWS)
+        yield creating_graph(document, node)
     elif name in ("tensor", "Tensor", "FloatTensor", "as_tensor") and node.args:
         if may_be_tensor(source := node.args[0].value) and document.is_tensor(source):
             yield document.candidate(
@@ -95,6 +94,11 @@ def keep_the_path(finding: Finding, documents: Documents) -> Iterator[Candidate]
             yield document.candidate(
                 f"drop `{name}`", _replacing(document, node, kept), maths=_FLOWS
             )
+
+
+def creating_graph(document: Document, grad: cst.Call) -> Candidate:
+    changes = {call: _with_graph(call) for call in _derivatives_from(document, grad)}
+    return document.candidate("pass `create_graph=True`", changes, maths=_FLOWS)
 
 
 def _derivatives_from(document: Document, first: cst.Call) -> list[cst.Call]:

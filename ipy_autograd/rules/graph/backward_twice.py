@@ -9,7 +9,7 @@ from typing import cast
 import torch
 
 from ...code import syntax
-from ...fixes.edits.editing import Candidate, Documents, method_name
+from ...fixes.edits.editing import Candidate, Documents, cst, method_name
 from ...fixes.policy import FixPolicy
 from ...fixes.trials.reference import Meaning
 from ...needs import ReplayNeeds
@@ -22,7 +22,7 @@ from ...torchapi.internals import Node
 from .. import needs_for, pictures
 from ..analysis import assignments, crossings, loops
 from ..builder import Explanation, FindingBuilder, Missing, filled, op_words
-from ..fixers import reuse
+from ..fixers import paths, reuse
 from ..rule import Rule
 
 _EXPLANATIONS = {
@@ -61,6 +61,13 @@ _EXPLANATIONS = {
         "A backward pass frees the values that it has used, and the second pass needs some of them.",
         "Pass `retain_graph=True` to the first call, or compute the shared part again. Separate "
         "losses can also be added up for a single backward pass.",
+    ),
+    "derivative-in-loss": (
+        "`autograd.grad` has freed the graph, and its result enters the loss as a constant",
+        "Without `create_graph=True`, it frees the values that it has used, and gives a derivative "
+        "that has no history.",
+        "Pass `create_graph=True`, so that the loss trains the weights through the derivative. "
+        "`retain_graph=True` would stop the error, but leave the derivative a constant.",
     ),
     "": (
         "backward reached a graph that an earlier backward has already freed",
@@ -102,6 +109,8 @@ def explain(context: RunContext) -> list[Finding]:
             situation = "graph-outside-loop" if _updated_since(context, freed) else "two-backwards"
         if _updated_since(context, freed) and not _is_running_value(context, freed):
             situation, carriers = _by_what_learns(context, freed, repeated) or (situation, carriers)
+        if situation == "two-backwards" and _is_in_loss(context, culprit):
+            situation = "derivative-in-loss"
 
     builder = FindingBuilder(context)
     op = op_words(made.op) if made and made.op else graphs.op_name(node) if node else "an op"
@@ -161,6 +170,22 @@ def _bridge(context: RunContext, freed: Event) -> Site | None:
     ]
     places = {site.user_frame.place: site for site in sites if site}
     return next(iter(places.values())) if len(places) == 1 else None
+
+
+def _is_in_loss(context: RunContext, call: Site) -> bool:
+    """Whether what this call of `autograd.grad` gave leads to the loss, and not into a model on the
+    way, as an adversarial input does."""
+    for node in context.graph:
+        if (event := context.event_of(node)) is None:
+            continue
+        cuts = (cut.event for cut in event.cuts)
+        sites = (context.site(one) for one in cuts if one and one.op == "autograd.grad")
+        if any(site and site.frames[-1].place == call.frames[-1].place for site in sites):
+            later = filter(None, map(context.event_of, graphs.path_to_root(context.graph, node)))
+            layers = (one.module[1] for one in later if one.module and one.module != event.module)
+            if all(layer.__name__.endswith("Loss") for layer in layers):
+                return True
+    return False
 
 
 def _is_running_value(context: RunContext, freed: Event) -> bool:
@@ -261,6 +286,13 @@ def retain_the_graph(finding: Finding, documents: Documents) -> Iterator[Candida
             yield document.candidate("keep the graph for the second backward", changes)
 
 
+def create_the_graph(finding: Finding, documents: Documents) -> Iterator[Candidate]:
+    if finding.situation == "derivative-in-loss":
+        document, node = documents.open_user_line(finding.culprit)
+        if isinstance(node, cst.Call) and method_name(node) == "grad":
+            yield paths.creating_graph(document, node)
+
+
 RULE = Rule(
     "backward-twice",
     "Backward frees each saved tensor as soon as it has used it. A graph is good "
@@ -271,5 +303,7 @@ RULE = Rule(
     ),
     explain,
     observers=(FreedNodeObserver,),
-    fixing=FixPolicy((retain_the_graph,), reuse.BY_SITUATION, Meaning(keep_graph=True)),
+    fixing=FixPolicy(
+        (retain_the_graph, create_the_graph), reuse.BY_SITUATION, Meaning(keep_graph=True)
+    ),
 )
