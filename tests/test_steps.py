@@ -393,6 +393,18 @@ def test_a_derivative_that_is_a_part_of_the_loss_gets_a_graph(kernel, term, keyw
     assert not fix["loses"]
 
 
+@pytest.mark.parametrize(("use", "grade"), [("loss.item()", "runs"), ("int(loss)", "untried")])
+def test_an_error_in_the_rest_of_the_iteration_is_mended_or_said(kernel, use, grade):
+    kernel.ok(PLAIN)
+    fix = kernel.fail(f"""
+        for x in torch.utils.data.DataLoader(X, 2):
+            loss = net(x).square()
+            opt.zero_grad(); loss.backward(); opt.step()
+            print({use})
+        """).finding["fixes"][0]
+    assert fix["grade"] == grade and ("raises" in fix["note"]) is (grade == "untried")
+
+
 def test_steps_that_would_fail_on_a_part_of_a_loop_are_not_given(kernel):
     kernel.ok(PLAIN + "\nloader = torch.utils.data.DataLoader(X, 2)\nimport numpy")
     kernel.ok("""

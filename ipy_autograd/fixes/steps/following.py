@@ -87,7 +87,7 @@ class Follower:
             elif seen.repeated:
                 reason = f"that would change {joined(seen.repeated[:3])} a second time"
                 ways.pop(0)
-            elif procedure.leaves_items_out and run and run.ended and run.ended.raised:
+            elif run and _raises_after(run, procedure.cut_loop):
                 reason = "what follows its loop fails without the items that were left"
                 ways.pop(0)
             elif seen.has_passed:
@@ -147,6 +147,13 @@ class Follower:
                 "Taking the loop's items again draws a random number, so later draws differ."
             )
         return sentences
+
+
+def _raises_after(run: TrialRun, loop: frozenset[str]) -> bool:
+    """An error inside the loop is not for lack of its items."""
+    if not (loop and run.ended and run.ended.raised):
+        return False
+    return loop.isdisjoint(frame.source.strip() for frame in run.ended.frames)
 
 
 def _reason(writer: StepWriter, otherwise: str) -> str:

@@ -69,7 +69,8 @@ class Procedure:
     """The variables that it binds again, and that must keep their data or their length."""
     shuffled: tuple[str, ...] = ()
     """The iterables that it takes from their start again, and that may come in another order."""
-    leaves_items_out: bool = False
+    cut_loop: frozenset[str] = frozenset()
+    """The lines of the innermost loop whose other items it leaves out, stripped."""
 
     @property
     def steps(self) -> tuple[FixStep, ...]:

@@ -43,7 +43,7 @@ class RemainderWriter:
         """It enters a context manager again that is neither torch's, a file, nor a progress bar."""
         self.imports: set[str] = set()
         self.shuffled: list[str] = []
-        self.leaves_items_out = False
+        self.cut_loop: frozenset[str] = frozenset()
         self.totals = PartialTotals(level.variables)
 
     @property
@@ -141,7 +141,8 @@ class RemainderWriter:
                 f"The run's place in {over} is not known, so the steps leave out the "
                 f"items that were left for the loop {self._at(loop)}."
             )
-            self.leaves_items_out = True
+            lines = range(loop.lineno, (loop.end_lineno or 0) + 1)
+            self.cut_loop = self.cut_loop or frozenset(place.unit.line(n).strip() for n in lines)
             self.totals.note_cut(loop)
             return list(loop.orelse)
         if rest.walks_again:

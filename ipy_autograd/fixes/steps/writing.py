@@ -210,7 +210,7 @@ class StepWriter:
             appended=frozenset(appended),
             remade=frozenset(innermost.recomputation.remade),
             shuffled=tuple(name for writer in writers for name in writer.shuffled),
-            leaves_items_out=writers[-1].leaves_items_out,
+            cut_loop=writers[-1].cut_loop,
         )
 
     def _resets(self, level: Level) -> list[str]:

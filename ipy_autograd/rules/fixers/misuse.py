@@ -21,6 +21,11 @@ def use_the_api(finding: Finding, documents: Documents) -> Iterator[Candidate]:
     situation = finding.situation
     if situation == "non-scalar" and method_name(node) == "backward":
         changes, maths = document.call_on(node.func.value, "mean()"), "it differentiates the mean"
+        name, block = document.code(node.func.value), document.parent(document.statement(node))
+        if name.isidentifier() and re.search(
+            rf"\b{name}\.item\(|float\({name}\)", document.code(block)
+        ):
+            changes = document.insert_before(node, f"{name} = {name}.mean()")
         yield document.candidate("call `.mean()` first", changes, maths=maths)
     elif (calls := _FOR_NUMPY.get(situation)) and method_name(node) == "numpy":
         yield document.candidate(f"call `.{calls}` first", document.call_on(node.func.value, calls))
