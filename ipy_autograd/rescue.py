@@ -8,6 +8,7 @@ import torch
 
 from .capture import running_frames
 from .errors import contained
+from .record.evidence.health import Growth
 from .record.evidence.ledger import Ledger, Nan
 from .recovery.last_good import LastGood
 
@@ -36,10 +37,11 @@ class Rescue:
         nan: Nan,
     ) -> None:
         """`is_reported` says that this pass gets a finding, which may be that the loss diverges."""
+        has_diverged = any(type(ledger.incidents.get(key)) is Growth for key in ledger.urgent)
         if is_reported:
-            self._copies, self._is_lost = 0, nan is Nan.NONE  # diverged weights are not good
+            self._copies, self._is_lost = 0, has_diverged  # such weights are not good
         self._must_stop = self.stops and nan is not Nan.NONE
-        is_news = is_reported and nan is not Nan.NONE
+        is_news = is_reported and nan is not Nan.NONE and not has_diverged
         if self._must_stop or is_news or (nan is Nan.SPOILS and self._has_got_over(ledger)):
             with contained():
                 frames = running_frames(roots, False)
@@ -70,4 +72,4 @@ class Rescue:
 
     def end_run(self) -> None:
         if self.last_good is not None:
-            self.last_good.drop_if_unharmed()
+            self.last_good.end_run()

@@ -105,11 +105,14 @@ def test_the_fix_goes_on_inside_functions_with_a_moving_average(watched):
     ]
 
 
-@pytest.mark.parametrize("holder", ["argparse.Namespace", "types.SimpleNamespace", "Clock"])
+@pytest.mark.parametrize(
+    "holder", ["argparse.Namespace", "types.SimpleNamespace", "Clock", "Slots"]
+)
 def test_the_fix_takes_counters_and_arrays_back_too(watched, holder):
     watched.ok(f"""
         import argparse, types, numpy
         class Clock(nn.Module): pass
+        class Slots: __slots__ = ("step",)
         args, curve = {holder}(), numpy.zeros(30)
         args.step = 0
         """)
@@ -122,6 +125,36 @@ def test_the_fix_takes_counters_and_arrays_back_too(watched, holder):
         """)
     follow(watched)
     assert watched.value(f"[{STEPS}, {IS_FINITE}, bool(numpy.isfinite(curve).all())]") == [30, 1, 1]
+
+
+def test_the_fix_takes_buffers_and_generators_back_but_not_what_was_changed_later(watched):
+    watched.ok("""
+        import collections, numpy, random
+        recent, count, visits = collections.deque(maxlen=4), torch.tensor(0), numpy.zeros(3, int)
+        rng, own, draws, settings = numpy.random.default_rng(0), random.Random(0), [], {"k": 1}
+        """)
+    watched.ok("""
+        for step in range(30):
+            opt.zero_grad(); loss_at(step).backward(); opt.step()
+            count += settings["k"] > 0; visits[step % 3] += 1; recent.append(step)
+            draws.append((rng.random(), own.random(), sum(recent)))
+        """)
+    expected = watched.value("[int(count), visits.tolist(), draws]")
+    watched.ok("settings['k'] = 2")
+    follow(watched)
+    assert watched.value("[int(count), visits.tolist(), draws]") == expected
+    assert watched.value(f"[settings['k'], {IS_FINITE}]") == [2, True]
+
+
+def test_weights_that_have_exploded_before_the_nan_are_not_kept(watched):
+    reply = watched.ok("""
+        model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
+        sgd = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
+        rising = torch.optim.lr_scheduler.MultiStepLR(sgd, [25], 100)
+        for step in range(60):
+            sgd.zero_grad(); F.mse_loss(model(X), Y).backward(); sgd.step(); rising.step()
+        """)
+    assert "overflows here" in reply.text and "is kept" not in reply.text
 
 
 def test_an_update_of_an_average_on_the_line_of_the_pass_costs_no_answer(watched):

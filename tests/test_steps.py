@@ -405,6 +405,72 @@ def test_an_error_in_the_rest_of_the_iteration_is_mended_or_said(kernel, use, gr
     assert fix["grade"] == grade and ("raises" in fix["note"]) is (grade == "untried")
 
 
+def test_data_that_a_write_has_given_a_graph_is_not_drawn_again(kernel):
+    kernel.ok("data = torch.randn(8, 4)\nlabels = data[:, :1].clone()")
+    kernel.ok("""
+        class Coupling(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(2, 4)
+            def forward(self, x):
+                scale, shift = self.layer(x[:, :2]).chunk(2, 1)
+                x[:, 2:] = x[:, 2:] * scale.tanh().exp() + shift
+                return x.flip(1)
+        flow = nn.Sequential(Coupling(), Coupling())
+        opt = torch.optim.SGD(flow.parameters(), 0.01)
+        """)
+    kernel.fail("""
+        for step in range(4):
+            loss = (flow(data)[:, :1] - labels).square().mean()
+            opt.zero_grad(); loss.backward(); opt.step()
+        """)
+    before = kernel.value("data.tolist()")
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("[step, data.tolist()]") == [3, before]
+
+
+def test_a_constant_that_is_detached_keeps_its_old_values(kernel):
+    kernel.ok(PLAIN)
+    kernel.fail("""
+        old = net(X).tanh()
+        first = old.tolist()
+        for step in range(3):
+            opt.zero_grad(); (net(X) - old).square().sum().backward(); opt.step()
+        """)
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("[step, old.tolist() == first]") == [2, True]
+
+
+def test_a_state_that_moves_on_twice_is_said(kernel):
+    kernel.ok("""
+        class Memory(nn.LSTMCell):
+            state = None
+            def forward(self, x):
+                self.state = super().forward(x, self.state)
+                return self.state[0]
+        cell = Memory(4, 4); opt = torch.optim.SGD(cell.parameters(), 0.1)
+        """)
+    fix = kernel.fail("""
+        for step in range(3):
+            opt.zero_grad(); cell(torch.ones(1, 4)).sum().backward(); opt.step()
+        """).finding["fixes"][0]
+    assert "running state of `cell` once more" in fix["loses"]
+
+
+def test_a_state_that_the_next_iteration_reads_may_be_made_anew(kernel):
+    kernel.ok("""
+        field = nn.Linear(4, 4)
+        def integrate(y):
+            path = []
+            for _ in range(3):
+                path.append(y)
+                y += 0.1 * field(y)
+            return torch.stack(path)
+        """)
+    fixes = kernel.fail("integrate(torch.ones(4)).square().sum().backward()").finding["fixes"]
+    assert any("y = y + " in fix["title"] and fix["grade"] == "runs" for fix in fixes)
+
+
 def test_steps_that_would_fail_on_a_part_of_a_loop_are_not_given(kernel):
     kernel.ok(PLAIN + "\nloader = torch.utils.data.DataLoader(X, 2)\nimport numpy")
     kernel.ok("""

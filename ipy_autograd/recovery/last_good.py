@@ -154,13 +154,13 @@ class LastGood:
     def restore(self, variables: bool) -> None:
         if self.state is not None:
             self.state.restore()
+        if variables and self._loop is not None:
+            self._loop.restore()
         for weight in self._weights:
             weight.grad = None
         for module in (reference() for reference in self._spoilt.values()):
             if isinstance(module, internals.BATCH_NORM) and not are_finite(module.buffers()):
                 module.reset_running_stats()
-        if variables and self._loop is not None:
-            self._loop.restore()
 
     def rewind(self, variables: bool) -> str:
         """Restore it for good, and say what the user should know. With `variables`, the run goes on and
@@ -229,8 +229,11 @@ class LastGood:
         )
         return BadStep(when, state, self.unkept, sizes.total(), True)
 
-    def drop_if_unharmed(self) -> None:
+    def end_run(self) -> None:
         """Call it when the run has ended. It may have skipped the bad step, and trained on."""
+        if self._loop is not None:
+            with internals.unobserved():
+                self._loop.records.forget_unchanged()
         if self.state is not None and not (self.was_rewound or self.is_spoilt):
             self._why_no_copy = _UNHARMED
             drop()

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
-import itertools
 import types
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import numpy
 from torch import nn
 
 from ..code.source import is_users, is_users_class
-from ..objects import attributes, children, is_opaque, is_training_state
 from ..replay.frames import FrameState, named_globals, rebound_globals, variables_now
-
-_COUNTS = (int, float, bool)
-_RECORDS = (dict, argparse.Namespace, types.SimpleNamespace)
-_DEPTH, _WIDTH = 2, 32
-_MOST_ELEMENTS = 1 << 17
-"""Of a numpy array up to this size, the elements that the run goes on to spoil are put back."""
+from .records import Records
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +23,7 @@ class _Global:
 
 
 class LoopState:
-    """The frames' variables, the counters in the user's objects, and the lengths of their lists."""
+    """The frames' variables, the modes of the modules, and the records that they lead to."""
 
     def __init__(
         self,
@@ -46,13 +36,10 @@ class LoopState:
         self._globals = [(frame.f_globals, rebound_globals(frame)) for frame in own]
         self._states = list(map(_held_loosely, states))
         self._modes = [(weakref.ref(module), module.training) for module in modules]
-        self._lengths: list[tuple[list[object], int]] = []
-        self._counts: list[tuple[Any, dict[Any, object]]] = []
-        self._arrays: list[tuple[weakref.ref[Any], Any]] = []
+        self.records = Records()
         for module in modules:
             if is_users_class(type(module)):
-                self._note_counts(module)
-        seen: set[int] = set()
+                self.records.note_fields(module, 1)
         for frame in own:
             names = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
             for value in (
@@ -60,27 +47,7 @@ class LoopState:
                 *named_globals(frame).values(),
                 *variables_now(frame).values(),
             ):
-                self._note(value, _DEPTH, seen)
-
-    def _note(self, value: Any, depth: int, seen: set[int]) -> None:
-        if is_opaque(value) or is_training_state(value) or id(value) in seen:
-            return
-        seen.add(id(value))
-        if type(value) is list:
-            self._lengths.append((value, len(value)))
-        elif type(value) is numpy.ndarray:
-            if value.dtype.kind == "f" and value.size <= _MOST_ELEMENTS and value.flags.writeable:
-                self._arrays.append((weakref.ref(value), value.copy()))
-        elif isinstance(value, _RECORDS) or is_users_class(type(value)):
-            self._note_counts(value)
-            for _, child, _ in itertools.islice(children(value), _WIDTH if depth else 0):
-                self._note(child, depth - 1, seen)
-
-    def _note_counts(self, value: Any) -> None:
-        table = value if isinstance(value, dict) else attributes(value)
-        items = itertools.islice(dict.items(table), 8 * _WIDTH)  # type: ignore[arg-type]
-        if counts := {key: one for key, one in items if type(one) in _COUNTS}:
-            self._counts.append((held_weakly(value), counts))
+                self.records.note(value)
 
     @property
     def frames(self) -> list[FrameState]:
@@ -93,29 +60,16 @@ class LoopState:
     @property
     def owners(self) -> Iterator[object]:
         """The objects that `restore` changes, besides the globals."""
-        yield from (items for items, _ in self._lengths)
-        yield from (holder() for holder, _ in self._counts)
-        yield from (reference() for reference, _ in (*self._modes, *self._arrays))
+        yield from self.records.owners
+        yield from (module() for module, _ in self._modes)
 
     def restore(self) -> None:
         for scope, variables in self._globals:
             scope.update(variables)
-        for items, length in self._lengths:
-            del items[length:]
-        for holder, counts in self._counts:
-            if (owner := holder()) is not None:
-                dict.update(owner if isinstance(owner, dict) else vars(owner), counts)
-        for reference, values in self._arrays:
-            if (array := reference()) is not None and array.shape == values.shape:
-                numpy.copyto(array, values, where=~numpy.isfinite(array))
+        self.records.restore()
         for reference, is_training in self._modes:
             if (module := reference()) is not None:
                 module.training = is_training
-
-
-def held_weakly(value: object) -> Any:
-    """If it can be. The user's own trainer holds the model, which must stay free to die."""
-    return weakref.ref(value) if hasattr(value, "__weakref__") else lambda: value
 
 
 def _held_loosely(state: FrameState) -> FrameState:

@@ -9,7 +9,7 @@ import torch
 
 from ..objects import Name, attributes
 from ..record.evidence.digests import can_be_nan
-from .loop_state import held_weakly
+from .records import held_weakly
 
 _LEAST_ROOM, _COPIES_OF_THE_WEIGHTS = 64 << 20, 3
 

@@ -157,7 +157,7 @@ def _is_equivalent(before: object, after: object) -> bool:
     if internals.is_tensor(before) and internals.is_tensor(after) and _are_equal(before, after):
         return True
     return any(map(has_history, tensors_near(after))) and (
-        before is None or any(True for _ in tensors_near(before))
+        before is None or any(map(has_history, tensors_near(before)))
     )
 
 

@@ -52,6 +52,8 @@ class Recomputation:
     """Variables whose graph is used up, and that no chosen statement makes."""
     remade: set[str] = field(default_factory=set)
     """The containers, and the data from before the failed iteration, that are bound again."""
+    tracked_data: set[str] = field(default_factory=set)
+    """Those of that data to which a write has given a graph."""
 
 
 class Slicer:
@@ -112,9 +114,13 @@ class Slicer:
         rebound: set[str] = set()
         moved_on: set[str] = set()
         """The needed variables whose value today is not the one that their reader saw."""
+        with_graph = set(wanted)
+        """Those of which more than the values is needed."""
         for one in reversed(self._finished):
             made = self._makes(one.node) & needed
-            is_needed = any(n in moved_on or n in remade or self._is_stale(n) for n in made)
+            is_needed = bool(made & (moved_on | remade)) or any(
+                map(self._is_stale, made & with_graph)
+            )
             is_new = one.is_inserted and one.is_current
             is_record = isinstance(one.node, syntax.Loop) and any(map(self._is_container, made))
             if "backward" in effects_of(one.node).calls and (is_record or not one.is_current):
@@ -125,10 +131,19 @@ class Slicer:
                     own = effects_of(node)
                     found.chosen[one] = node
                     if not one.is_current and one not in outdated:
-                        found.remade |= {n for n in own.binds if not self._has_graph(n)}
+                        is_data = not (
+                            self._uses_weights(node) or any(map(self._has_graph, own.reads))
+                        )
+                        found.remade |= {n for n in own.binds if is_data or not self._has_graph(n)}
+                        found.tracked_data.update(
+                            filter(self._is_tracked, own.binds if is_data else ())
+                        )
                     found.remade |= set(filter(self._is_container, own.binds))
                     changed = rebound if one.is_inserted else rebound | self._makes(node)
                     needed = (needed - own.always_binds) | own.reads
+                    with_graph = (with_graph - own.always_binds) | (
+                        own.reads - _only_detached(node)
+                    )
                     moved_on = (moved_on - own.always_binds) | (own.reads & changed)
                     remade = remade - own.always_binds
                 elif is_needed:
@@ -138,7 +153,7 @@ class Slicer:
             if one.is_current and one is self._first_current:
                 found.lost |= {n for n in moved_on if self._is_carried(n)}
         found.lost |= moved_on
-        found.unmade = set(filter(self._is_stale, needed))
+        found.unmade = set(filter(self._is_stale, needed & with_graph))
         found.chosen = dict(reversed(found.chosen.items()))
         return found
 
@@ -257,6 +272,9 @@ class Slicer:
     def _has_graph(self, name: str) -> bool:
         return name in self._results or bool(self._tensors(name))
 
+    def _is_tracked(self, name: str) -> bool:
+        return internals.is_tensor(value := self._variables.get(name)) and has_history(value)
+
     def _is_container(self, name: str) -> bool:
         return type(self._variables.get(name)) in (list, dict)
 
@@ -266,6 +284,14 @@ class Slicer:
     def _uses_weights(self, node: ast.stmt) -> bool:
         read = (part for part in ast.walk(node) if isinstance(getattr(part, "ctx", None), ast.Load))
         return any(is_training_state(look_up(part, self._variables)) for part in read)
+
+
+def _only_detached(node: ast.stmt) -> set[str]:
+    """The variables that it reads only as `name.detach()`."""
+    parts = list(ast.walk(node))
+    detached = {n.value for n in parts if isinstance(n, ast.Attribute) and n.attr == "detach"}
+    names = [n for n in parts if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)]
+    return {n.id for n in names if n in detached} - {n.id for n in names if n not in detached}
 
 
 def _is_torchs(value: object) -> bool:

@@ -286,6 +286,7 @@ class StepWriter:
         if way is Way.CALL_AGAIN:
             return None
         first = [] if gradients.hold_earlier_work else list(gradients.zeroing)
+        first += [f"{name} = {name}.detach()" for name in sorted(self._sliced(level).tracked_data)]
         partial = " A part of its gradients stays." if gradients.hold_earlier_work else ""
         if way is Way.SKIP_ITERATION:
             if not isinstance(level.new.path[level.new.loops[-1]], ast.For):

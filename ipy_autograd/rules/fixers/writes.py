@@ -56,7 +56,9 @@ def _intent_is_open(
     loop = document.enclosing(statement, cst.For)
     if loop and any(name in uses for name in document.nodes(cst.Name, loop.target)):
         return False
-    return any(document.span(name)[0] > end for name in uses)
+    start, first = document.span(statement)[0], document.span(loop or statement)[0]
+    lines = (document.span(name)[0] for name in uses)
+    return any(line > end or first < line < start for line in lines)  # as in the next iteration
 
 
 def _is_its_purpose(document: Document, function: cst.FunctionDef, target: cst.Name) -> bool:

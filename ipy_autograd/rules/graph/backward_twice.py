@@ -34,8 +34,8 @@ _EXPLANATIONS = {
     ),
     "graph-outside-loop": (
         "backward is repeated on a graph that was built only once",
-        "The first backward frees what the forward pass saved, and no new forward pass replaces it.",
-        "Run the forward pass again before each backward.",
+        "The first backward frees what was saved there, and nothing builds that part again.",
+        "Compute that part again before each backward, or detach it if it is meant as a constant.",
     ),
     "old-constant": (
         "{carriers} {carry} a graph that an earlier backward has already freed",
