@@ -146,6 +146,25 @@ def test_the_fix_takes_buffers_and_generators_back_but_not_what_was_changed_late
     assert watched.value(f"[settings['k'], {IS_FINITE}]") == [2, True]
 
 
+def test_what_follows_the_loop_in_its_cell_is_taken_back_and_done_again(watched):
+    watched.ok("import collections; logs, todo = collections.defaultdict(list), set(range(30))")
+    reply = watched.ok("""
+        for step in range(30):
+            opt.zero_grad(); loss_at(step).backward(); opt.step()
+            logs[step > 25].append(len(X)); todo.remove(step)
+        net[0].requires_grad_(False)
+        for _ in range(2):
+            opt.zero_grad(); net(X).sum().backward(); opt.step()
+        X, Y = X[:3], Y[:3]
+        """)
+    assert "after 20 steps" in reply.text and "no good state" not in reply.text
+    watched.ok("logs['later'] = 1")
+    follow(watched)
+    assert watched.value("logs['later']") == 1
+    assert watched.value("[logs[False], logs[True], len(X)]") == [[16] * 26, [16] * 4, 3]
+    assert watched.value(f"[{STEPS}, {IS_FINITE}]") == [30, True]
+
+
 def test_weights_that_have_exploded_before_the_nan_are_not_kept(watched):
     reply = watched.ok("""
         model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))

@@ -332,9 +332,14 @@ def test_a_partial_total_is_followed_through_lists_attributes_and_methods(kernel
 
 
 @pytest.mark.parametrize(
-    ("ending", "goes_on"), [("model.load_state_dict(kept)", False), ("print('done')", True)]
+    ("ending", "goes_on"),
+    [
+        ("model.load_state_dict(kept)", False),
+        ("torch.save(kept, 'kept.pt')", False),
+        ("print('done')", True),
+    ],
 )
-def test_a_block_whose_exit_has_restored_the_weights_is_not_entered_again(kernel, ending, goes_on):
+def test_a_block_whose_exit_has_had_effects_is_not_entered_again(kernel, ending, goes_on):
     kernel.ok(MODEL + "import contextlib, copy")
     kernel.ok(f"""
         @contextlib.contextmanager
@@ -349,6 +354,16 @@ def test_a_block_whose_exit_has_restored_the_weights_is_not_entered_again(kernel
     kernel.ok(steps_cell(kernel))
     assert kernel.value(UPDATES) == (9 if goes_on else 5)
     assert ("cannot be continued" in fix["loses"]) is not goes_on
+
+
+def test_an_object_that_a_block_has_filled_is_not_replaced(kernel):
+    kernel.ok(MODEL + "import contextlib")
+    reply = kernel.fail(
+        inside("with contextlib.nullcontext([]) as log:", "\n        log.append(1)")
+    )
+    assert "a new `log`" in reply.finding["fixes"][0]["loses"]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("len(log)") == 5
 
 
 PLAIN = "net, X = nn.Linear(4, 1), torch.randn(8, 4)\nopt = torch.optim.SGD(net.parameters(), 0.1)"
@@ -469,6 +484,19 @@ def test_a_state_that_the_next_iteration_reads_may_be_made_anew(kernel):
         """)
     fixes = kernel.fail("integrate(torch.ones(4)).square().sum().backward()").finding["fixes"]
     assert any("y = y + " in fix["title"] and fix["grade"] == "runs" for fix in fixes)
+
+
+def test_what_was_made_in_inference_mode_keeps_its_values(kernel):
+    kernel.ok(PLAIN)
+    kernel.ok("with torch.inference_mode():\n    rows = torch.randperm(8)\n    old = net(X[rows])")
+    kernel.ok("inputs = X[rows].clone(); net.bias.data += 1")
+    before = kernel.value("[rows.tolist(), old.tolist()]")
+    kernel.fail("""
+        for step in range(3):
+            opt.zero_grad(); (net(inputs) * old).sum().backward(); opt.step()
+        """)
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value("[step, rows.tolist(), old.tolist()]") == [2, *before]
 
 
 def test_steps_that_would_fail_on_a_part_of_a_loop_are_not_given(kernel):

@@ -71,6 +71,7 @@ class LastGood:
             found.frozen,
             found.unreadable,
         )
+        self._were_learning = [one.requires_grad for one in found.weights]
         self._spoilt = {found.name_of(one): weakref.ref(one) for one in found.spoilt_modules()}
         self._loop: LoopState | None = LoopState(states, frames, found.modules)
         self._models = [weakref.ref(model, self._forget) for model in found.models]
@@ -156,6 +157,9 @@ class LastGood:
             self.state.restore()
         if variables and self._loop is not None:
             self._loop.restore()
+            for weight, was_learning in zip(self._weights, self._were_learning, strict=True):
+                if was_learning and not weight.requires_grad:
+                    weight.requires_grad_()
         for weight in self._weights:
             weight.grad = None
         for module in (reference() for reference in self._spoilt.values()):
@@ -233,7 +237,7 @@ class LastGood:
         """Call it when the run has ended. It may have skipped the bad step, and trained on."""
         if self._loop is not None:
             with internals.unobserved():
-                self._loop.records.forget_unchanged()
+                self._loop.forget_unchanged()
         if self.state is not None and not (self.was_rewound or self.is_spoilt):
             self._why_no_copy = _UNHARMED
             drop()

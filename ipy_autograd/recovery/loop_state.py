@@ -7,11 +7,16 @@ import types
 import weakref
 from collections.abc import Iterator, Sequence
 
+import numpy
+import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from ..code.source import is_users, is_users_class
-from ..replay.frames import FrameState, named_globals, rebound_globals, variables_now
+from ..replay.frames import FrameState, computed_in, named_globals, rebound_globals, variables_now
 from .records import Records
+
+_DATA = (torch.Tensor, numpy.ndarray, DataLoader, Dataset, int, float, str, list, tuple, dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +38,15 @@ class LoopState:
     ) -> None:
         """`states` are the same frames as the running `frames`."""
         own = [frame for frame in frames if is_users(frame.f_code)]
-        self._globals = [(frame.f_globals, rebound_globals(frame)) for frame in own]
+        self._globals = [
+            (frame.f_globals, _data_named_by(frame) | rebound_globals(frame)) for frame in own
+        ]
         self._states = list(map(_held_loosely, states))
         self._modes = [(weakref.ref(module), module.training) for module in modules]
-        self.records = Records()
+        self._records = Records()
         for module in modules:
             if is_users_class(type(module)):
-                self.records.note_fields(module, 1)
+                self._records.note_fields(module, 1)
         for frame in own:
             names = {name: frame.f_globals.get(name) for name in frame.f_code.co_names}
             for value in (
@@ -47,7 +54,7 @@ class LoopState:
                 *named_globals(frame).values(),
                 *variables_now(frame).values(),
             ):
-                self.records.note(value)
+                self._records.note(value)
 
     @property
     def frames(self) -> list[FrameState]:
@@ -60,16 +67,31 @@ class LoopState:
     @property
     def owners(self) -> Iterator[object]:
         """The objects that `restore` changes, besides the globals."""
-        yield from self.records.owners
+        yield from self._records.owners
         yield from (module() for module, _ in self._modes)
+
+    def forget_unchanged(self) -> None:
+        """Call it when the run has ended, so that what the user changes later stays."""
+        self._records.forget_unchanged()
+        self._globals = [
+            (scope, {k: v for k, v in variables.items() if k not in scope or scope[k] is not v})
+            for scope, variables in self._globals
+        ]
 
     def restore(self) -> None:
         for scope, variables in self._globals:
             scope.update(variables)
-        self.records.restore()
+        self._records.restore()
         for reference, is_training in self._modes:
             if (module := reference()) is not None:
                 module.training = is_training
+
+
+def _data_named_by(frame: types.FrameType) -> dict[str, object]:
+    """A later statement of the cell may rebind these. Models are left out, so that they can die."""
+    named = {k: v for k, v in named_globals(frame).items() if issubclass(type(v), _DATA)}
+    computed = computed_in(named)
+    return {k: v for k, v in named.items() if not (k in computed or k.startswith("_"))}
 
 
 def _held_loosely(state: FrameState) -> FrameState:

@@ -22,6 +22,7 @@ from ..torchapi import internals
 
 _COUNTS = (int, float, bool)
 _TABLES = (dict, argparse.Namespace, types.SimpleNamespace)
+_PLAIN_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 _DEPTH, _WIDTH = 2, 32
 _MOST_EACH, _MOST_IN_ALL = 1 << 17, 1 << 21
 """How many items or elements are copied. Of a list that is too long, only the length is kept."""
@@ -35,25 +36,52 @@ class _Record(NamedTuple):
     put_back: Callable[[Any], object]
 
 
+class _Entries:
+    """A dictionary goes back key by key, so that entries from after the run stay."""
+
+    def __init__(self, table: dict[Any, Any]) -> None:
+        self.table, self._kept = table, dict(table)
+        self.changed: list[Any] | None = None
+        """The keys that the run has changed, once it has ended."""
+
+    def changed_now(self) -> list[Any]:
+        table, kept = self.table, self._kept
+        return [key for key in kept | table if kept.get(key, self) is not table.get(key, self)]
+
+    def restore(self) -> None:
+        for key in self.changed_now() if self.changed is None else self.changed:
+            if key in self._kept:
+                self.table[key] = self._kept[key]
+            else:
+                self.table.pop(key, None)
+
+
 class Records:
     """Notes what some values hold now."""
 
     def __init__(self) -> None:
         self._records: list[_Record] = []
+        self._entries: list[_Entries] = []
         self._seen: set[int] = set()
         self._room = _MOST_IN_ALL
 
     @property
     def owners(self) -> Iterator[object]:
-        return (record.holder() for record in self._records)
+        yield from (record.holder() for record in self._records)
+        yield from (entries.table for entries in self._entries)
 
     def restore(self) -> None:
         for record in self._changed():
             record.put_back(record.holder())
+        for entries in self._entries:
+            entries.restore()
 
     def forget_unchanged(self) -> None:
         """Call it when the run has ended, so that what the user changes later stays."""
         self._records = self._changed()
+        for entries in self._entries:
+            entries.changed = entries.changed_now()
+        self._entries = [entries for entries in self._entries if entries.changed]
 
     def _changed(self) -> list[_Record]:
         held = ((record, record.holder()) for record in self._records)
@@ -64,7 +92,7 @@ class Records:
             return
         self._seen.add(id(value))
         kind = type(value)
-        if kind in (list, collections.deque):
+        if kind in (list, set, collections.deque):
             self._note_items(value)
         elif kind is numpy.ndarray:
             self._note_array(value)
@@ -78,6 +106,8 @@ class Records:
         elif kind is random.Random:
             self._add(value, _always, operator.methodcaller("setstate", value.getstate()))
         elif issubclass(kind, _TABLES) or is_users_class(kind):
+            if kind in _PLAIN_DICTS and "__builtins__" not in value and self._takes(len(value)):
+                self._entries.append(_Entries(value))
             self.note_fields(value, depth)
 
     def note_fields(self, value: object, depth: int = _DEPTH) -> None:
@@ -160,4 +190,4 @@ def _differs(kept: list[object], items: Any) -> bool:
 
 def _refill(kept: list[object], items: Any) -> None:
     items.clear()
-    items.extend(kept)
+    (items.update if type(items) is set else items.extend)(kept)

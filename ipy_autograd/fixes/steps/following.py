@@ -79,7 +79,7 @@ class Follower:
             run, seen = self._run(procedure, writer)
             if seen.undoes:
                 reason, ways = (
-                    "the error has left a `with` block that changes your tensors on its way in or out",
+                    "the error has left a `with` block that changes tensors or files on its way in or out",
                     [],
                 )
             elif not seen.has_passed and seen.part == WALKED or seen.walk_has_effects:
@@ -129,6 +129,8 @@ class Follower:
                 f"Computing the failed pass again updates the running state of "
                 f"{joined(seen.updated[:3])} once more."
             )
+        if seen.replaced:
+            sentences.append(f"The steps replace the values of {joined(seen.replaced[:6])}.")
         has_loss = before is not None and seen.loss is not None and math.isfinite(before)
         if seen.has_drawn:
             sentences.append("The failed pass is computed again with new random numbers.")
@@ -178,9 +180,11 @@ class _Measure(TrialObserver):
         """What the steps change that the failed run had changed already."""
         self.updated: list[str] = []
         """The models whose own state the repeated forward pass moves on."""
+        self.replaced: list[str] = []
+        """The older variables that get other values."""
         self.loss: float | None = None
         self.undoes = False
-        """A `with` block that the steps enter again writes to older tensors on its way in or out."""
+        """A `with` block that the steps enter again writes to older tensors or files on its way in or out."""
         self._moment: Moment | None = None
         self._calls = self._passes = 0
         with internals.unobserved():
@@ -191,7 +195,8 @@ class _Measure(TrialObserver):
             ]
             frames = procedure.resumed
             variables = frames[-1].variables if frames else self._namespace
-            self._data = {name: _digest(variables.get(name)) for name in procedure.remade}
+            names = sorted(procedure.remade | procedure.older)
+            self._data = {name: _digest(variables.get(name)) for name in names}
 
     def install(self, patches: Patches, when: Callable[[], bool]) -> None:
         with internals.unobserved():
@@ -208,7 +213,7 @@ class _Measure(TrialObserver):
         else:
             self._close_part()
             self.part = part
-            self._moment = self.access.now() if part in (REPEATED, WALKED) else None
+            self._moment = self.access.now() if part in (REPEATED, WALKED, ENTERED) else None
         if part == FAILED:
             self._watch_failing_line()
         if part == PASSED and not self.has_passed:
@@ -243,6 +248,10 @@ class _Measure(TrialObserver):
         moment, self._moment = self._moment, None
         if moment is None:
             return
+        if self.part == ENTERED:
+            if self.access.watchdog.diverted[moment.diverted :]:
+                self._refuse_block()
+            return
         changes = self.access.changes_since(moment)
         changes = [one for one in changes if one.subject not in self._procedure.appended]
         has_drawn = self.access.has_drawn_since(moment)
@@ -251,7 +260,11 @@ class _Measure(TrialObserver):
             self.walk_draws |= has_drawn
             return
         with internals.unobserved():
-            changes += (Change(f"`{name}`") for name in self._changed_data())
+            for name in self._changed_data():
+                if name in self._procedure.remade:
+                    changes.append(Change(f"`{name}`"))
+                else:
+                    self.replaced.append(f"`{name}`")
         self.has_drawn |= has_drawn
         self.repeated += dict.fromkeys(c.subject for c in changes if not c.is_part_of_forward)
         self.updated += dict.fromkeys(c.subject for c in changes if c.is_part_of_forward)
@@ -294,8 +307,11 @@ class _Measure(TrialObserver):
     def before_write(self, call: Call, write: PendingWrite, args: Args, kwargs: Kwargs) -> None:
         is_older = self.access.tensors.is_older(internals.storage_of(write.tensor))
         if self.part == ENTERED and is_older:
-            self.undoes = True
-            self.access.watchdog.refuse("enter a block whose exit has changed tensors")
+            self._refuse_block()
+
+    def _refuse_block(self) -> None:
+        self.undoes = True
+        self.access.watchdog.refuse("enter a block again whose exit has had effects")
 
     def after_backward(self, backward: BackwardPass) -> None:
         if (reading := backward.reading) and not self.ledger.health.scaling.has_scaler:

@@ -67,6 +67,8 @@ class Procedure:
     """In words, the files that it opens again in order to append to them."""
     remade: frozenset[str] = frozenset()
     """The variables that it binds again, and that must keep their data or their length."""
+    older: frozenset[str] = frozenset()
+    """The variables from before the failed iteration that it binds again."""
     shuffled: tuple[str, ...] = ()
     """The iterables that it takes from their start again, and that may come in another order."""
     cut_loop: frozenset[str] = frozenset()

@@ -52,8 +52,10 @@ class Recomputation:
     """Variables whose graph is used up, and that no chosen statement makes."""
     remade: set[str] = field(default_factory=set)
     """The containers, and the data from before the failed iteration, that are bound again."""
+    older: set[str] = field(default_factory=set)
+    """All that is bound again of what is from before the failed iteration."""
     tracked_data: set[str] = field(default_factory=set)
-    """Those of that data to which a write has given a graph."""
+    """The data among that to which a write has given a graph."""
 
 
 class Slicer:
@@ -130,14 +132,8 @@ class Slicer:
                 if self.only_computes(node):
                     own = effects_of(node)
                     found.chosen[one] = node
-                    if not one.is_current and one not in outdated:
-                        is_data = not (
-                            self._uses_weights(node) or any(map(self._has_graph, own.reads))
-                        )
-                        found.remade |= {n for n in own.binds if is_data or not self._has_graph(n)}
-                        found.tracked_data.update(
-                            filter(self._is_tracked, own.binds if is_data else ())
-                        )
+                    if not one.is_current:
+                        self._note_older(found, node, one in outdated, one.is_edited)
                     found.remade |= set(filter(self._is_container, own.binds))
                     changed = rebound if one.is_inserted else rebound | self._makes(node)
                     needed = (needed - own.always_binds) | own.reads
@@ -156,6 +152,18 @@ class Slicer:
         found.unmade = set(filter(self._is_stale, needed & with_graph))
         found.chosen = dict(reversed(found.chosen.items()))
         return found
+
+    def _note_older(
+        self, found: Recomputation, node: ast.stmt, is_outdated: bool, is_edited: bool
+    ) -> None:
+        """A statement from before the failed iteration has been chosen."""
+        own = effects_of(node)
+        found.older |= own.binds
+        if not (is_edited or self._uses_weights(node) or any(map(self._has_graph, own.reads))):
+            found.remade |= own.binds
+            found.tracked_data.update(filter(self._is_tracked, own.binds))
+        elif not is_outdated:
+            found.remade |= {name for name in own.binds if not self._has_graph(name)}
 
     @functools.cached_property
     def _first_current(self) -> Finished | None:
@@ -181,6 +189,8 @@ class Slicer:
             if not (is_marked or own.reads & changed) or not self.only_computes(one.node, True):
                 continue
             made = self._makes(one.node)
+            if not (one.is_current or one.is_inserted) and made & self._repaired:
+                continue  # the fix's own lines mend its result, which so keeps its values
             updates_data = any(not (n in changed or self._has_graph(n)) for n in made & own.reads)
             if one.is_inserted or not updates_data:  # an update of data has taken effect already
                 found.add(one)

@@ -183,14 +183,30 @@ class RemainderWriter:
         if item.optional_vars and (opened := _appending(item, variables)):
             self.appended.add(file_words(look_up(item.optional_vars, variables).name))
             return ast.withitem(opened, item.optional_vars)
-        maker = look_up(call.func if isinstance(call, ast.Call) else call, variables)
-        is_torchs = package_of(maker) == "torch"
-        if not (is_torchs or tqdm.makes_bar(maker) or tqdm.is_trange(maker)):
+        if not _is_known(item, variables):
             self.enters_unknown = True
             if isinstance(call, ast.Call):  # one that a variable holds may be good for one use
                 test = f"{syntax.MARK}([{_ENTER_AND_LEAVE}({ast.unparse(call)}), {NEW!r}][1])"
                 self.walks += [mark(ENTERED, call), syntax.parsed_at(test, call)]
         return item
+
+
+def closed_object(level: Level) -> str:
+    """The variable of a `with` that the error has left, if entering again would put a new object in
+    the place of one that the block has been using."""
+    for block in (one for one in level.old.path[:-1] if isinstance(one, ast.With)):
+        used = {name for statement in block.body for name in syntax.names_in(statement)}
+        for item in (one for one in block.items if one.optional_vars):
+            if not (_is_known(item, level.variables) or _appending(item, level.variables)):
+                for name in used.intersection(syntax.names_in(item.optional_vars or item)):
+                    return name
+    return ""
+
+
+def _is_known(item: ast.withitem, variables: Mapping[str, object]) -> bool:
+    call = item.context_expr
+    maker = look_up(call.func if isinstance(call, ast.Call) else call, variables)
+    return package_of(maker) == "torch" or tqdm.makes_bar(maker) or tqdm.is_trange(maker)
 
 
 def _appending(item: ast.withitem, variables: Mapping[str, object]) -> ast.expr | None:

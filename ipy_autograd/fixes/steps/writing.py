@@ -26,7 +26,7 @@ from .failed_run import EditedRun, FailedRun
 from .position import Level
 from .procedure import FAILED, NEW, PASSED, REPEATED, REWOUND, Piece, Procedure
 from .recomputation import Recomputation, Slicer
-from .remainder import RemainderWriter, mark
+from .remainder import RemainderWriter, closed_object, mark
 from .swaps import Swaps, edited_statements
 from .unwinding import cleaned_up_by
 
@@ -150,6 +150,8 @@ class StepWriter:
             return "its data-parallel wrapper is stuck in the iteration that failed"
         if not self._levels:
             return "its place is not known"
+        if name := next(filter(None, map(closed_object, self._levels)), ""):
+            return f"its `with` block has ended, and a new `{name}` would start afresh"
         handlers = (cleaned_up_by(level, self._run.error_type) for level in self._levels)
         return next((f"{words} has cleaned up after it" for words in handlers if words), "")
 
@@ -209,6 +211,7 @@ class StepWriter:
             resumed=[level.frame for level in levels[1:]],
             appended=frozenset(appended),
             remade=frozenset(innermost.recomputation.remade),
+            older=frozenset(innermost.recomputation.older),
             shuffled=tuple(name for writer in writers for name in writer.shuffled),
             cut_loop=writers[-1].cut_loop,
         )
@@ -250,6 +253,7 @@ class StepWriter:
             yield f"The gradients of {earlier} since the last update are dropped with the bad ones."
         if last_good.has_run_on:
             yield "What the run did after the bad step is done again, its writes to files included."
+            yield "Files and the objects of other libraries are not taken back first."
             loops = (level.new.path[depth] for level in levels for depth in level.new.loops)
             calls = (n for loop in loops for n in ast.walk(loop) if syntax.callee(n) == "next")
             if any(calls):

@@ -248,9 +248,17 @@ class Health:
             weights = set(filter(None, map(self._memory_of, leaves)))
             known = (other.series for other in self._routes.values())
             same = (s for s in known if s.place == place and not s.weights.isdisjoint(weights))
-            route = self._routes[key] = _Route(next(same, None) or Series(place, weights))
+            route = self._routes[key] = _Route(next(same, None) or self._start(place, weights))
         route.version = version
         return route
+
+    def _start(self, place: object, weights: set[StorageRecord]) -> Series:
+        """Another loop over weights that a reported NaN has spoilt has nothing new to tell."""
+        series = Series(place, weights)
+        reported = (one.series for one in self._routes.values() if one.series.is_reported)
+        if any(not other.weights.isdisjoint(weights) for other in reported):
+            series.excused = 1
+        return series
 
     def growth(
         self, reading: Reading, leaves: Sequence[torch.Tensor], now: Callable[[], Event]
