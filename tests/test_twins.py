@@ -31,7 +31,8 @@ LIBRARIES = [
     (
         "import sqlite3, shelve; db = sqlite3.connect('a.db'); db.execute('create table t (n)')",
         ["db.execute('insert into t values (1)'); db.commit()", "with sqlite3.connect('a.db', 0) as c: c.execute('select 1')", "with shelve.open('s') as s: s[str(n)] = 1"],
-        "[db.execute('select count(*) from t').fetchone(), db.close()]",
+        # A shelf is compared by its entries, because gdbm writes uninitialised memory into its file.
+        "[db.execute('select count(*) from t').fetchone(), db.close(), sorted(shelf := shelve.open('s')), shelf.close(), [os.remove(name) for name in os.listdir() if name.partition('.')[0] == 's']]",
     ),
     (
         "import logging; logging.basicConfig(filename='old.log', force=True); logging.disable(0)",
