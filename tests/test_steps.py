@@ -366,6 +366,14 @@ def test_an_object_that_a_block_has_filled_is_not_replaced(kernel):
     assert kernel.value("len(log)") == 5
 
 
+def test_a_progress_bar_that_changes_meanwhile_costs_no_batch(kernel):
+    kernel.ok(MODEL + "from tqdm import trange")
+    kernel.ok("model.register_forward_hook(lambda *_: setattr(bar, 'miniters', bar.miniters + 1))")
+    fix = kernel.fail(LOOP.replace("range(9)", "(bar := trange(9))")).finding["fixes"][0]
+    kernel.ok(steps_cell(kernel))
+    assert kernel.value(UPDATES) == 9 and "leave out" not in fix["loses"]
+
+
 PLAIN = "net, X = nn.Linear(4, 1), torch.randn(8, 4)\nopt = torch.optim.SGD(net.parameters(), 0.1)"
 
 

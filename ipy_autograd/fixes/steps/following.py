@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...code.source import Sources, function_name, unedited_lines
+from ...libraries import tqdm
 from ...objects import has_history, locals_of
 from ...patches import Patches
 from ...record.observer import BackwardPass, PendingWrite
@@ -195,6 +196,9 @@ class _Measure(TrialObserver):
             ]
             frames = procedure.resumed
             variables = frames[-1].variables if frames else self._namespace
+            scopes = (self._namespace, *(frame.variables for frame in frames))
+            self._bars = {f"`{k}`" for one in scopes for k, v in one.items() if tqdm.is_bar(v)}
+            """Their own thread changes them now and then, and nothing is lost by that."""
             names = sorted(procedure.remade | procedure.older)
             self._data = {name: _digest(variables.get(name)) for name in names}
 
@@ -259,6 +263,7 @@ class _Measure(TrialObserver):
             self.walk_has_effects |= bool(changes)
             self.walk_draws |= has_drawn
             return
+        changes = [one for one in changes if one.subject not in self._bars]
         with internals.unobserved():
             for name in self._changed_data():
                 if name in self._procedure.remade:
