@@ -4,6 +4,7 @@ import importlib.util
 
 import pytest
 import torch
+import torch._dynamo  # some of the points exist only once it is imported
 
 from ipy_autograd.patches import Patches
 from ipy_autograd.replay import allowlist
